@@ -1,0 +1,24 @@
+"""Describes the C helper to cffi. Each header holds only what cffi can parse: declarations and integer macros."""
+
+from pathlib import Path
+
+from cffi import FFI
+
+HEADERS = sorted(Path("native").glob("*.h"))
+SOURCES = sorted(Path("native").glob("*.c"))
+
+builder = FFI()
+for header in HEADERS:
+    builder.cdef(header.read_text())
+builder.set_source(
+    "isolate._helper",
+    "#include <stdint.h>\n" + "".join(f'#include "{header.name}"\n' for header in HEADERS),
+    sources=[str(source) for source in SOURCES],
+    depends=[str(header) for header in HEADERS],
+    include_dirs=["native"],
+    libraries=["dl", "pthread"],
+    # The state watch reads lists and dicts in place, which the limited API does not allow.
+    py_limited_api=False,
+    define_macros=[("_CFFI_NO_LIMITED_API", None), ("_GNU_SOURCE", "1")],
+    extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-Wextra"],
+)

@@ -1,0 +1,27 @@
+"""The one door to the C helper. Its functions take integers and bytes, and return a negative errno on failure."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from isolate import _helper  # type: ignore[attr-defined]
+
+_ffi: Any = _helper.ffi
+lib: Any = _helper.lib
+
+
+def checked(code: int) -> int:
+    """Passes a helper function's result on, or raises the OSError that it stands for."""
+    if code < 0:
+        raise OSError(-code, os.strerror(-code))
+    return code
+
+
+def address_of(buffer: Any) -> int:
+    return int(_ffi.cast("uintptr_t", _ffi.from_buffer(buffer)))
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    """A writable view of memory that the caller keeps mapped."""
+    return memoryview(_ffi.buffer(_ffi.cast("char *", address), size))

@@ -1,0 +1,1 @@
+"""A sandbox's life: start, serve, watch, retry, stop."""

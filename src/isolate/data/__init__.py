@@ -1,0 +1,1 @@
+"""What knows about datasets: the decorator, their state and the two loaders."""

@@ -1,0 +1,1 @@
+"""From a dead or stuck process to a Failure, its text and its file."""

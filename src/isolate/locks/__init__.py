@@ -1,0 +1,1 @@
+"""The per-library lock, its fork policy and the library proxy."""
