@@ -1,0 +1,8 @@
+"""`python -m isolate`."""
+
+import sys
+
+from isolate.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,55 @@
+"""Picks the command. Each is a module of this package with `add_arguments(parser)` and `run(arguments) -> int`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from . import CannotRun, printable
+
+COMMANDS = {
+    "demo": "watch real libraries crash and hang a DataLoader, then run under isolate",
+    "doctor": "report what in this environment can crash or hang data loading",
+    "check": "find which ways of loading break a dataset, and the cheapest cure",
+    "scan": "list the samples of a dataset that crash or hang",
+    "replay": "load the sample of a failure report again",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        status = _dispatch(words)
+        sys.stdout.flush()
+    except CannotRun as refusal:
+        message = "\n".join(map(printable, str(refusal).split("\n")))
+        print(f"isolate {words[0]}: {message}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\ninterrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _dispatch(words: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m isolate", description="Find, explain and contain native faults in data loading."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if words[:1] == [name]:  # Only the chosen command pays for its imports.
+            module = importlib.import_module(f".{name}", __package__)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    arguments = parser.parse_args(words)
+    status: int = arguments.run(arguments)
+    return status
