@@ -1,0 +1,193 @@
+"""`locked`: the decorator and context manager."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+
+from isolate.locks._process import ProcessLock, process_lock
+
+if TYPE_CHECKING:
+    from isolate.locks._machine import MachineLock
+
+Scope = Literal["process", "machine"]
+Target = TypeVar("Target", bound="Callable[..., Any] | classmethod[Any, ..., Any]")
+
+_guards: dict[tuple[tuple[str, ...], Scope], Guard] = {}
+
+
+def locked(*libraries: str, scope: Scope = "process") -> Guard:
+    """Lets one thread at a time use the named libraries. A decorator, and a context manager.
+
+    Each name stands for one re-entrant lock, and several are taken in a fixed order. A generator holds them during
+    each step, not between steps. `scope="machine"` also keeps out this user's other processes, such as DataLoader
+    workers.
+    """
+    try:
+        return _guards[libraries, scope]
+    except (KeyError, TypeError):
+        pass
+    _check_arguments(libraries, scope)
+    return _guards.setdefault((libraries, scope), Guard(sorted(set(libraries)), scope))
+
+
+def _check_arguments(libraries: tuple[object, ...], scope: object) -> None:
+    if not libraries or any(callable(name) or isinstance(name, classmethod) for name in libraries):
+        raise TypeError('locked needs the name of the library to guard, as in @isolate.locked("fftw")')
+    for name in libraries:
+        if not isinstance(name, str):
+            raise TypeError(f'library names are strings, as in locked("fftw", "hdf5"), not {type(name).__name__}')
+        if not name:
+            raise ValueError('a library name cannot be empty: any word will do, as in locked("fftw")')
+    if scope not in ("process", "machine"):
+        raise ValueError(f'scope is "process" (between threads) or "machine" (between processes too), not {scope!r}')
+
+
+class Guard:
+    """What `locked` returns. It has no state of its own, so it can be re-entered and shared between threads."""
+
+    __slots__ = ("_locks", "_scope")
+
+    def __init__(self, names: list[str], scope: Scope) -> None:
+        self._scope = scope
+        self._locks: list[ProcessLock | MachineLock]
+        if scope == "machine":
+            from isolate.locks._machine import machine_lock  # its imports are slow, and few need it
+
+            self._locks = [machine_lock(name) for name in names]
+        else:
+            self._locks = [process_lock(name) for name in names]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Guard, ([lock.name for lock in self._locks], self._scope)
+
+    def __repr__(self) -> str:
+        return f"isolate.locked({', '.join(repr(lock.name) for lock in self._locks)}, scope={self._scope!r})"
+
+    def __enter__(self) -> None:
+        taken = 0
+        try:
+            for lock in self._locks:
+                lock.acquire()
+                taken += 1
+        except BaseException:
+            for lock in reversed(self._locks[:taken]):
+                lock.release()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        for lock in reversed(self._locks):
+            lock.release()
+
+    def __call__(self, target: Target) -> Target:
+        if isinstance(target, staticmethod | classmethod):
+            return cast(Target, type(target)(self(target.__func__)))
+        _check_target(target)
+        if inspect.ismethod(target) or not hasattr(type(target), "__get__"):
+            return cast(Target, LockedCallable(target, self))
+        return cast(Target, functools.wraps(target)(self._around(target)))
+
+    def _around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if not _is(inspect.isgeneratorfunction, function):
+            return self._around_call(function)
+
+        def locked_generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            return (yield from _LockedSteps(function(*args, **kwargs), self))
+
+        return locked_generator
+
+    def _around_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        lock = self._locks[0]
+        if len(self._locks) > 1 or not isinstance(lock, ProcessLock):
+
+            def locked_call(*args: Any, **kwargs: Any) -> Any:
+                with self:
+                    return function(*args, **kwargs)
+
+            return locked_call
+
+        # The usual case, with ProcessLock.acquire written out. The closure holds no mutex, so it pickles by value.
+        def quick_locked_call(*args: Any, **kwargs: Any) -> Any:
+            mutex = lock.mutex
+            if lock.lost:
+                lock.acquire()  # raises
+            if mutex._is_owned():
+                with mutex:
+                    return function(*args, **kwargs)
+            # Ctrl-C can land right after the lock is taken, so that happens inside the try.
+            try:
+                if lock.forkers or not mutex.acquire(False):
+                    lock.wait()
+                return function(*args, **kwargs)
+            finally:
+                try:  # noqa: SIM105 (suppress would double the cost of the call)
+                    mutex.release()
+                except RuntimeError:  # the wait ended in an exception
+                    pass
+
+        return quick_locked_call
+
+
+def _is(kind: Callable[[object], bool], target: object) -> bool:
+    return kind(target) or kind(type(target).__call__)
+
+
+def _check_target(target: object) -> None:
+    name = getattr(target, "__qualname__", type(target).__qualname__)
+    if isinstance(target, type):
+        raise TypeError(f"locked cannot decorate the class {name}: decorate its methods, such as __getitem__")
+    if not callable(target):
+        raise TypeError(f"locked needs a function, not a {name} object: put it right above the def")
+    if _is(inspect.iscoroutinefunction, target) or _is(inspect.isasyncgenfunction, target):
+        raise TypeError(
+            f"locked cannot decorate the coroutine {name}: the lock belongs to a thread, so it would not keep out the "
+            "other tasks of an event loop. Decorate a plain function, and call that with asyncio.to_thread."
+        )
+
+
+class _LockedSteps:
+    """A generator for `yield from` to drive, which passes on send, throw and close."""
+
+    def __init__(self, generator: Generator[Any, Any, Any], guard: Guard) -> None:
+        self.send = guard._around_call(generator.send)
+        self.throw = guard._around_call(generator.throw)
+        self.close = guard._around_call(generator.close)
+
+    def __iter__(self) -> _LockedSteps:
+        return self
+
+    def __next__(self) -> Any:
+        return self.send(None)
+
+
+class LockedCallable:
+    """Stands for a callable that is not a function: it pickles if that does, and shares its attributes."""
+
+    __slots__ = ("__call", "__guard", "__weakref__", "__wrapped__")
+
+    def __init__(self, target: Callable[..., Any], guard: Guard) -> None:
+        object.__setattr__(self, "__wrapped__", target)
+        object.__setattr__(self, "_LockedCallable__guard", guard)
+        object.__setattr__(self, "_LockedCallable__call", guard._around(target))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__deepcopy__":  # the target's would return a copy with no lock
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.__wrapped__, self.__guard)
+
+    def __repr__(self) -> str:
+        return f"{self.__guard!r}({self.__wrapped__!r})"

@@ -1,0 +1,181 @@
+"""A library's lock across all of one user's processes: the process's lock, and flock on a file.
+
+flock belongs to an open file, so the kernel frees it when its holder dies, and a forked child would share it: the
+child closes its copies. The kernel finds no deadlocks among flocks. So one who waits while holding a lock writes the
+wanted name to that lock's ".wish" file, and keeps that file locked for as long as the wish stands.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from isolate.locks._process import deadlock_error, process_lock, waiting_chain
+
+# Not the temporary folder of the moment: schedulers give each job its own. The 1 is the version of the layout.
+_DEFAULT_FOLDER = "/tmp/isolate-locks-1-{user}"
+_WAY_OUT = "Set ISOLATE_LOCK_DIR to a folder of your own, the same in every process."
+
+_locks: dict[str, MachineLock] = {}
+_open_files: set[_LockFile] = set()
+_first_use = threading.Lock()
+
+
+class _LockFile:
+    def __init__(self, name: str, suffix: str) -> None:
+        try:
+            self._path = os.path.join(_folder(), _file_name(name) + suffix)
+            self.descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        except OSError as error:
+            raise OSError(error.errno, f"cannot open the machine-wide lock {name!r}: {error}. {_WAY_OUT}") from None
+        _open_files.add(self)
+
+    def lock(self, *, wait: bool, shared: bool = False) -> bool:
+        import fcntl
+
+        try:
+            fcntl.flock(self.descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            return False
+        return True
+
+    def is_current(self) -> bool:
+        """False if the file was removed since it was opened, in which case newcomers lock another."""
+        try:
+            return os.path.samestat(os.fstat(self.descriptor), os.stat(self._path))
+        except FileNotFoundError:
+            return False
+
+    def close(self) -> None:
+        import fcntl
+
+        if self in _open_files:
+            # Closing is not enough if C code has forked, which runs no Python hook.
+            fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+            _open_files.remove(self)
+            os.close(self.descriptor)
+
+
+class MachineLock:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._local = process_lock(name)
+        # One item for each time that the holder has entered: the file that it locked then, if it had to.
+        self._entries: list[_LockFile | None] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return machine_lock, (self.name,)
+
+    def held(self) -> bool:
+        return self._local.held() and any(file in _open_files for file in self._entries)
+
+    def acquire(self) -> None:
+        if self.held():
+            self._local.acquire()
+            self._entries.append(None)
+        elif not self._take(wait=False):
+            with self._wishing():
+                while not self._take(wait=True):
+                    pass
+
+    def release(self) -> None:
+        if not self._local.held():
+            raise RuntimeError(f"the lock {self.name!r} must be left by the thread that entered it")
+        try:
+            if file := self._entries.pop():
+                file.close()
+        finally:
+            self._local.release()
+
+    def _take(self, *, wait: bool) -> bool:
+        """One try for both locks. It never waits for one while holding the other, which would stall forks."""
+        if wait:
+            self._local.acquire()
+        elif not self._local.try_acquire():
+            return False
+        has_local, file = True, None
+        try:
+            file = _LockFile(self.name, ".lock")
+            has_file = file.lock(wait=False)
+            if wait and not has_file:
+                has_local = False
+                self._local.release()
+                has_file = file.lock(wait=True)
+                has_local = self._local.try_acquire()
+            if has_local and has_file and file.is_current():
+                self._entries.append(file)
+                has_local, file = False, None  # they are the caller's now
+                return True
+            return False
+        finally:
+            if file:
+                file.close()
+            if has_local:
+                self._local.release()
+
+    @contextlib.contextmanager
+    def _wishing(self) -> Iterator[None]:
+        """Tells other processes what this thread waits for, and raises if that closes a cycle."""
+        held = [lock.name for lock in _locks.copy().values() if lock.held()]
+        with contextlib.ExitStack() as files:
+            for name in held:
+                file = files.enter_context(contextlib.closing(_LockFile(name, ".wish")))
+                os.ftruncate(file.descriptor, 0)
+                os.write(file.descriptor, _encoded(self.name))
+                file.lock(wait=True)
+            if held and (chain := waiting_chain(self.name, held, _holder_awaits)):
+                raise deadlock_error(chain, "process or thread")
+            yield
+
+
+def machine_lock(name: str) -> MachineLock:
+    """The one lock of that name."""
+    try:
+        import fcntl  # noqa: F401
+    except ImportError:
+        raise NotImplementedError('scope="machine" needs flock, which this system lacks: use scope="process"') from None
+    if _first_use.acquire(blocking=False) and hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_close_inherited_files)
+    return _locks.get(name) or _locks.setdefault(name, MachineLock(name))
+
+
+def _holder_awaits(name: str) -> str | None:
+    with contextlib.closing(_LockFile(name, ".wish")) as file:
+        if file.lock(wait=False, shared=True):
+            return None
+        wish = os.read(file.descriptor, os.fstat(file.descriptor).st_size)
+        return wish.decode(errors="surrogatepass") or None
+
+
+def _close_inherited_files() -> None:
+    while _open_files:
+        with contextlib.suppress(OSError):
+            os.close(_open_files.pop().descriptor)
+
+
+def _folder() -> str:
+    chosen = os.environ.get("ISOLATE_LOCK_DIR")
+    folder = chosen or _DEFAULT_FOLDER.format(user=os.geteuid())
+    if not os.path.lexists(folder):
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+    if not chosen:
+        # Anyone can make this path first, and could then hold or swap the files.
+        status = os.lstat(folder)
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            raise PermissionError(1, "not a folder that only this user can write to", folder)
+    return folder
+
+
+def _file_name(name: str) -> str:
+    readable = re.sub(r"[^A-Za-z0-9]", "_", name)[:40]
+    return f"{readable}-{hashlib.sha256(_encoded(name)).hexdigest()[:16]}"
+
+
+def _encoded(name: str) -> bytes:
+    return name.encode(errors="surrogatepass")

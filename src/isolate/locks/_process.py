@@ -1,0 +1,187 @@
+"""One re-entrant lock per library name in this process: waiting for it, deadlocks, and forks."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Container
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+FORK_WAIT_SECONDS = 5.0
+# A wait with no deadline lets a sandbox's watcher see a deadlock, but on Windows Ctrl-C cannot end one.
+_WAIT_SLICE_SECONDS = 0.1 if sys.platform == "win32" else -1
+
+_locks: dict[str, ProcessLock] = {}
+# The threads that are about to fork, each with the locks that it has taken for that.
+_forkers: dict[int, list[ProcessLock]] = {}
+_first_use = threading.Lock()
+
+
+class LockLostInFork(RuntimeError):
+    """This process was forked while another thread was inside the library."""
+
+    __module__ = "isolate.locks"
+
+
+class ProcessLock:
+    __slots__ = ("forkers", "holder_awaits", "lost", "mutex", "name")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.mutex: Any = threading.RLock()
+        self.holder_awaits: ProcessLock | None = None
+        self.lost = False
+        # Wrappers reach this through the lock: one that is pickled by value would get a copy of a global.
+        self.forkers = _forkers
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return process_lock, (self.name,)
+
+    def held(self) -> bool:
+        """Whether this thread holds the lock."""
+        # A new thread in a forked child may be given the identity of the one that was lost.
+        return not self.lost and bool(self.mutex._is_owned())
+
+    def try_acquire(self) -> bool:
+        return not self.lost and (not _forkers or self.held()) and bool(self.mutex.acquire(False))
+
+    def acquire(self) -> None:
+        if self.lost:
+            raise LockLostInFork(
+                f"the lock {self.name!r} was held by another thread during the fork that made this process, so the "
+                "library's state may be half changed here. Let that thread leave the lock before forking, or start "
+                'workers with multiprocessing_context="spawn".'
+            )
+        mutex = self.mutex
+        if mutex._is_owned():
+            mutex.acquire()
+            return
+        try:
+            if _forkers or not mutex.acquire(False):
+                self.wait()
+        except BaseException:
+            if mutex._is_owned():  # Ctrl-C came just as the lock did
+                mutex.release()
+            raise
+
+    def release(self) -> None:
+        self.mutex.release()
+
+    def wait(self) -> None:
+        """Takes the lock the slow way. All the bookkeeping is here, so that a free lock costs nothing extra."""
+        if held := _held_locks():
+            self._wait_holding(held)
+            return
+        # Locks are not fair: unless newcomers stand back, a busy thread keeps a fork waiting until it gives up.
+        while True:
+            while _another_thread_is_forking():
+                time.sleep(0.001)
+            self._block()
+            if not _another_thread_is_forking():
+                return
+            self.mutex.release()
+
+    def _wait_holding(self, held: list[ProcessLock]) -> None:
+        # Each waiter posts its wish before it looks, so the last to join a cycle sees the whole of it.
+        earlier = [lock.holder_awaits for lock in held]  # set if this is a signal handler inside another wait
+        try:
+            for lock in held:
+                lock.holder_awaits = self
+            if chain := self.chain_to(held):
+                raise deadlock_error([lock.name for lock in chain], "thread")
+            self._block()
+        finally:
+            for lock, awaited in zip(held, earlier, strict=True):
+                lock.holder_awaits = awaited
+
+    def _block(self) -> None:
+        while not self.mutex.acquire(timeout=_WAIT_SLICE_SECONDS):
+            pass
+
+    def chain_to(self, held: list[ProcessLock]) -> list[ProcessLock]:
+        return waiting_chain(self, held, lambda lock: lock.holder_awaits)
+
+
+def process_lock(name: str) -> ProcessLock:
+    """The one lock of that name."""
+    if _first_use.acquire(blocking=False) and hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
+    return _locks.get(name) or _locks.setdefault(name, ProcessLock(name))
+
+
+def waiting_chain(wanted: T, held: Container[T], holder_awaits: Callable[[T], T | None]) -> list[T]:
+    """The locks from `wanted` to one of `held`, each one's holder waiting for the next. Empty if there is no such."""
+    chain = [wanted]
+    while chain[-1] not in held:
+        awaited = holder_awaits(chain[-1])
+        if awaited is None or awaited in chain:
+            return []
+        chain.append(awaited)
+    # Others moved while we read. The last waiter cannot, nor can one that waits for it, so confirm from the end.
+    confirmed = all(holder_awaits(chain[i - 1]) == chain[i] for i in range(len(chain) - 1, 0, -1))
+    return chain if confirmed else []
+
+
+def deadlock_error(names: list[str], other: str) -> RuntimeError:
+    links = "".join(f", which is held by a {other} that waits for {name!r}" for name in names[1:])
+    together = ", ".join(map(repr, sorted(names)))
+    return RuntimeError(
+        f"lock-order deadlock: this thread holds {names[-1]!r} and wants {names[0]!r}{links}. "
+        f"Take them together, with isolate.locked({together}), or nest them in the same order everywhere."
+    )
+
+
+def _held_locks() -> list[ProcessLock]:
+    return [lock for lock in _locks.copy().values() if lock.held()]
+
+
+def _another_thread_is_forking() -> bool:
+    return bool(_forkers) and threading.get_ident() not in _forkers
+
+
+def _before_fork() -> None:
+    """Waits, for a bounded time, until no other thread is inside a library, and keeps it so for the fork."""
+    own = _held_locks()
+    taken = _forkers[threading.get_ident()] = []
+    deadline = time.monotonic() + FORK_WAIT_SECONDS
+    while busy := _take_free_locks(taken):
+        # A holder that is waiting for this thread will not leave, however long it is given.
+        hopeful = [lock for lock in busy if not lock.chain_to(own)]
+        if not hopeful or time.monotonic() > deadline:
+            return
+        _release(taken)  # the holder may need one of these to finish
+        if hopeful[0].mutex.acquire(timeout=0.02):
+            taken.append(hopeful[0])
+
+
+def _take_free_locks(taken: list[ProcessLock]) -> list[ProcessLock]:
+    """Adds them to `taken`, and returns the others."""
+    busy: list[ProcessLock] = []
+    for lock in _locks.copy().values():
+        if not lock.lost and not lock.held():
+            (taken if lock.mutex.acquire(False) else busy).append(lock)
+    return busy
+
+
+def _release(taken: list[ProcessLock]) -> None:
+    while taken:
+        taken.pop().release()
+
+
+def _after_fork() -> None:
+    _release(_forkers.pop(threading.get_ident(), []))
+
+
+def _after_fork_in_child() -> None:
+    # Judged by the locks themselves, since Ctrl-C may have cut the wait before the fork short.
+    taken = _forkers.get(threading.get_ident(), [])
+    for lock in _take_free_locks(taken):
+        lock.lost = True
+    for lock in _locks.values():
+        lock.holder_awaits = None
+    _forkers.clear()
+    _release(taken)
