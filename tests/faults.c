@@ -1,0 +1,91 @@
+/* A library that goes wrong on demand. Built by faults.py. */
+#include <poll.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static int *volatile nowhere;
+static void (*volatile no_function)(void);
+static volatile int for_ever = 1;
+
+void segfault(void) { *nowhere = 1; }
+
+void abort_now(void) { abort(); }
+
+void exit_with(int code) {
+    printf("faults: giving up with code %d\n", code);
+    exit(code);
+}
+
+int overflow_stack(void) {
+    volatile char frame[256];
+    frame[0] = 1;
+    return for_ever ? overflow_stack() + frame[0] : 0;
+}
+
+/* Overwrites its own return address and its callers' frames, then returns. */
+void smash_stack(void) {
+    char buffer[16];
+    char *volatile start = buffer;
+    memset(start, 'A', 1024);
+}
+
+void call_null(void) { no_function(); }
+
+static void *crashing_thread(void *unused) {
+    segfault();
+    return unused;
+}
+
+void crash_in_thread(void) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, crashing_thread, NULL);
+    pthread_join(thread, NULL);
+}
+
+/* Two blocks too large for glibc's caches. Nobody else touches their headers until use_heap frees them. */
+#define BLOCK 2048
+static char *volatile block, *volatile fence;
+
+/* Writes just before a block, over its size. */
+void damage_heap(void) {
+    fence = malloc(BLOCK);
+    block = malloc(BLOCK);
+    size_t *size = (size_t *)block - 1;
+    /* The flags stay, since freeing the neighbour below would read them. */
+    *size |= (size_t)1 << 40;
+}
+
+void use_heap(void) {
+    free(block ? block : malloc(BLOCK));
+    block = NULL;
+}
+
+void spin(void) {
+    while (for_ever) {}
+}
+
+void deadlock(void) {
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&mutex);
+    pthread_mutex_lock(&mutex);
+}
+
+/* 0 once the time has passed, -1 if a signal cut it short. */
+int poll_ms(int milliseconds) { return poll(NULL, 0, milliseconds); }
+
+void leak(size_t bytes) {
+    char *volatile lost = malloc(bytes);
+    if (lost) memset(lost, 1, bytes);
+}
+
+int race(int value) {
+    static volatile int shared;
+    shared = value;
+    usleep(200);
+    return shared;
+}
+
+void scribble(void *start, size_t size) { memset(start, 0xA5, size); }
