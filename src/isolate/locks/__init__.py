@@ -3,6 +3,6 @@
 from isolate.locks._fftw import lock_fftw_planner
 from isolate.locks._library import locked_library
 from isolate.locks._locked import locked
-from isolate.locks._process import LockLostInFork as LockLostInFork
+from isolate.locks._process import LockLostInFork
 
-__all__ = ["lock_fftw_planner", "locked", "locked_library"]
+__all__ = ["LockLostInFork", "lock_fftw_planner", "locked", "locked_library"]

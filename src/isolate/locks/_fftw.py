@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import warnings
+from typing import Any
 
 from isolate._maps import loaded_libraries
 from isolate.locks._process import LockLostInFork
@@ -23,10 +24,14 @@ def lock_fftw_planner() -> list[str]:
     """
     if sys.platform != "linux":
         raise NotImplementedError(f"lock_fftw_planner needs Linux. {_WAY_OUT}")
+    try:
+        from isolate._native import lib
+    except ImportError as error:
+        raise RuntimeError(f"lock_fftw_planner needs isolate's C helper, which did not load. {_WAY_OUT}") from error
     guarded, faults = [], []
     # Not only files named after FFTW: some extension modules link it statically.
     for path in loaded_libraries():
-        is_guarded, fault = _guard(path)
+        is_guarded, fault = _guard(lib, path)
         if fault:
             faults.append(f"{path!r} {fault}")
         if is_guarded:
@@ -44,10 +49,8 @@ def lock_fftw_planner() -> list[str]:
     return guarded
 
 
-def _guard(path: str) -> tuple[bool, str | None]:
+def _guard(lib: Any, path: str) -> tuple[bool, str | None]:
     """Returns whether the library has a planner that is now locked, and what is left unlocked in it."""
-    from isolate._native import lib
-
     outcomes = {lib.isolate_guard_fftw(os.fsencode(path), prefix) for prefix in _PRECISIONS}
     if -errno.ENOTRECOVERABLE in outcomes:
         raise LockLostInFork(

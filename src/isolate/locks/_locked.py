@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Generator
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from isolate.locks._process import ProcessLock, process_lock
@@ -45,14 +48,28 @@ def _check_arguments(libraries: tuple[object, ...], scope: object) -> None:
         raise ValueError(f'scope is "process" (between threads) or "machine" (between processes too), not {scope!r}')
 
 
+class _Exit:
+    """`Guard.__exit__`, which is the mutex's own where there is just one.
+
+    Ctrl-C during native code is raised when the next Python function starts. If a block ends in `variable[index]`, that
+    function would be `__exit__`, and the lock would stay held.
+    """
+
+    def __get__(self, guard: Guard | None, owner: type | None = None) -> Callable[..., None]:
+        if guard is None:
+            return Guard._release
+        return guard._only.mutex.__exit__ if guard._only else guard._release
+
+
 class Guard:
     """What `locked` returns. It has no state of its own, so it can be re-entered and shared between threads."""
 
-    __slots__ = ("_locks", "_scope")
+    __slots__ = ("_locks", "_only", "_scope")
 
     def __init__(self, names: list[str], scope: Scope) -> None:
         self._scope = scope
         self._locks: list[ProcessLock | MachineLock]
+        self._only = process_lock(names[0]) if scope == "process" and len(names) == 1 else None
         if scope == "machine":
             from isolate.locks._machine import machine_lock  # its imports are slow, and few need it
 
@@ -77,17 +94,21 @@ class Guard:
                 lock.release()
             raise
 
-    def __exit__(self, *exception: object) -> None:
+    def _release(self, *exception: object) -> None:
         for lock in reversed(self._locks):
             lock.release()
+
+    __exit__ = _Exit()
 
     def __call__(self, target: Target) -> Target:
         if isinstance(target, staticmethod | classmethod):
             return cast(Target, type(target)(self(target.__func__)))
         _check_target(target)
-        if inspect.ismethod(target) or not hasattr(type(target), "__get__"):
-            return cast(Target, LockedCallable(target, self))
-        return cast(Target, functools.wraps(target)(self._around(target)))
+        # A function pickles by its name, so a wrapper can be one only if it is about to take that name over.
+        if isinstance(target, FunctionType) and _named_by(target) is not target:
+            return cast(Target, functools.wraps(target)(self._around(target)))
+        binds = hasattr(type(target), "__get__") and not isinstance(target, MethodType | functools.partial)
+        return cast(Target, (_LockedMethod if binds else LockedCallable)(target, self))
 
     def _around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if not _is(inspect.isgeneratorfunction, function):
@@ -99,12 +120,14 @@ class Guard:
         return locked_generator
 
     def _around_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        lock = self._locks[0]
-        if len(self._locks) > 1 or not isinstance(lock, ProcessLock):
+        lock = self._only
+        if lock is None:
 
             def locked_call(*args: Any, **kwargs: Any) -> Any:
                 with self:
-                    return function(*args, **kwargs)
+                    result = function(*args, **kwargs)
+                    _handle_signals()
+                    return result
 
             return locked_call
 
@@ -128,6 +151,18 @@ class Guard:
                     pass
 
         return quick_locked_call
+
+
+def _handle_signals() -> None:
+    """Starting a function raises a pending Ctrl-C: better here than at the start of the one that frees the locks."""
+
+
+def _named_by(target: object) -> object:
+    """What pickle would find under the target's name."""
+    found: object = sys.modules.get(getattr(target, "__module__", ""))
+    for part in getattr(target, "__qualname__", "").split("."):
+        found = getattr(found, part, None)
+    return found
 
 
 def _is(kind: Callable[[object], bool], target: object) -> bool:
@@ -163,17 +198,16 @@ class _LockedSteps:
 
 
 class LockedCallable:
-    """Stands for a callable that is not a function: it pickles if that does, and shares its attributes."""
+    """Stands for a callable that a function cannot replace: it pickles if that does, and shares its attributes."""
 
-    __slots__ = ("__call", "__guard", "__weakref__", "__wrapped__")
+    # As a slot, __call__ leads straight to the wrapper, with no method in between.
+    __slots__ = ("__call__", "__guard", "__weakref__", "__wrapped__")
+    __call__: Callable[..., Any]
 
     def __init__(self, target: Callable[..., Any], guard: Guard) -> None:
         object.__setattr__(self, "__wrapped__", target)
         object.__setattr__(self, "_LockedCallable__guard", guard)
-        object.__setattr__(self, "_LockedCallable__call", guard._around(target))
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__call(*args, **kwargs)
+        object.__setattr__(self, "__call__", guard._around(target))
 
     def __getattr__(self, name: str) -> Any:
         if name == "__deepcopy__":  # the target's would return a copy with no lock
@@ -187,7 +221,19 @@ class LockedCallable:
         delattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if _named_by(self.__wrapped__) is self:  # pickle must look for the target one step further
+            with contextlib.suppress(AttributeError):
+                self.__wrapped__.__qualname__ += ".__wrapped__"
         return type(self), (self.__wrapped__, self.__guard)
 
     def __repr__(self) -> str:
         return f"{self.__guard!r}({self.__wrapped__!r})"
+
+
+class _LockedMethod(LockedCallable):
+    """For a target that becomes a method when it is put in a class."""
+
+    __slots__ = ()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)

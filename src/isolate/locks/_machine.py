@@ -3,19 +3,25 @@
 flock belongs to an open file, so the kernel frees it when its holder dies, and a forked child would share it: the
 child closes its copies. The kernel finds no deadlocks among flocks. So one who waits while holding a lock writes the
 wanted name to that lock's ".wish" file, and keeps that file locked for as long as the wish stands.
+
+A holder that forks writes a mark into the lock's file until it leaves. It may well be waiting for its child, so the
+child waits only so long for a lock that bears this mark.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import os
 import re
 import stat
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
+from isolate.locks import _process
 from isolate.locks._process import deadlock_error, process_lock, waiting_chain
 
 # Not the temporary folder of the moment: schedulers give each job its own. The 1 is the version of the layout.
@@ -45,6 +51,13 @@ class _LockFile:
             return False
         return True
 
+    def read(self) -> bytes:
+        return os.pread(self.descriptor, os.fstat(self.descriptor).st_size, 0)
+
+    def write(self, content: bytes) -> None:
+        os.ftruncate(self.descriptor, 0)
+        os.pwrite(self.descriptor, content, 0)
+
     def is_current(self) -> bool:
         """False if the file was removed since it was opened, in which case newcomers lock another."""
         try:
@@ -68,30 +81,61 @@ class MachineLock:
         self._local = process_lock(name)
         # One item for each time that the holder has entered: the file that it locked then, if it had to.
         self._entries: list[_LockFile | None] = []
+        self._own_mark = self._parent_mark = b""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return machine_lock, (self.name,)
 
     def held(self) -> bool:
-        return self._local.held() and any(file in _open_files for file in self._entries)
+        return self._local.held() and bool(self._entries)
 
     def acquire(self) -> None:
         if self.held():
             self._local.acquire()
             self._entries.append(None)
         elif not self._take(wait=False):
+            self._outwait_parent()
             with self._wishing():
                 while not self._take(wait=True):
                     pass
 
     def release(self) -> None:
-        if not self._local.held():
+        if not self.held():
+            if self._parent_mark:  # this ends a block that the parent entered
+                return
             raise RuntimeError(f"the lock {self.name!r} must be left by the thread that entered it")
         try:
             if file := self._entries.pop():
-                file.close()
+                with contextlib.closing(file):
+                    if self._own_mark:
+                        self._own_mark = b""
+                        file.write(b"")
         finally:
             self._local.release()
+
+    def before_fork(self) -> None:
+        if self.held() and not self._own_mark and (file := self._entries[0]):
+            self._own_mark = os.urandom(16)
+            file.write(self._own_mark)
+
+    def after_fork_in_child(self) -> None:
+        self._entries = []
+        self._own_mark, self._parent_mark = b"", self._own_mark or self._parent_mark
+
+    def _outwait_parent(self) -> None:
+        """Waits, for a bounded time, for the parent to leave the block in which it forked this process."""
+        if not self._parent_mark:
+            return
+        deadline = time.monotonic() + _process.FORK_WAIT_SECONDS
+        with contextlib.closing(_LockFile(self.name, ".lock")) as file:
+            while file.read() == self._parent_mark and not file.lock(wait=False):  # a dead parent leaves its mark
+                if time.monotonic() > deadline:
+                    raise RuntimeError(
+                        f'this process was forked inside locked({self.name!r}, scope="machine"), and its parent is '
+                        "still in that block, perhaps waiting for it. Take the lock on one side only: around the call "
+                        "to a sandbox or worker, or inside it."
+                    )
+                time.sleep(0.01)
 
     def _take(self, *, wait: bool) -> bool:
         """One try for both locks. It never waits for one while holding the other, which would stall forks."""
@@ -126,8 +170,7 @@ class MachineLock:
         with contextlib.ExitStack() as files:
             for name in held:
                 file = files.enter_context(contextlib.closing(_LockFile(name, ".wish")))
-                os.ftruncate(file.descriptor, 0)
-                os.write(file.descriptor, _encoded(self.name))
+                file.write(_encoded(self.name))
                 file.lock(wait=True)
             if held and (chain := waiting_chain(self.name, held, _holder_awaits)):
                 raise deadlock_error(chain, "process or thread")
@@ -141,7 +184,7 @@ def machine_lock(name: str) -> MachineLock:
     except ImportError:
         raise NotImplementedError('scope="machine" needs flock, which this system lacks: use scope="process"') from None
     if _first_use.acquire(blocking=False) and hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_close_inherited_files)
+        os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
     return _locks.get(name) or _locks.setdefault(name, MachineLock(name))
 
 
@@ -149,11 +192,17 @@ def _holder_awaits(name: str) -> str | None:
     with contextlib.closing(_LockFile(name, ".wish")) as file:
         if file.lock(wait=False, shared=True):
             return None
-        wish = os.read(file.descriptor, os.fstat(file.descriptor).st_size)
-        return wish.decode(errors="surrogatepass") or None
+        return file.read().decode(errors="surrogatepass") or None
 
 
-def _close_inherited_files() -> None:
+def _before_fork() -> None:
+    for lock in _locks.copy().values():
+        lock.before_fork()
+
+
+def _after_fork_in_child() -> None:
+    for lock in _locks.values():
+        lock.after_fork_in_child()
     while _open_files:
         with contextlib.suppress(OSError):
             os.close(_open_files.pop().descriptor)
@@ -168,7 +217,7 @@ def _folder() -> str:
         # Anyone can make this path first, and could then hold or swap the files.
         status = os.lstat(folder)
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
-            raise PermissionError(1, "not a folder that only this user can write to", folder)
+            raise PermissionError(errno.EPERM, "not a folder that only this user can write to", folder)
     return folder
 
 

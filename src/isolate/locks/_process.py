@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -28,13 +29,14 @@ class LockLostInFork(RuntimeError):
 
 
 class ProcessLock:
-    __slots__ = ("forkers", "holder_awaits", "lost", "mutex", "name")
+    __slots__ = ("forkers", "held_at_fork", "holder_awaits", "lost", "mutex", "name")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.mutex: Any = threading.RLock()
         self.holder_awaits: ProcessLock | None = None
         self.lost = False
+        self.held_at_fork = False
         # Wrappers reach this through the lock: one that is pickled by value would get a copy of a global.
         self.forkers = _forkers
 
@@ -43,8 +45,7 @@ class ProcessLock:
 
     def held(self) -> bool:
         """Whether this thread holds the lock."""
-        # A new thread in a forked child may be given the identity of the one that was lost.
-        return not self.lost and bool(self.mutex._is_owned())
+        return bool(self.mutex._is_owned())
 
     def try_acquire(self) -> bool:
         return not self.lost and (not _forkers or self.held()) and bool(self.mutex.acquire(False))
@@ -69,7 +70,8 @@ class ProcessLock:
             raise
 
     def release(self) -> None:
-        self.mutex.release()
+        if self.held() or not self.held_at_fork:  # or else this ends a block that the parent entered
+            self.mutex.release()
 
     def wait(self) -> None:
         """Takes the lock the slow way. All the bookkeeping is here, so that a free lock costs nothing extra."""
@@ -109,6 +111,10 @@ class ProcessLock:
 def process_lock(name: str) -> ProcessLock:
     """The one lock of that name."""
     if _first_use.acquire(blocking=False) and hasattr(os, "register_at_fork"):
+        # Later hooks run first. Ours must run before those of this module and of logging, which it imports: they take
+        # locks that the thread we wait for may need.
+        with contextlib.suppress(RuntimeError):  # raised once the main thread has ended
+            import concurrent.futures.thread  # noqa: F401
         os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
     return _locks.get(name) or _locks.setdefault(name, ProcessLock(name))
 
@@ -162,7 +168,7 @@ def _take_free_locks(taken: list[ProcessLock]) -> list[ProcessLock]:
     """Adds them to `taken`, and returns the others."""
     busy: list[ProcessLock] = []
     for lock in _locks.copy().values():
-        if not lock.lost and not lock.held():
+        if not lock.held():
             (taken if lock.mutex.acquire(False) else busy).append(lock)
     return busy
 
@@ -177,11 +183,18 @@ def _after_fork() -> None:
 
 
 def _after_fork_in_child() -> None:
-    # Judged by the locks themselves, since Ctrl-C may have cut the wait before the fork short.
+    """Makes every lock free or lost.
+
+    The forking thread's own locks are freed too. A sandbox or a worker never returns to the block that it was forked
+    in, so its other threads would wait for ever.
+    """
     taken = _forkers.get(threading.get_ident(), [])
-    for lock in _take_free_locks(taken):
-        lock.lost = True
     for lock in _locks.values():
+        # Judged by the mutex itself, since Ctrl-C may have cut the wait before the fork short.
+        if lock.held():
+            lock.held_at_fork |= lock not in taken
+        elif not lock.mutex.acquire(False):
+            lock.lost = True
+        lock.mutex = threading.RLock()
         lock.holder_awaits = None
     _forkers.clear()
-    _release(taken)
