@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+from isolate.diagnosis import wording
 
 Cause = Literal["signal", "exit", "deadlock", "timeout", "memory", "killed", "garbled"]
+
+
+class Thread(NamedTuple):
+    """Where one thread of a stuck process was. Frames are innermost first."""
+
+    name: str
+    native_stack: tuple[str, ...]
+    python_stack: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +40,10 @@ class Incident:
     hint: str | None = None
     #: Equal for crashes at one place in the code, in any process.
     site: str | None = None
+    #: The allocator found the heap damaged, so `library` only noticed it and the cause may lie in an earlier sample.
+    heap_corruption: bool = False
+    #: For a stuck process, its threads other than the one in `native_stack` and `python_stack`.
+    other_threads: tuple[Thread, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,3 +75,11 @@ class Failure(Incident):
     report: str | None = None
     #: What `replay` needs, as JSON values.
     recipe: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def label(self) -> str:
+        """The sample's short name: "Scans[57]", or "decode()" for a call that has no index."""
+        return wording.label(self)
+
+    def __str__(self) -> str:
+        return wording.report(self)
