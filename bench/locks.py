@@ -89,7 +89,7 @@ def uncontended_calls(rounds):
 
 def load_fftw():
     """pyFFTW's bundled copy, or the system's where it was built against that."""
-    bundled = (Path(pyfftw.__file__).parent.parent / "pyfftw.libs").glob("libfftw3-*")
+    bundled = Path(pyfftw.__file__).parent.parent.glob("py[fF]*.libs/libfftw3-*")
     fftw = ctypes.CDLL(str(next(bundled, "libfftw3.so.3")))
     fftw.fftw_plan_dft_1d.restype = ctypes.c_void_p
     fftw.fftw_plan_dft_1d.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint]

@@ -70,7 +70,7 @@ def system():
 def bundled():
     if not (pyfftw := importlib.util.find_spec("pyfftw")):
         pytest.skip("needs pyFFTW")
-    copies = (Path(pyfftw.origin).parent.parent / "pyfftw.libs").glob("libfftw3-*")
+    copies = Path(pyfftw.origin).parent.parent.glob("py[fF]*.libs/libfftw3-*")
     return next(copies, None) or pytest.skip("this pyFFTW bundles no FFTW")
 
 

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import threading
 import time
@@ -271,6 +272,27 @@ def test_ctrl_c_ends_a_wait_for_another_process():
         with pytest.raises(KeyboardInterrupt):
             enter(guard)
     assert is_free(name) and file_is_free(name)
+
+
+@both_scopes
+@pytest.mark.parametrize("count", [1, 2])
+def test_ctrl_c_at_any_moment_of_a_decorated_call_frees_the_lock(scope, count):
+    names = [fresh_name() for _ in range(count)]
+    call, delays = isolate.locked(*names, scope=scope)(lambda: None), random.Random(0)
+
+    def count_leaks():
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        leaks = 0
+        for _ in range(200):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, delays.uniform(2e-5, 2e-4))
+                for _ in range(10_000):
+                    call()
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            leaks += not all(is_free(name) and file_is_free(name) for name in names)
+        return leaks
+
+    assert Child(count_leaks).result() == 0
 
 
 def test_a_deadlock_between_processes_is_an_error():

@@ -120,41 +120,9 @@ class Guard:
         return locked_generator
 
     def _around_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        lock = self._only
-        if lock is None:
-
-            def locked_call(*args: Any, **kwargs: Any) -> Any:
-                with self:
-                    result = function(*args, **kwargs)
-                    _handle_signals()
-                    return result
-
-            return locked_call
-
-        # The usual case, with ProcessLock.acquire written out. The closure holds no mutex, so it pickles by value.
-        def quick_locked_call(*args: Any, **kwargs: Any) -> Any:
-            mutex = lock.mutex
-            if lock.lost:
-                lock.acquire()  # raises
-            if mutex._is_owned():
-                with mutex:
-                    return function(*args, **kwargs)
-            # Ctrl-C can land right after the lock is taken, so that happens inside the try.
-            try:
-                if lock.forkers or not mutex.acquire(False):
-                    lock.wait()
-                return function(*args, **kwargs)
-            finally:
-                try:  # noqa: SIM105 (suppress would double the cost of the call)
-                    mutex.release()
-                except RuntimeError:  # the wait ended in an exception
-                    pass
-
-        return quick_locked_call
-
-
-def _handle_signals() -> None:
-    """Starting a function raises a pending Ctrl-C: better here than at the start of the one that frees the locks."""
+        for lock in reversed(self._locks):
+            function = lock.around(function)
+        return function
 
 
 def _named_by(target: object) -> object:

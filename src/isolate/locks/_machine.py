@@ -18,7 +18,7 @@ import re
 import stat
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from isolate.locks import _process
@@ -35,6 +35,7 @@ _first_use = threading.Lock()
 
 class _LockFile:
     def __init__(self, name: str, suffix: str) -> None:
+        self.user = (name, threading.get_ident())
         try:
             self._path = os.path.join(_folder(), _file_name(name) + suffix)
             self.descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -111,6 +112,31 @@ class MachineLock:
                         self._own_mark = b""
                         file.write(b"")
         finally:
+            self._local.release()
+
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def locked_call(*args: Any, **kwargs: Any) -> Any:
+            is_outermost = not self._local.held()
+            try:
+                self.acquire()
+                try:
+                    return function(*args, **kwargs)
+                finally:
+                    self.release()
+            except BaseException:
+                if is_outermost:
+                    self._abandon()
+                raise
+
+        return locked_call
+
+    def _abandon(self) -> None:
+        """Frees whatever this thread has of the lock, since Ctrl-C can stop `acquire` or `release` at any point."""
+        for file in _open_files.copy():
+            if file.user == (self.name, threading.get_ident()):
+                file.close()
+        while self._local.held():
+            self._entries, self._own_mark = [], b""
             self._local.release()
 
     def before_fork(self) -> None:

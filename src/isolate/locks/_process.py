@@ -73,6 +73,28 @@ class ProcessLock:
         if self.held() or not self.held_at_fork:  # or else this ends a block that the parent entered
             self.mutex.release()
 
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        # `acquire` written out, for speed and so that no Ctrl-C can leave the lock held. The closure holds no mutex, so
+        # it pickles by value.
+        def locked_call(*args: Any, **kwargs: Any) -> Any:
+            mutex = self.mutex
+            if self.lost:
+                self.acquire()  # raises
+            if mutex._is_owned():
+                with mutex:
+                    return function(*args, **kwargs)
+            try:
+                if self.forkers or not mutex.acquire(False):
+                    self.wait()
+                return function(*args, **kwargs)
+            finally:
+                try:  # noqa: SIM105 (suppress would double the cost of the call)
+                    mutex.release()
+                except RuntimeError:  # the wait ended in an exception
+                    pass
+
+        return locked_call
+
     def wait(self) -> None:
         """Takes the lock the slow way. All the bookkeeping is here, so that a free lock costs nothing extra."""
         if held := _held_locks():
