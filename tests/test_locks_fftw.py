@@ -151,14 +151,36 @@ def build(folder, name, source):
     return folder / name
 
 
-def test_a_planner_that_stays_busy_is_lost_in_the_child(tmp_path):
-    # Real planning cannot be stopped half way on demand: this has FFTW's hooks and nothing else.
+@pytest.fixture
+def hooks(tmp_path):
+    """Real planning cannot be stopped half way on demand. This library has FFTW's hooks and nothing else."""
     source = """
         const char fftw_version[] = "fftw-3.3.10";
-        static void (*enter)(void);
-        void fftw_set_planner_hooks(void (*before)(void), void (*after)(void)) { enter = before; }
+        static void (*enter)(void), (*leave)(void);
+        void fftw_set_planner_hooks(void (*before)(void), void (*after)(void)) { enter = before, leave = after; }
         void start_planning(void) { enter(); }
+        void stop_planning(void) { leave(); }
     """
+    return build(tmp_path, "libplanner.so", source)
+
+
+def test_destroying_a_plan_waits_for_the_planner_and_executing_does_not(copy, hooks):
+    code = f"""
+        fftw, planner, data = declare(through_ctypes()), ctypes.CDLL({str(hooks)!r}), np.zeros(200, complex)
+        isolate.lock_fftw_planner()
+        plan = fftw.fftw_plan_dft_1d(len(data), data.ctypes.data, data.ctypes.data, -1, 64)
+        planner.start_planning()
+        ThreadPoolExecutor().submit(fftw.fftw_execute, plan).result()
+        destroyer = threading.Thread(target=fftw.fftw_destroy_plan, args=[plan])
+        destroyer.start()
+        destroyer.join(0.1)
+        print(destroyer.is_alive())
+        planner.stop_planning()
+    """
+    assert run_fftw(code, copy).stdout == "True\n"
+
+
+def test_a_planner_that_stays_busy_is_lost_in_the_child(hooks):
     code = """
         import ctypes, os, resource, sys, threading, isolate
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -176,7 +198,7 @@ def test_a_planner_that_stays_busy_is_lost_in_the_child(tmp_path):
             os._exit(0)
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
-    done = run_python(code, build(tmp_path, "libplanner.so", source))
+    done = run_python(code, hooks)
     assert done.stdout.endswith("\n-6\n")
     assert all("was held by another thread during the fork" in text for text in (done.stdout, done.stderr))
 
