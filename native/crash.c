@@ -4,8 +4,8 @@
    never reads the box back, and writes the surest facts first. The unwinder and faulthandler follow pointers that may
    be wild, and the unwinder can wait for a lock: each such step is an attempt, which a second fault or a timer ends
    by jumping out of it. Thread-local variables are no use here, since their first use in a thread can call malloc. */
+#include <dlfcn.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
@@ -18,31 +18,15 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
-#include <ucontext.h>
 #include <unistd.h>
-#include <unwind.h>
 #include "crash.h"
+#include "crash_evidence.h"
 
 #define HANDLER_STACK_SIZE (256 * 1024)
 #define ATTEMPT_NANOSECONDS 500000000
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #ifndef sigev_notify_thread_id
 #define sigev_notify_thread_id _sigev_un._tid
-#endif
-
-#if defined(__x86_64__)
-#define PC(context) ((context)->uc_mcontext.gregs[REG_RIP])
-#define SP(context) ((context)->uc_mcontext.gregs[REG_RSP])
-#define UNDO_CALL(context) (PC(context) = *(greg_t *)SP(context) - 1, SP(context) += 8)
-#elif defined(__aarch64__)
-#define PC(context) ((context)->uc_mcontext.pc)
-#define SP(context) ((context)->uc_mcontext.sp)
-#define UNDO_CALL(context) (PC(context) = (context)->uc_mcontext.regs[30] - 4)
-#else
-/* Elsewhere a signal's report has no native frames. */
-#define PC(context) ((void)(context), 0)
-#define SP(context) ((void)(context), 0)
-#define UNDO_CALL(context) ((void)(context))
 #endif
 
 int Py_IsInitialized(void);
@@ -64,10 +48,9 @@ static struct witness {
     volatile pid_t id;
     volatile sig_atomic_t attempting;
     sigjmp_buf way_out;
-    ucontext_t *context;
-    volatile struct thread *thread;
-    unsigned depth;
-    bool past_handler;
+    void *context;
+    struct thread *thread;
+    bool wild_jump;
     volatile bool faulted;
 } witnesses[ISOLATE_BOX_MAX_THREADS];
 
@@ -93,19 +76,14 @@ static struct witness *known_witness(void) {
     return NULL;
 }
 
-static void add_frame(struct witness *witness, uintptr_t address) {
-    witness->thread->frames[witness->depth++] = address;
-    witness->thread->depth = witness->depth;
-}
-
-static struct witness *call_witness(int place, ucontext_t *context) {
+static struct witness *call_witness(int place, void *context) {
     struct witness *witness = &witnesses[place];
-    *witness = (struct witness){.id = this_thread(), .context = context, .past_handler = !context};
+    *witness = (struct witness){.id = this_thread(), .context = context};
     witness->thread = (struct thread *)(box + ISOLATE_BOX_THREADS) + place;
     witness->thread->id = witness->id;
     witness->thread->python_id = (uintptr_t)pthread_self();
-    witness->thread->depth = 0;
-    if (context) add_frame(witness, PC(context));
+    witness->thread->frames[0] = context ? isolate_instruction_in(context) : 0;
+    witness->thread->depth = context != NULL;
     record->serving_thread = (uintptr_t)serving_thread;
     return witness;
 }
@@ -132,49 +110,14 @@ static void attempt(struct witness *witness, void (*step)(struct witness *)) {
     syscall(SYS_timer_delete, timer);
 }
 
-static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *frame, void *argument) {
-    struct witness *witness = argument;
-    int interrupted = 0;
-    uintptr_t address = _Unwind_GetIPInfo(frame, &interrupted);
-    if (!witness->past_handler) {
-        witness->past_handler = address == (uintptr_t)PC(witness->context);
-        return _URC_NO_REASON;
-    }
-    if (!address || witness->depth == ISOLATE_BOX_MAX_FRAMES) return _URC_END_OF_STACK;
-    /* A return address can lie in the next function; the byte before it is in the call. */
-    add_frame(witness, address - !interrupted);
-    return _URC_NO_REASON;
-}
-
-static void unwind(struct witness *witness) { _Unwind_Backtrace(visit_frame, witness); }
-
-/* There is no code where it jumped to, so nothing to unwind by. But the call has only just been made. */
-static void unwind_from_caller(struct witness *witness) {
-    UNDO_CALL(witness->context);
-    add_frame(witness, PC(witness->context));
-    unwind(witness);
+static void unwind(struct witness *witness) {
+    struct thread *thread = witness->thread;
+    isolate_unwind(witness->context, witness->wild_jump, thread->frames, COUNT(thread->frames), &thread->depth);
 }
 
 static void copy_maps(struct witness *witness) {
     (void)witness;
-    static char chunk[16384], line[4352];
-    size_t length = 0, size = 0;
-    /* A process that has run out of descriptors no longer needs its input. */
-    int maps = open("/proc/self/maps", O_RDONLY);
-    if (maps < 0 && errno == EMFILE && close(STDIN_FILENO) == 0) maps = open("/proc/self/maps", O_RDONLY);
-    for (ssize_t got; (got = read(maps, chunk, sizeof chunk)) > 0;)
-        for (ssize_t i = 0; i < got; i++) {
-            if (length < sizeof line) line[length++] = chunk[i];
-            if (chunk[i] != '\n') continue;
-            const char *space = memchr(line, ' ', length);
-            line[length - 1] = '\n';
-            if (space && space + 3 < line + length && space[3] == 'x' &&
-                size + length <= ISOLATE_BOX_PYTHON - ISOLATE_BOX_MAPS) {
-                memcpy(box + ISOLATE_BOX_MAPS + size, line, length);
-                record->maps_size = size += length;
-            }
-            length = 0;
-        }
+    isolate_copy_maps(box + ISOLATE_BOX_MAPS, ISOLATE_BOX_PYTHON - ISOLATE_BOX_MAPS, (uint64_t *)&record->maps_size);
 }
 
 static void run_faulthandler(struct witness *witness) {
@@ -196,21 +139,16 @@ static void write_python_stacks(struct witness *witness) {
 /* A library's last words are often still in stdout's buffer. Other streams are left alone: what they hold may be
    the parent's, which would then be written twice. */
 static void flush_output(struct witness *witness) {
-    if (!witness->context) {
+    if (witness->context) {
+        isolate_spill_stdout();
+    } else {
         fflush(stdout);
         fflush(stderr);
-        return;
     }
-#ifdef __GLIBC__
-    if (stdout->_IO_write_ptr > stdout->_IO_write_base) {
-        ssize_t written = write(STDOUT_FILENO, stdout->_IO_write_base, stdout->_IO_write_ptr - stdout->_IO_write_base);
-        (void)written;
-    }
-#endif
 }
 
 /* Of several threads that fail at once, the first tells the story and ends the process. */
-static struct witness *begin_ending(ucontext_t *context) {
+static struct witness *begin_ending(void *context) {
     pid_t nobody = 0;
     if (!__atomic_compare_exchange_n(&witnesses[0].id, &nobody, this_thread(), false, __ATOMIC_SEQ_CST,
                                      __ATOMIC_SEQ_CST)) {
@@ -221,9 +159,9 @@ static struct witness *begin_ending(ucontext_t *context) {
     return call_witness(0, context);
 }
 
-static void describe_ending(struct witness *witness, bool wild_jump) {
+static void describe_ending(struct witness *witness) {
     attempt(witness, copy_maps);
-    attempt(witness, wild_jump ? unwind_from_caller : unwind);
+    attempt(witness, unwind);
     record->unwinding_faulted = witness->faulted;
     write_python_stacks(witness);
     attempt(witness, flush_output);
@@ -239,8 +177,7 @@ static _Noreturn void die_of(int number) {
     _exit(128 + number);
 }
 
-static void on_fatal_signal(int number, siginfo_t *info, void *argument) {
-    ucontext_t *context = argument;
+static void on_fatal_signal(int number, siginfo_t *info, void *context) {
     if (getpid() != armed_process) die_of(number);
     struct witness *witness = known_witness();
     if (witness && witness->attempting) {
@@ -255,10 +192,10 @@ static void on_fatal_signal(int number, siginfo_t *info, void *argument) {
     record->sent_by_other = sent_by_other;
     record->sender = sent ? info->si_pid : 0;
     record->address = sent ? 0 : (uintptr_t)info->si_addr;
-    record->stack_pointer = SP(context);
+    record->stack_pointer = isolate_stack_pointer_in(context);
     record->ending = ISOLATE_BOX_SIGNALLED;
-    bool wild_jump = number == SIGSEGV && !sent && (uintptr_t)info->si_addr == (uintptr_t)PC(context);
-    if (!sent_by_other) describe_ending(witness, wild_jump);
+    witness->wild_jump = number == SIGSEGV && !sent && (uintptr_t)info->si_addr == isolate_instruction_in(context);
+    if (!sent_by_other) describe_ending(witness);
     die_of(number);
 }
 
@@ -271,7 +208,7 @@ static void on_exit_call(int code, void *unused) {
     if (witness) {
         record->exit_code = code & 0xff;
         record->ending = ISOLATE_BOX_EXITED;
-        describe_ending(witness, false);
+        describe_ending(witness);
     }
     _exit(code);
 }
@@ -307,12 +244,24 @@ static int use_own_stack(void) {
     return sigaltstack(&(stack_t){.ss_sp = memory, .ss_size = HANDLER_STACK_SIZE}, NULL);
 }
 
+/* A Java machine faults in its normal work. It passes on the faults that are not its own to the handler before it. */
+static bool belongs_to_java(int number) {
+    struct sigaction now;
+    Dl_info owner;
+    return sigaction(number, NULL, &now) == 0 && now.sa_handler != SIG_DFL && now.sa_sigaction != on_fatal_signal &&
+           dladdr((void *)now.sa_sigaction, &owner) && strstr(owner.dli_fname, "libjvm.");
+}
+
 int isolate_stack_signal(void) { return SIGRTMAX - 5; }
 
-int isolate_arm(uintptr_t address, int descriptor) {
+int isolate_arm(int descriptor) {
     armed_process = 0;
     if (fstat(descriptor, &box_file) || use_own_stack()) return -errno;
-    box = (char *)address;
+    /* A mapping of its own, since Python's goes when the interpreter shuts down. It replaces any earlier box. */
+    int flags = MAP_SHARED | (box ? MAP_FIXED : 0);
+    char *memory = mmap(box, ISOLATE_BOX_PYTHON, PROT_READ | PROT_WRITE, flags, descriptor, 0);
+    if (memory == MAP_FAILED) return -errno;
+    box = memory;
     box_descriptor = descriptor;
     record = (struct record *)(box + ISOLATE_BOX_RECORD);
     *record = (struct record){0};
@@ -331,7 +280,7 @@ int isolate_arm(uintptr_t address, int descriptor) {
     sigaddset(&ours, stack_signal);
     action.sa_sigaction = on_fatal_signal;
     for (size_t i = 0; i < COUNT(faults); i++) {
-        if (sigaction(faults[i], &action, NULL)) return -errno;
+        if (!belongs_to_java(faults[i]) && sigaction(faults[i], &action, NULL)) return -errno;
         sigaddset(&ours, faults[i]);
     }
     /* numba gives up by raising SIGTERM, which must not pass for a kill from outside. */
@@ -345,8 +294,8 @@ int isolate_arm(uintptr_t address, int descriptor) {
     return 0;
 }
 
-void isolate_disarm(uintptr_t address) {
-    if (box == (char *)address) armed_process = 0;
+void isolate_disarm(int descriptor) {
+    if (descriptor == box_descriptor) armed_process = 0;
 }
 
 int isolate_ask_for_stack(int process, int thread) {

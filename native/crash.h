@@ -16,10 +16,10 @@
 /* The signal that asks a thread for its stack. */
 int isolate_stack_signal(void);
 
-/* Makes the box mapped at this address the one that this process writes to, and installs the handlers.
+/* Makes this box the one that this process writes to, and installs the handlers.
    faulthandler must have just been registered for the stack signal, with the box's descriptor. */
-int isolate_arm(uintptr_t box, int descriptor);
-void isolate_disarm(uintptr_t box);
+int isolate_arm(int descriptor);
+void isolate_disarm(int descriptor);
 
 /* Stops a thread of an armed process for good, once it has written its native stack. Asked again, it writes the
    Python stacks. */

@@ -16,7 +16,7 @@ import zlib
 from typing import Any, NamedTuple
 
 from isolate._files import nameless_file
-from isolate._native import address_of, checked, lib
+from isolate._native import checked, lib
 from isolate.diagnosis import procfs
 from isolate.diagnosis.text import plain, safe_repr
 from isolate.diagnosis.values import jsonable
@@ -29,9 +29,6 @@ _NOTE_HEAD = struct.Struct("II")  # size and checksum
 _NOTE_TEXT: int = lib.ISOLATE_BOX_NOTE + _NOTE_HEAD.size
 _NOTE_ROOM: int = lib.ISOLATE_BOX_THREADS - _NOTE_TEXT
 _MAX_PYTHON_TEXT = 2 << 20
-
-#: Keeps the mapping that the handlers write to from being collected.
-_armed: BlackBox | None = None
 
 
 class Record(NamedTuple):
@@ -72,7 +69,6 @@ class BlackBox:
             if fd is None:
                 os.close(self.fd)
             raise
-        self._address = address_of(self._memory)
         self._noted = False
         #: Eight integers for the broker's own use.
         self.progress = memoryview(self._memory)[: lib.ISOLATE_BOX_RECORD].cast("q")
@@ -80,15 +76,13 @@ class BlackBox:
 
     def arm(self) -> None:
         """Makes this process describe its end here. Call it in the serving thread, after others set handlers."""
-        global _armed
         # A fatal error in the interpreter turns faulthandler off, which would put older handlers back over ours.
         faulthandler.disable()
         # This makes faulthandler show its dumping function, which the helper then calls from its own handlers.
         number = lib.isolate_stack_signal()
         faulthandler.unregister(number)
         faulthandler.register(number, self.fd, all_threads=True)
-        checked(lib.isolate_arm(self._address, self.fd))
-        _armed = self
+        checked(lib.isolate_arm(self.fd))
 
     def set_note(self, facts: dict[str, Any]) -> None:
         """Replaces the note. Facts that do not fit are shortened."""
@@ -107,7 +101,7 @@ class BlackBox:
 
     def close(self) -> None:
         if self.fd >= 0:
-            lib.isolate_disarm(self._address)
+            lib.isolate_disarm(self.fd)
             # If a view of `progress` is still held, the mapping goes when the view does.
             with contextlib.suppress(BufferError):
                 self.progress.release()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from isolate.diagnosis.failure import Incident
+from isolate.diagnosis.native_stacks import Frame
 
 #: Older lines of output may be about an earlier sample.
 _RELEVANT_LINES = 6
@@ -17,7 +18,7 @@ _FRESH = 'start="fresh" gives the sandbox a new interpreter'
 
 class _Hint(NamedTuple):
     causes: tuple[str, ...]
-    #: Searched for in lines that begin "signal: ", "detail: ", "library: ", "frame: ", "output: " and "heap: ".
+    #: Searched for in the lines that `hint_for` makes.
     pattern: str
     text: str
 
@@ -41,7 +42,7 @@ _HINTS = (
     ),
     _Hint(
         ("deadlock",),
-        r"^frame: .*\blibgomp\b",
+        r"^alone: .*\blibgomp\b",
         f"GNU OpenMP's threads do not survive a fork, and the first parallel region after it waits for them. {_FRESH}",
     ),
     _Hint(
@@ -53,7 +54,7 @@ _HINTS = (
     ),
     _Hint(
         ("deadlock",),
-        r"^frame: .*(rayon|tokio|polars|\btbb::|libtbb)",
+        r"^alone: .*(rayon|tokio|polars|\btbb::|libtbb)",
         f"this library's thread pool does not survive a fork. {_FRESH}",
     ),
     _Hint(
@@ -104,10 +105,13 @@ _HINTS = (
 )
 
 
-def hint_for(incident: Incident, frames: Sequence[object] = ()) -> str | None:
+def hint_for(incident: Incident, frames: Sequence[Frame] = ()) -> str | None:
     """`frames` are all the native frames of the failing thread, not only those that the incident shows."""
     facts = [f"signal: {incident.signal}", f"detail: {incident.detail}", f"library: {incident.library}"]
     facts += [f"frame: {frame}" for frame in frames]
+    # A thread that waits in a pool's library, with no other thread in it, has lost the pool in a fork.
+    elsewhere = "\n".join(frame for thread in incident.other_threads for frame in thread.native_stack)
+    facts += [f"alone: {frame}" for frame in frames if frame.file not in elsewhere]
     facts += [f"output: {line}" for line in incident.output[-_RELEVANT_LINES:]]
     facts += ["heap: damaged"] * incident.heap_corruption
     text = "\n".join(facts)

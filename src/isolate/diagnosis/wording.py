@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 import re
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ _SHOWN_FRAMES = 6
 _SHOWN_OUTPUT = 5
 _SHOWN_RECENT = 16
 _SHOWN_THREAD_GROUPS = 8
+_NAMELESS = re.compile(r"(.+)\+0x[0-9a-f]+")
 _REPLAY = "python -m isolate replay "
 _REPORT_LINE = re.compile(rf"^ +(?:reproduce +{_REPLAY}|report +)(.+)$", re.MULTILINE)
 
@@ -128,7 +130,7 @@ def _rows(failure: Failure) -> Iterator[tuple[str, Sequence[str]]]:
         # The frames inside it, in other people's packages, show how the native code was reached.
         inner = failure.python_stack[: failure.python_stack.index(yours)]
         yield "by way of", _first([shorten(frame) for frame in inner], 3)
-    yield "native", _first(failure.native_stack, _SHOWN_FRAMES)
+    yield "native", _first(_folded(failure.native_stack), _SHOWN_FRAMES)
     yield "threads", list(_thread_lines(failure))
     if failure.note:
         yield "note", [", ".join(f"{name}={safe_repr(value)}" for name, value in failure.note.items())]
@@ -158,6 +160,19 @@ def _first(frames: Sequence[str], count: int) -> list[str]:
     return [*frames[:count], f"and {len(frames) - count} more frames"]
 
 
+def _folded(frames: Sequence[str]) -> list[str]:
+    """A stripped library's frames say little, so each run of them shares a line."""
+    lines = []
+    for file, run in itertools.groupby(frames, key=lambda frame: (match := _NAMELESS.fullmatch(frame)) and match[1]):
+        first, *rest = run
+        if file and rest:
+            callers = ", ".join(frame[len(file) :] for frame in rest[:4])
+            lines.append(f"{first}, called from {callers}{', ...' if rest[4:] else ''}")
+        else:
+            lines += [first, *rest]
+    return lines
+
+
 def _recent(failure: Failure) -> str:
     return ", ".join(plain(_index_text(index), 30) for index in failure.recent[-_SHOWN_RECENT:])
 
@@ -171,7 +186,7 @@ def _thread_lines(failure: Failure) -> Iterator[str]:
     for (native, python), names in ordered[:_SHOWN_THREAD_GROUPS]:
         yield names[0] + (f" and {len(names) - 1} alike" if len(names) > 1 else "")
         yours = your_code(python)
-        for frame in [*([shorten(yours)] if yours else []), *native[:3]]:
+        for frame in [*([shorten(yours)] if yours else []), *_folded(native)[:3]]:
             yield f"  {frame}"
     if hidden := sum(len(names) for _, names in ordered[_SHOWN_THREAD_GROUPS:]):
         yield f"and {hidden} more threads"

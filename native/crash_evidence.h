@@ -1,0 +1,16 @@
+/* The fact-finding steps of crash.c. Each is safe in a signal handler, and keeps its count up to date as it goes, so
+   that it can be abandoned at any point. A context is a signal handler's ucontext_t. */
+
+/* Both give 0 on a processor other than x86-64 and AArch64. */
+uintptr_t isolate_instruction_in(void *context);
+uintptr_t isolate_stack_pointer_in(void *context);
+
+/* Lists the addresses of this thread's calls, innermost first: from the context, or without one from here.
+   After a wild jump, it moves the context back to the call that made it. */
+void isolate_unwind(void *context, int wild_jump, uint64_t *frames, uint64_t room, uint64_t *depth);
+
+/* Copies the executable lines of /proc/self/maps. */
+void isolate_copy_maps(char *text, uint64_t room, uint64_t *size);
+
+/* Writes out what stdout has buffered, without taking its lock. */
+void isolate_spill_stdout(void);
