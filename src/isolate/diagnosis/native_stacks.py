@@ -94,6 +94,10 @@ def culprit(frames: Sequence[Frame]) -> Frame | None:
     return caller if caller and _INTERPRETER.match(caller.file) else next(iter(frames), None)
 
 
+def _is_system(frame: Frame) -> bool:
+    return bool(_LIBC.match(frame.file) or _RUNTIME.match(frame.file))
+
+
 def in_allocator(frames: Sequence[Frame]) -> bool:
     innermost = itertools.takewhile(lambda frame: _LIBC.match(frame.file), frames)
     return any(_ALLOCATOR.fullmatch(frame.function or "") for frame in innermost)
@@ -101,12 +105,12 @@ def in_allocator(frames: Sequence[Frame]) -> bool:
 
 def readable(frames: Sequence[Frame]) -> tuple[str, ...]:
     """The frames worth reading: not libc's inner workings, nor the interpreter's on the way in, nor repeats."""
-    start, end = 0, len(frames)
-    while start + 1 < end and _LIBC.match(frames[start].file) and _LIBC.match(frames[start + 1].file):
-        start += 1
-    while end > start and frames[end - 1].is_plumbing:
-        end -= 1
-    # With no library in it, the stack is all plumbing, and its top says what there is to say.
-    shown = frames[start:end] or ([frame for frame in frames if frame.function] or frames)[:_PLUMBING_FRAMES]
+    if own := [position for position, frame in enumerate(frames) if not frame.is_plumbing]:
+        # Of the system's frames at the top, the one by which each file was entered: abort, free, __cxa_throw.
+        system = list(itertools.takewhile(_is_system, frames[: own[-1] + 1]))
+        entries = [list(run)[-1] for _, run in itertools.groupby(system, key=lambda frame: frame.path)]
+        shown = [*entries, *frames[len(system) : own[-1] + 1]]
+    else:
+        shown = list([frame for frame in frames if frame.function] or frames)[:_PLUMBING_FRAMES]
     runs = ((text, len(list(run))) for text, run in itertools.groupby(map(str, shown)))
     return tuple(text if count == 1 else f"{text}, {count} times" for text, count in runs)
