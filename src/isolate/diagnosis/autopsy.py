@@ -143,7 +143,7 @@ def _crash_detail(record: Record, thread: ThreadRecord, has_address: bool) -> st
 def _python_stack(box: BlackBox, thread: ThreadRecord, output: Sequence[str]) -> tuple[str, ...]:
     # After a fatal error of its own, the interpreter has printed the stacks and shut faulthandler down.
     stacks = python_stacks.parse(box.python_text() or "\n".join(output))
-    own = stacks.get(thread.python_id, ())
+    own = stacks.get(thread.python_id) or stacks.get(0, ())
     # A pool's thread says nothing of the sample. The thread that waits for it does.
     return own if any(map(python_stacks.is_yours, own)) else stacks.get(box.record().serving_thread) or own
 

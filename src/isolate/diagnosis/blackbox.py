@@ -29,6 +29,8 @@ _NOTE_HEAD = struct.Struct("II")  # size and checksum
 _NOTE_TEXT: int = lib.ISOLATE_BOX_NOTE + _NOTE_HEAD.size
 _NOTE_ROOM: int = lib.ISOLATE_BOX_THREADS - _NOTE_TEXT
 _MAX_PYTHON_TEXT = 2 << 20
+# A Python built against old headers, as conda's is, lacks these names in fcntl.
+_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
 
 
 class Record(NamedTuple):
@@ -62,7 +64,7 @@ class BlackBox:
             if fd is None:
                 os.ftruncate(self.fd, _SIZE)
                 with contextlib.suppress(OSError):  # only a memfd takes seals
-                    fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+                    fcntl.fcntl(self.fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
             os.set_inheritable(self.fd, False)
             self._memory = mmap.mmap(self.fd, _SIZE)
         except BaseException:

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 
-_HEADER = re.compile(r"(?:Current thread|Thread) 0x([0-9a-f]{1,16}) ")
+_HEADER = re.compile(r"(?:Current thread|Thread) 0x([0-9a-f]{1,16}) |Stack \(most recent")
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(000[0-9a-f]{5}))")
 _PLACE = re.compile(r"(.*?):(?:\d+|\?\?\?) in ", re.DOTALL)
@@ -20,7 +20,7 @@ _MAX_SOURCE_BYTES = 4 << 20
 
 
 def parse(text: str) -> dict[int, tuple[str, ...]]:
-    """The stack of each thread, by `threading.get_ident()`.
+    """The stack of each thread, by `threading.get_ident()`, or by 0 if only the current one was printed.
 
     isolate's own frames are left out. So is the serve loop and all beyond it, which a fork got from its caller.
     """
@@ -28,7 +28,7 @@ def parse(text: str) -> dict[int, tuple[str, ...]]:
     stack: list[str] | None = None
     for line in text.split("\n"):
         if header := _HEADER.match(line):
-            stack = stacks[int(header[1], 16)] = []
+            stack = stacks[int(header[1] or "0", 16)] = []
         elif stack is not None and (frame := _FRAME.fullmatch(line)):
             path = _unescape(frame[1])
             if not (ours := _OURS.match(path)):
