@@ -12,9 +12,9 @@ for header in HEADERS:
     builder.cdef(header.read_text())
 builder.set_source(
     "isolate._helper",
-    "#include <stdint.h>\n" + "".join(f'#include "{header.name}"\n' for header in HEADERS),
+    "#include <stddef.h>\n#include <stdint.h>\n" + "".join(f'#include "{header.name}"\n' for header in HEADERS),
     sources=[str(source) for source in SOURCES],
-    depends=[str(header) for header in HEADERS],
+    depends=[str(header) for header in Path("native").rglob("*.h")],
     include_dirs=["native"],
     libraries=["dl", "pthread"],
     # The state watch reads lists and dicts in place, which the limited API does not allow.

@@ -1,2 +1,15 @@
 /* Kills this process when the thread that forked it ends. */
 int isolate_die_with_parent(void);
+
+void isolate_flush_stdio(void);
+void isolate_unbuffer_stdout(void);
+
+/* On `signal`, writes to `answer` whether a timer or a child process could still wake this process. */
+#define ISOLATE_NOTHING_PENDING 1
+#define ISOLATE_SOMETHING_PENDING 2
+int isolate_answer_questions(int signal, uintptr_t answer);
+
+/* Resident bytes that no file backs. */
+int64_t isolate_private_memory(void);
+/* Starts a thread that sets `flag` and aborts the process when isolate_private_memory() passes `limit`. */
+int isolate_guard_memory(int64_t limit, uintptr_t flag);

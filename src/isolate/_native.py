@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.machinery
+import importlib.util
 import os
 from typing import Any
 
@@ -9,6 +11,18 @@ from isolate import _helper  # type: ignore[attr-defined]
 
 _ffi: Any = _helper.ffi
 lib: Any = _helper.lib
+
+
+def _module(name: str) -> Any:
+    """Loads one of the CPython modules that share the helper's file."""
+    loader = importlib.machinery.ExtensionFileLoader(f"isolate.{name}", _helper.__file__)
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader, origin=loader.path))
+    loader.exec_module(module)
+    return module
+
+
+packets = _module("_packets")
+probes = _module("_probes")
 
 
 def checked(code: int) -> int:

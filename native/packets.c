@@ -1,0 +1,107 @@
+/* Packets on a SOCK_SEQPACKET socket. The kernel delivers each whole or not at all, so a sender that dies leaves no
+   half message behind. A checksum tells ours from whatever stray code writes to the descriptor. */
+#include "private/module.h"
+#include "private/digest.h"
+#include <errno.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define MAX_DESCRIPTORS 64
+
+struct header {
+    uint64_t checksum, kind;
+};
+
+union control {
+    struct cmsghdr alignment;
+    char bytes[CMSG_SPACE(MAX_DESCRIPTORS * sizeof(int))];
+};
+
+static uint64_t checksum(uint64_t kind, const void *payload, size_t size) {
+    return digest_step(digest_bytes(payload, size), kind);
+}
+
+/* Returns `later` if the socket's timeout ran out or a signal came, and raises otherwise. */
+static PyObject *failed(PyObject *later) {
+    if (errno == EAGAIN || errno == EINTR) return PyErr_CheckSignals() ? NULL : Py_NewRef(later);
+    if (errno == EPIPE || errno == ECONNRESET) return PyErr_Format(PyExc_EOFError, "the other end has gone");
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+/* send(socket, kind, payload, descriptors) -> whether it was sent */
+static PyObject *send_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!takes(count, 4)) return NULL;
+    if (!PyBytes_Check(args[2]) || !PyTuple_Check(args[3]) || PyTuple_GET_SIZE(args[3]) > MAX_DESCRIPTORS)
+        return PyErr_Format(PyExc_TypeError, "takes bytes and a tuple of at most %d descriptors", MAX_DESCRIPTORS);
+    int socket = (int)PyLong_AsLong(args[0]);
+    struct header header = {.kind = (uint64_t)PyLong_AsLong(args[1])};
+    struct iovec parts[] = {{&header, sizeof header}, {PyBytes_AS_STRING(args[2]), (size_t)PyBytes_GET_SIZE(args[2])}};
+    header.checksum = checksum(header.kind, parts[1].iov_base, parts[1].iov_len);
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
+    union control control;
+    size_t descriptors = (size_t)PyTuple_GET_SIZE(args[3]);
+    if (descriptors) {
+        memset(&control, 0, sizeof control);
+        message.msg_control = &control;
+        message.msg_controllen = CMSG_SPACE(descriptors * sizeof(int));
+        struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
+        rights->cmsg_level = SOL_SOCKET;
+        rights->cmsg_type = SCM_RIGHTS;
+        rights->cmsg_len = CMSG_LEN(descriptors * sizeof(int));
+        for (size_t at = 0; at < descriptors; at++)
+            ((int *)CMSG_DATA(rights))[at] = (int)PyLong_AsLong(PyTuple_GET_ITEM(args[3], at));
+    }
+    if (PyErr_Occurred()) return NULL;
+    ssize_t sent;
+    Py_BEGIN_ALLOW_THREADS
+    sent = sendmsg(socket, &message, MSG_NOSIGNAL);
+    Py_END_ALLOW_THREADS
+    return sent < 0 ? failed(Py_False) : Py_NewRef(Py_True);
+}
+
+/* receive(socket, scratch) -> (kind, payload, descriptors), or None if nothing came in time.
+   The kind is 0 for a packet that is not ours, and -1 if this process had no room for its descriptors. */
+static PyObject *receive_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!takes(count, 2)) return NULL;
+    if (!PyByteArray_Check(args[1])) return PyErr_Format(PyExc_TypeError, "takes a bytearray");
+    int socket = (int)PyLong_AsLong(args[0]);
+    if (PyErr_Occurred()) return NULL;
+    struct header header;
+    char *payload = PyByteArray_AS_STRING(args[1]);
+    struct iovec parts[] = {{&header, sizeof header}, {payload, (size_t)PyByteArray_GET_SIZE(args[1])}};
+    union control control;
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2, .msg_control = &control, .msg_controllen = sizeof control};
+    ssize_t size;
+    Py_BEGIN_ALLOW_THREADS
+    size = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
+    /* A peer that died with unread packets shows as a reset, ahead of the packets that it had sent. */
+    if (size < 0 && errno == ECONNRESET) size = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
+    Py_END_ALLOW_THREADS
+    if (size < 0) return failed(Py_None);
+    if (size == 0) return PyErr_Format(PyExc_EOFError, "the other end has gone");
+
+    size -= (ssize_t)sizeof header;
+    int ours = size >= 0 && !(message.msg_flags & MSG_TRUNC) &&
+               header.checksum == checksum(header.kind, payload, (size_t)size);
+    long kind = !ours ? 0 : message.msg_flags & MSG_CTRUNC ? -1 : (long)header.kind;
+    struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
+    Py_ssize_t received = 0;
+    if (rights && rights->cmsg_type == SCM_RIGHTS) received = (Py_ssize_t)((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));
+    PyObject *descriptors = PyTuple_New(received);
+    for (Py_ssize_t at = 0; descriptors && at < received; at++) {
+        PyObject *number = PyLong_FromLong(((int *)CMSG_DATA(rights))[at]);
+        if (number) PyTuple_SET_ITEM(descriptors, at, number);
+        else Py_CLEAR(descriptors);
+    }
+    return Py_BuildValue("ly#N", kind, payload, ours ? (Py_ssize_t)size : 0, descriptors);
+}
+
+/* output_size() -> how much a sandbox has written to the files that are its stdout and stderr */
+static PyObject *output_size_method(PyObject *Py_UNUSED(module), PyObject *const *Py_UNUSED(args), Py_ssize_t count) {
+    if (!takes(count, 0)) return NULL;
+    return PyLong_FromLongLong(lseek(STDOUT_FILENO, 0, SEEK_CUR) + lseek(STDERR_FILENO, 0, SEEK_CUR));
+}
+
+static PyMethodDef methods[] = {FAST_METHOD(send), FAST_METHOD(receive), FAST_METHOD(output_size), {NULL, NULL, 0, NULL}};
+
+DECLARE_MODULE(_packets, methods)

@@ -1,0 +1,11 @@
+/* Mappings that hold no descriptor, unlike those of Python's mmap. isolate_map returns the address. */
+intptr_t isolate_map(int descriptor, size_t size, int shared);
+int isolate_unmap(uintptr_t address, size_t size);
+int isolate_protect(uintptr_t address, size_t size, int writable);
+/* Puts one mapping in the place of another, in one step. */
+int isolate_move_over(uintptr_t from, uintptr_t to, size_t size);
+
+/* The size of a block from malloc. */
+size_t isolate_allocated_size(uintptr_t address);
+/* Makes malloc keep freed memory, so that large samples are not computed in fresh pages each time. */
+void isolate_keep_freed_memory(void);

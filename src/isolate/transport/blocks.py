@@ -1,0 +1,270 @@
+"""Recycled blocks of shared memory. Each end of a channel writes into its Outbox, which the other end's Inbox maps.
+
+Copying into fresh pages is several times slower than into used ones, so a block goes back to its writer when the last
+view of it is gone. No descriptor is kept: a held result costs mappings only.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import mmap
+import os
+import threading
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isolate._files import nameless_file
+from isolate._native import checked, lib
+
+Bytes = NDArray[np.uint8]
+
+#: Beyond this many held blocks, results are copied out: each takes two of a process's 65,530 mappings.
+MAX_LENT = 8192
+_MAX_IDLE_BYTES = 1 << 30
+
+
+class Garbled(Exception):
+    """The other end sent something that makes no sense."""
+
+
+class Block:
+    """One mapping, which lasts as long as anything refers to it."""
+
+    address = twin = 0
+
+    def __init__(self, number: int, descriptor: int, size: int) -> None:
+        self.number = number
+        self.size = size
+        self.address = _map(descriptor, size, shared=True)
+        self.lease: weakref.ref[Lease] | None = None
+        self.protected = False
+        self.idle_since = 0
+
+    def __del__(self, unmap: Any = lib.isolate_unmap) -> None:
+        for address in (self.address, self.twin):
+            if address:
+                unmap(address, self.size)
+
+    def protect(self, protected: bool) -> None:
+        if protected != self.protected:
+            checked(lib.isolate_protect(self.address, self.size, not protected))
+            self.protected = protected
+
+
+class Lease:
+    """The base of every view of a block. It puts the block on a queue when the last of them is gone."""
+
+    __slots__ = ("__array_interface__", "__weakref__", "block", "queue")
+
+    def __init__(self, block: Block, size: int, queue: deque[Block]) -> None:
+        self.block = block
+        self.queue = weakref.ref(queue)  # Once the channel is closed, each block goes with its last view.
+        self.__array_interface__ = {"data": (block.address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+        block.lease = weakref.ref(self)
+
+    def __del__(self) -> None:
+        if (queue := self.queue()) is not None:
+            queue.append(self.block)
+
+
+def _map(descriptor: int, size: int, shared: bool) -> int:
+    address: int = lib.isolate_map(descriptor, size, shared)
+    if address == -errno.ENOMEM:
+        raise MemoryError(
+            f"isolate cannot map {size:,} bytes of shared memory. "
+            "The limit on address space (ulimit -v) or on mappings (vm.max_map_count) is reached."
+        )
+    return checked(address)
+
+
+def _size_class(size: int) -> int:
+    """Rounds up by a quarter at most. Pages that are never written cost nothing."""
+    step = max(mmap.PAGESIZE, 1 << max(0, size.bit_length() - 3))
+    return max(1, -(-size // step)) * step
+
+
+class Outbox:
+    """The blocks that this end writes."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, Block] = {}
+        #: What the other end has yet to hear of: new blocks with their descriptors, and dropped ones.
+        self.opened: dict[int, int] = {}
+        self.closed: list[int] = []
+        #: Blocks that are being filled, by address.
+        self.filling: dict[int, Block] = {}
+        self._unviewed: deque[Block] = deque()
+        self._away: set[int] = set()
+        self._idle: dict[int, list[Block]] = {}
+        self._idle_bytes = 0
+        self._count = 0
+        self._clock = 0
+
+    def allocate(self, size: int) -> Bytes:
+        """Returns memory, with whatever it held before, that crosses without a copy if nothing here keeps it."""
+        block = self._take(size)
+        self.filling[block.address] = block
+        return np.asarray(Lease(block, size, self._unviewed))
+
+    def find(self, address: int) -> Block | None:
+        """The block that is being filled at this address."""
+        if block := self.filling.get(address):
+            return block
+        return next((one for one in self.filling.values() if one.address <= address < one.address + one.size), None)
+
+    def hand_over(self, block: Block) -> int:
+        """Returns the number of a block that has this one's content and that nothing here can change any more."""
+        if lease := block.lease and block.lease():
+            copy = self.allocate(lease.__array_interface__["shape"][0])  # type: ignore[index]
+            copy[:] = np.asarray(lease)
+            block = self.filling[copy.ctypes.data]
+            del copy
+        del self.filling[block.address]
+        block.protect(True)
+        self._away.add(block.number)
+        return block.number
+
+    def collect(self) -> None:
+        """Takes back the blocks that were filled and never sent, and drops those that have long been idle."""
+        while self._unviewed:
+            block = self._unviewed.popleft()
+            if self.filling.pop(block.address, None):
+                self._rest(block)
+        self._clock += 1
+        if self._clock % 16 == 0 or self._idle_bytes > _MAX_IDLE_BYTES:
+            oldest = self._clock - 4 * len(self.blocks) - 16
+            for stack in self._idle.values():
+                while stack and (stack[0].idle_since < oldest or self._idle_bytes > _MAX_IDLE_BYTES):
+                    self._idle_bytes -= stack[0].size
+                    self._drop(stack.pop(0))
+
+    def take_back(self, number: int, reusable: bool) -> None:
+        if number not in self._away:
+            raise Garbled("it returned a block that it did not have")
+        self._away.remove(number)
+        if reusable:
+            self._rest(self.blocks[number])
+        else:
+            del self.blocks[number]
+
+    def close(self) -> None:
+        for descriptor in self.opened.values():
+            os.close(descriptor)
+        for books in (self.opened, self.blocks, self.filling, self._idle, self._unviewed):
+            books.clear()
+
+    def _take(self, size: int) -> Block:
+        if self._unviewed:
+            self.collect()
+        wanted = fitting = _size_class(size)
+        while fitting <= wanted + wanted // 2:
+            if stack := self._idle.get(fitting):
+                self._idle_bytes -= fitting
+                stack[-1].protect(False)
+                return stack.pop()
+            fitting = _size_class(fitting + 1)
+        descriptor = nameless_file("block")
+        try:
+            os.ftruncate(descriptor, wanted)
+            # A reader would get SIGBUS from a block that shrank. A temporary file, where memfd is refused, has no seals.
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+            self._count += 1
+            block = self.blocks[self._count] = Block(self._count, descriptor, wanted)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        self.opened[block.number] = descriptor
+        return block
+
+    def _rest(self, block: Block) -> None:
+        block.idle_since = self._clock
+        self._idle.setdefault(block.size, []).append(block)
+        self._idle_bytes += block.size
+
+    def _drop(self, block: Block) -> None:
+        del self.blocks[block.number]
+        if block.number in self.opened:
+            os.close(self.opened.pop(block.number))
+        else:
+            self.closed.append(block.number)
+
+
+class Inbox:
+    """The other end's blocks, as this end maps them."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, Block] = {}
+        #: Blocks whose last view is gone. Any thread adds to it.
+        self.unviewed: deque[Block] = deque()
+
+    def open(self, number: int, descriptor: int) -> None:
+        size = os.fstat(descriptor).st_size
+        if number in self.blocks or size <= 0:
+            raise Garbled("it sent a block twice, or an empty one")
+        block = Block(number, descriptor, size)
+        block.twin = _map(descriptor, size, shared=False)
+        self.blocks[number] = block
+
+    def lend(self, number: int) -> Bytes:
+        block = self.blocks.get(number)
+        if block is None or block.lease is not None:
+            raise Garbled("it named a block that is unknown or in use")
+        view = np.asarray(Lease(block, block.size, self.unviewed))
+        if len(_lent) >= MAX_LENT:
+            return view.copy()
+        _lent.add(block)
+        return view
+
+    def returns(self, limit: int) -> list[tuple[int, bool]]:
+        """The blocks to give back, and whether each may be written again."""
+        returned: list[tuple[int, bool]] = []
+        while self.unviewed and len(returned) < limit:
+            block = self.unviewed.popleft()
+            with _lock:
+                _lent.discard(block)
+            block.lease = None
+            returned.append((block.number, bool(block.twin)))
+            if not block.twin:
+                self.blocks.pop(block.number, None)
+        return returned
+
+    def close(self) -> None:
+        self.blocks.clear()
+        self.unviewed = deque()
+
+
+_lent: weakref.WeakSet[Block] = weakref.WeakSet()
+_lock = threading.RLock()
+
+
+def _make_lent_blocks_private() -> None:
+    """Gives held results the meaning of ordinary memory across a fork: neither side sees the other's writes.
+
+    Each block has a second, private mapping that was never touched, so it shows the same bytes. That one is moved
+    over the shared one, and the block is never written again.
+    """
+    with _lock:
+        for reference in _lent.data.copy():  # type: ignore[attr-defined]  # Other threads may add to the set.
+            block = reference()
+            if block and block.twin and block.lease and block.lease():
+                checked(lib.isolate_move_over(block.twin, block.address, block.size))
+                block.twin = 0
+
+
+def _after_fork_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _make_lent_blocks_private()
+
+
+# Again after the fork, for what another thread received in between.
+os.register_at_fork(
+    before=_make_lent_blocks_private, after_in_parent=_make_lent_blocks_private, after_in_child=_after_fork_in_child
+)

@@ -1,0 +1,217 @@
+"""One end of the link between a caller and its sandbox: pickles on a socket, and large buffers in shared blocks."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import socket
+import struct
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from isolate._native import address_of, packets
+from isolate.transport.blocks import Block, Bytes, Garbled, Inbox, Outbox
+from isolate.transport.codec import Encoder, Side
+
+#: Buffers from this size on get a block of their own; smaller ones are quicker to copy through the socket.
+BLOCK_THRESHOLD = 48 << 10
+#: One message lends this many blocks at most. Further buffers travel inside its pickle.
+MAX_BLOCKS = 32
+_MAX_BODY = 96 << 10
+_MAX_PACKET = 160 << 10
+_MAX_NEWS = 2048
+
+# The kinds of packet. An ENVELOPE has news of blocks beside its pickle; an EVENT may come at any time.
+NO_ROOM, PLAIN, ENVELOPE, EVENT = -1, 1, 2, 3
+
+Packet = tuple[int, bytes, tuple[int, ...]]
+_Part = tuple[Block, int, int]
+
+
+class Unreadable(Exception):
+    """A message came whole, but could not be unpickled here. The cause says why."""
+
+
+def socket_pair(tick: float) -> tuple[int, int]:
+    """The caller's end, whose every wait ends after `tick` seconds, and the sandbox's."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    for end in (ours, theirs):
+        end.setblocking(True)  # whatever socket.setdefaulttimeout() says
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _MAX_PACKET)
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(tick * 1e6)))
+    return ours.detach(), theirs.detach()
+
+
+class Channel:
+    """To send: `stage()`, let go of the value, `seal()`, `post()`. The descriptor stays its creator's."""
+
+    def __init__(self, descriptor: int, side: Side) -> None:
+        self.descriptor = descriptor
+        self.side = side
+        self.outbox = outbox = Outbox()
+        self.scratch = bytearray(_MAX_PACKET)
+        self._inbox = Inbox()
+        self._body: bytes | _Part = b""
+        self._parts: list[_Part] = []
+        #: Keeps staged blocks from being taken for abandoned.
+        self._views: list[Any] = []
+        parts, views = self._parts, self._views  # The encoder must not refer to the channel, or blocks would linger.
+
+        def allocate(size: int) -> Bytes:
+            shared = size >= BLOCK_THRESHOLD and len(outbox.filling) < MAX_BLOCKS
+            return outbox.allocate(size) if shared else np.empty(size, np.uint8)
+
+        def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+            raw: Any = buffer.raw()
+            if raw.nbytes < BLOCK_THRESHOLD or len(parts) >= MAX_BLOCKS:
+                return True
+            address = address_of(raw)
+            block = outbox.find(address)
+            if block is None:
+                source, raw = raw, outbox.allocate(raw.nbytes)
+                raw[:] = np.frombuffer(source, np.uint8)  # NumPy copies without the GIL.
+                address = address_of(raw)
+                block = outbox.filling[address]
+            views.append(raw)
+            parts.append((block, address - block.address, raw.nbytes))
+            return False
+
+        self.allocate: Callable[[int], Bytes] = allocate
+        self._encoder = Encoder(side, allocate, stays_in_band, read_only=side.is_caller)
+        _channels.add(self)
+
+    def stage(self, value: Any) -> None:
+        """Pickles the next message. If that raises, the channel is as it was."""
+        encoder = self._encoder
+        chunks = encoder.chunks
+        try:
+            encoder.dump(value)
+            if len(chunks) == 1 and len(chunks[0]) <= _MAX_BODY:
+                self._body = chunks[0]
+            else:
+                self._body = self._gather([pickle.PickleBuffer(chunk).raw() for chunk in chunks])
+        except BaseException:
+            self._parts.clear()
+            self._views.clear()
+            raise
+        finally:
+            encoder.reset()
+
+    def seal(self) -> Packet:
+        """Makes the staged message final. A block that something here still refers to is copied first."""
+        body, outbox = self._body, self.outbox
+        if not (outbox.blocks or outbox.closed or self._inbox.unviewed):
+            return PLAIN, body, ()  # type: ignore[return-value]
+        self._views.clear()
+        parts = self._parts if isinstance(body, bytes) else [*self._parts, body]
+        numbers = {block: outbox.hand_over(block) for block in dict.fromkeys(part[0] for part in parts)}
+        spans = [(numbers[block], offset, size) for block, offset, size in parts]
+        self._parts.clear()
+        self._body = b""
+        outbox.collect()
+        opened = {number: outbox.opened.pop(number) for number in numbers.values() if number in outbox.opened}
+        closed, outbox.closed = outbox.closed[:_MAX_NEWS], outbox.closed[_MAX_NEWS:]
+        news = (self._inbox.returns(_MAX_NEWS), list(opened), closed)
+        envelope = (news, spans, body if isinstance(body, bytes) else None)
+        return ENVELOPE, pickle.dumps(envelope, 5), tuple(opened.values())
+
+    def post(self, packet: Packet, tick: Callable[[], None] | None = None) -> None:
+        """Sends a sealed message, and calls `tick` whenever the socket's wait ends. EOFError if the peer is gone."""
+        try:
+            while not packets.send(self.descriptor, *packet):
+                if tick:
+                    tick()
+        finally:
+            for descriptor in packet[2]:
+                os.close(descriptor)
+
+    def send_event(self, event: tuple[Any, ...]) -> bool:
+        """Sends a small message from any thread, at any time. False if it is too large."""
+        payload = Encoder(self.side).encode(event)
+        if len(payload) <= _MAX_BODY:
+            self.post((EVENT, payload, ()))
+        return len(payload) <= _MAX_BODY
+
+    def receive(self) -> Packet | None:
+        """The next packet, or None when the socket's wait ends. EOFError if the peer is gone."""
+        packet: Packet | None = packets.receive(self.descriptor, self.scratch)
+        return packet
+
+    def open(self, packet: Packet) -> Any:
+        kind, body, descriptors = packet
+        buffers = None
+        if kind not in (PLAIN, EVENT) or descriptors:
+            body, buffers = self._unwrap(packet)
+        try:
+            return pickle.loads(body, buffers=buffers)
+        except Exception as error:
+            raise Unreadable(f"{type(error).__name__}: {error}") from error
+
+    def close(self) -> None:
+        """Unmaps every block that no result refers to."""
+        self.outbox.close()
+        self._inbox.close()
+
+    def _gather(self, chunks: list[memoryview]) -> bytes | _Part:
+        size = sum(map(len, chunks))
+        if size <= _MAX_BODY:
+            return b"".join(chunks)
+        view = self.outbox.allocate(size)
+        self._views.append(view)
+        target, at = view.data, 0
+        for chunk in chunks:
+            target[at : at + len(chunk)] = chunk
+            at += len(chunk)
+        return self.outbox.filling[address_of(view)], 0, size
+
+    def _unwrap(self, packet: Packet) -> tuple[Any, list[Bytes]]:
+        kind, payload, descriptors = packet
+        try:
+            if kind == NO_ROOM:
+                raise OSError(24, "isolate has no descriptor left to receive shared memory. Raise `ulimit -n`")
+            if kind != ENVELOPE:
+                raise Garbled("it wrote something that is no message")
+            try:
+                (returned, opened, closed), spans, body = pickle.loads(payload)
+                for number, reusable in returned:
+                    self.outbox.take_back(number, reusable)
+                for number, descriptor in zip(opened, descriptors, strict=True):
+                    self._inbox.open(number, descriptor)
+                for number in closed:
+                    del self._inbox.blocks[number]
+                buffers = self._lend(spans)
+                return (buffers.pop() if body is None else body), buffers
+            except (Garbled, MemoryError):
+                raise
+            except Exception as error:
+                raise Garbled(f"its message made no sense ({type(error).__name__})") from error
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def _lend(self, spans: list[tuple[int, int, int]]) -> list[Bytes]:
+        views: dict[int, Bytes] = {}
+        buffers = []
+        for number, offset, size in spans:
+            if number not in views:
+                views[number] = self._inbox.lend(number)
+            if not 0 <= offset <= offset + size <= len(views[number]):
+                raise Garbled("it named bytes outside a block")
+            buffers.append(views[number][offset : offset + size])
+        return buffers
+
+
+_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    """A child must not be able to write into blocks that its parent will be lent."""
+    for channel in list(_channels):
+        channel.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)

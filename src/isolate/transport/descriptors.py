@@ -1,0 +1,51 @@
+"""Descriptors that no child may keep: a stray copy of a channel would hide its owner's death from the other end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+
+# Held across every fork, so that no thread forks between another's opening of a descriptor and its entry here.
+_lock = threading.RLock()
+_private: set[int] = set()
+_passed = threading.local()
+
+
+def open_private(opener: Callable[[], Iterable[int]]) -> list[int]:
+    """Calls `opener`, whose descriptors will be closed in every forked child."""
+    with _lock:
+        opened = list(opener())
+        _private.update(opened)
+    return opened
+
+
+def close_private(*descriptors: int) -> None:
+    with _lock:
+        for descriptor in descriptors:
+            if descriptor in _private:
+                _private.remove(descriptor)
+                os.close(descriptor)
+
+
+@contextlib.contextmanager
+def passing(descriptors: Iterable[int]) -> Iterator[None]:
+    """Lets the children that this thread forks in the block keep these descriptors."""
+    _passed.descriptors = set(descriptors)
+    try:
+        yield
+    finally:
+        _passed.descriptors = set()
+
+
+def _close_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    with contextlib.suppress(OSError):
+        close_private(*(_private - getattr(_passed, "descriptors", set())))
+
+
+os.register_at_fork(
+    before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_close_in_child
+)
