@@ -118,17 +118,24 @@ class Outbox:
             return block
         return next((one for one in self.filling.values() if one.address <= address < one.address + one.size), None)
 
-    def hand_over(self, block: Block) -> int:
-        """Returns the number of a block that has this one's content and that nothing here can change any more."""
-        if lease := block.lease and block.lease():
-            copy = self.allocate(lease.__array_interface__["shape"][0])  # type: ignore[index]
-            copy[:] = np.asarray(lease)
-            block = self.filling[copy.ctypes.data]
-            del copy
-        del self.filling[block.address]
-        block.protect(True)
-        self._away.add(block.number)
-        return block.number
+    def hand_over(self, blocks: list[Block]) -> list[int]:
+        """Returns the numbers of blocks that have the same content, and that nothing here can change any more."""
+        leases = [block.lease() if block.lease else None for block in blocks]
+        for block, lease in zip(blocks, leases, strict=True):
+            if not lease:
+                del self.filling[block.address]
+        numbers = []
+        for block, lease in zip(blocks, leases, strict=True):
+            if lease:
+                source = np.asarray(lease)
+                copy = self.allocate(len(source))
+                copy[:] = source
+                block = self.filling.pop(copy.ctypes.data)
+                del copy
+            block.protect(True)
+            self._away.add(block.number)
+            numbers.append(block.number)
+        return numbers
 
     def collect(self) -> None:
         """Takes back the blocks that were filled and never sent, and drops those that have long been idle."""

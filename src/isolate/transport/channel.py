@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import select
 import socket
 import struct
 import weakref
@@ -108,7 +109,8 @@ class Channel:
             return PLAIN, body, ()  # type: ignore[return-value]
         self._views.clear()
         parts = self._parts if isinstance(body, bytes) else [*self._parts, body]
-        numbers = {block: outbox.hand_over(block) for block in dict.fromkeys(part[0] for part in parts)}
+        blocks = list(dict.fromkeys(part[0] for part in parts))
+        numbers = dict(zip(blocks, outbox.hand_over(blocks), strict=True))
         spans = [(numbers[block], offset, size) for block, offset, size in parts]
         self._parts.clear()
         self._body = b""
@@ -141,6 +143,11 @@ class Channel:
         packet: Packet | None = packets.receive(self.descriptor, self.scratch)
         return packet
 
+    def is_readable(self) -> bool:
+        poller = select.poll()
+        poller.register(self.descriptor, select.POLLIN)
+        return bool(poller.poll(0))
+
     def open(self, packet: Packet) -> Any:
         kind, body, descriptors = packet
         buffers = None
@@ -152,9 +159,10 @@ class Channel:
             raise Unreadable(f"{type(error).__name__}: {error}") from error
 
     def close(self) -> None:
-        """Unmaps every block that no result refers to."""
+        """Unmaps every block that no result refers to, and forgets the descriptor."""
         self.outbox.close()
         self._inbox.close()
+        self.descriptor = -1
 
     def _gather(self, chunks: list[memoryview]) -> bytes | _Part:
         size = sum(map(len, chunks))

@@ -1,0 +1,311 @@
+"""The caller's handle on one sandbox process."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import errno
+import fcntl
+import multiprocessing.util
+import os
+import signal
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from isolate._files import nameless_file
+from isolate.broker import exceptions, forking, fresh, relay
+from isolate.broker.protocol import OVER_MEMORY, REQUESTS, Launch, Tenant
+from isolate.broker.script import importable_script
+from isolate.broker.serve import Ends, Server, survived_signals
+from isolate.broker.vigil import TICK, Vigil
+from isolate.diagnosis.autopsy import examine_exit, examine_stuck
+from isolate.diagnosis.blackbox import BlackBox
+from isolate.diagnosis.errors import SandboxError
+from isolate.diagnosis.failure import Cause, Incident
+from isolate.diagnosis.text import last_lines
+from isolate.transport.blocks import Garbled
+from isolate.transport.channel import EVENT, Channel, Packet, Unreadable, socket_pair
+from isolate.transport.codec import Side
+from isolate.transport.descriptors import close_private, open_private
+
+#: A reply's status, value and changes.
+Reply = tuple[int, Any, Any]
+
+_EXIT_SECONDS = 5.0
+_LIMITS = {
+    errno.EMFILE: "open files (ulimit -n); a sandbox needs 6",
+    errno.ENFILE: "open files on this machine (fs.file-max)",
+    errno.EAGAIN: "processes (ulimit -u, or the cgroup's pids.max)",
+    errno.ENOMEM: "memory (ulimit -v, or vm.overcommit_memory)",
+}
+
+
+class Died(Exception):
+    """The sandbox is gone, and cleaned up."""
+
+    def __init__(self, incident: Incident, began: bool, thread_error: BaseException | None) -> None:
+        self.incident = incident
+        #: Whether it had taken up the request. If not, no sample had a part in this.
+        self.began = began
+        #: The exception that had ended one of its threads.
+        self.thread_error = thread_error
+
+
+class Sandbox:
+    """It answers requests in order. In a fresh one, `make_tenant` arrives by pickle."""
+
+    #: False once the process is gone, and in a fork of its caller.
+    is_open = False
+
+    def __init__(self, launch: Launch, make_tenant: Callable[[], Tenant], is_fresh: bool) -> None:
+        self.is_fresh = is_fresh
+        self.ready = False
+        self.worn_out = False
+        self.sent = self.answered = 0
+        self._launch = launch
+        self._owner = os.getpid()
+        self._status: int | None = None
+        self._reaped = False
+        self._output_size = 0
+        self._tail = b""
+        self._exit_stack: tuple[str, ...] = ()
+        self._thread_error: BaseException | None = None
+        try:
+            self._start(make_tenant)
+        except OSError as error:
+            if error.errno not in _LIMITS:
+                raise
+            raise SandboxError(f"a sandbox cannot start: the limit on {_LIMITS[error.errno]} is reached") from error
+        _stop_at_exit(self)
+
+    def _start(self, make_tenant: Callable[[], Tenant]) -> None:
+        with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
+            socket, their_socket = open_private(lambda: socket_pair(TICK))
+            on_failure.callback(close_private, socket)
+            always.callback(close_private, their_socket)
+            their_lifeline, self._lifeline = open_private(os.pipe)
+            on_failure.callback(close_private, self._lifeline)
+            always.callback(close_private, their_lifeline)
+            self._spools = []
+            for stream in (lambda: sys.stdout, lambda: sys.stderr):
+                (spool,) = open_private(lambda: [nameless_file("output")])
+                on_failure.callback(close_private, spool)
+                fcntl.fcntl(spool, fcntl.F_SETFL, os.O_APPEND)
+                self._spools.append(relay.Spool(spool, stream))
+            self.box = box = BlackBox()
+            on_failure.callback(box.close)
+            ends = Ends(their_socket, their_lifeline, *(spool.descriptor for spool in self._spools))
+            if self.is_fresh:
+                script = importable_script()
+                self.channel = Channel(socket, Side(is_caller=True, forked=False, main_names=script.names))
+                self._child = fresh.spawn(self._launch, script, ends, box, make_tenant)
+            else:
+                side, launch, survived = Side(is_caller=False, forked=True), self._launch, survived_signals()
+                self.channel = Channel(socket, Side(is_caller=True, forked=True))
+                self._child = forking.fork(lambda: Server(ends, box, side, launch, survived).serve(make_tenant()), ends)
+            #: The process that serves. It differs from our child if that only stands in between.
+            self.pid = self._child
+            self.is_open = True
+            on_failure.pop_all()
+
+    def __del__(self) -> None:
+        self.stop()
+
+    def exchange(self, timeout: float | None, name: Callable[[], str]) -> Reply:
+        """Sends the request that is staged on the channel, and waits for its reply. Raises Died or Unreadable."""
+        self.post()
+        receive = self.channel.receive
+        vigil = None
+        while True:
+            try:
+                packet = receive()
+            except EOFError:
+                self._after_the_end()
+            if packet and (reply := self.accept(packet)):
+                return reply
+            # Also after an event: a stream of log records must not keep the clock from running.
+            vigil = vigil or Vigil(self.box.progress, timeout, name, waited=0.0 if packet else TICK)
+            self.check(vigil)
+
+    def post(self, tick: Callable[[], None] | None = None) -> None:
+        """Sends the staged request. If the sandbox is gone, that shows when its reply is awaited."""
+        self.sent += 1
+        try:
+            self.channel.post(self.channel.seal(), tick)
+        except EOFError:
+            return
+
+    def read(self) -> Reply | None:
+        """Takes one packet from a channel that is readable."""
+        try:
+            packet = self.channel.receive()
+        except EOFError:
+            self._after_the_end()
+        return self.accept(packet) if packet else None
+
+    def accept(self, packet: Packet) -> Reply | None:
+        try:
+            if packet[0] == EVENT:
+                self._on_event(packet)
+                return None
+            message = self.channel.open(packet)
+            if type(message) is not tuple or len(message) != 5 or self.answered == self.sent:
+                raise Garbled("it sent something that is no reply")
+        except Garbled as error:
+            self._give_up("garbled", str(error))
+        except Unreadable:
+            self.answered += 1
+            raise
+        self.answered += 1
+        status, value, changes, output_size, self.worn_out = message
+        if output_size != self._output_size:
+            self._output_size = output_size
+            self._forward_output()
+        self._tail = b""
+        return status, value, changes
+
+    def check(self, vigil: Vigil) -> None:
+        """Call it while waiting. Raises Died if the sandbox has ended, or had to be ended."""
+        self._forward_output()
+        if self._reap(os.WNOHANG):
+            if not self.channel.is_readable():  # A child of the sandbox may hold the channel open.
+                self._after_the_end()
+            return
+        if verdict := vigil.verdict(self.pid, self.ready, self._thread_error is not None):
+            self._give_up(*verdict)
+
+    def stop(self) -> None:
+        """Ends the process and waits for it. An idle one gets the time to flush its files."""
+        if not self.is_open or self._owner != os.getpid():
+            return
+        try:
+            if self.sent == self.answered:
+                close_private(self.channel.descriptor)
+                self.channel.descriptor = -1
+                self._await_exit()
+        finally:
+            self._kill()
+            self._forward_output()
+            self._close()
+
+    def _on_event(self, packet: Packet) -> None:
+        try:
+            kind, *facts = self.channel.open(packet)
+        except Unreadable:  # as for a warning of a class that only the sandbox has
+            return
+        if kind == "ready":
+            self.ready, self.pid = True, facts[0]
+        elif kind == "exit":
+            self._exit_stack = tuple(facts[0])
+        elif kind == "thread":
+            self._thread_error = self._thread_error or exceptions.unpack(facts[0])
+        else:
+            self._forward_output()
+            (relay.show_warning if kind == "warning" else relay.show_record)(*facts)
+
+    def _forward_output(self) -> None:
+        for spool in self._spools:
+            self._tail = (self._tail + spool.forward())[-8192:]
+
+    def _after_the_end(self) -> NoReturn:
+        if not self._await_exit():
+            self._give_up("garbled", "it closed its channel")
+        self._forward_output()
+        incident = examine_exit(self.box, self._status, self._tail)
+        if self._launch.max_memory and self.box.progress[OVER_MEMORY] == 1:
+            detail = f"it grew by more than twice max_memory={self._launch.max_memory:,} bytes"
+            incident = replace(incident, cause="memory", detail=detail, signal=None, hint=None, heap_corruption=False)
+        if self._exit_stack:
+            incident = replace(incident, python_stack=self._exit_stack, site=f"exit {self._exit_stack[0]}")
+        self._report(incident)
+
+    def _give_up(self, cause: Cause, detail: str) -> NoReturn:
+        self._forward_output()
+        try:
+            if cause == "garbled":
+                incident = Incident(cause=cause, detail=detail, note=self.box.note(), output=last_lines(self._tail))
+            else:
+                incident = examine_stuck(self.box, self.pid, cause, detail, self._tail)
+        finally:
+            self._kill()
+        self._report(incident)
+
+    def _report(self, incident: Incident) -> NoReturn:
+        #: The black box's progress, as the sandbox left it.
+        self.last_progress = self.box.progress.tolist()
+        self._close()
+        raise Died(incident, self.ready and self.last_progress[REQUESTS] != self.answered, self._thread_error)
+
+    def _reap(self, flags: int) -> bool:
+        if not self._reaped:
+            try:
+                pid, status = os.waitpid(self._child, flags)
+            except ChildProcessError:  # The program ignores SIGCHLD, or reaps all its children itself.
+                self._reaped = True
+            else:
+                if pid:
+                    self._reaped, self._status = True, status
+        return self._reaped
+
+    def _await_exit(self) -> bool:
+        deadline, pause = time.monotonic() + _EXIT_SECONDS, 0.0001
+        while not self._reap(os.WNOHANG):
+            if time.monotonic() > deadline:
+                return False
+            if pause > 0.01:
+                self._signal(signal.SIGCONT, self._child, self.pid)
+            time.sleep(pause)
+            pause = min(pause * 1.2, TICK)
+        return True
+
+    def _kill(self) -> None:
+        if not self._reap(os.WNOHANG):
+            self._signal(signal.SIGKILL, self.pid)
+            # A process that waits for a dead disk cannot be killed, and must not hold its caller up.
+            self._await_exit()
+
+    def _signal(self, number: int, *pids: int) -> None:
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def _close(self) -> None:
+        self.is_open = False
+        close_private(self.channel.descriptor, self._lifeline, *(spool.descriptor for spool in self._spools))
+        self.channel.close()
+        self.box.close()
+
+
+_running: weakref.WeakSet[Sandbox] = weakref.WeakSet()
+_hooked_in = 0
+
+
+def _stop_at_exit(sandbox: Sandbox) -> None:
+    global _hooked_in
+    _running.add(sandbox)
+    if _hooked_in != os.getpid():
+        _hooked_in = os.getpid()
+        atexit.register(stop_idle)
+        multiprocessing.util.Finalize(None, stop_idle, exitpriority=0)  # Workers skip atexit.
+
+
+def stop_idle() -> None:
+    """A busy sandbox belongs to a daemon thread, and dies when its lifeline closes."""
+    for sandbox in list(_running):
+        if sandbox.sent == sandbox.answered:
+            sandbox.stop()
+
+
+def _close_boxes_in_child() -> None:
+    for sandbox in list(_running):
+        if sandbox.is_open:
+            sandbox.is_open = False
+            sandbox.box.close()
+    _running.clear()
+
+
+os.register_at_fork(after_in_child=_close_boxes_in_child)
