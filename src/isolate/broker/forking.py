@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import gc
 import os
 import random
 import resource
@@ -14,18 +13,15 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from isolate._native import lib
+from isolate.broker import collector
 from isolate.transport.descriptors import passing
 
 #: What a terminal or a scheduler sends to a whole job.
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-
-_collector_lock = threading.RLock()
-_forks_under_way = 0
-_collector_was_on = False
 
 
 def fork(main: Callable[[], None], keep: Iterable[int]) -> int:
@@ -39,10 +35,9 @@ def fork(main: Callable[[], None], keep: Iterable[int]) -> int:
     keep = tuple(keep)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     try:
-        with _collector_off(), passing(keep):
+        with collector.frozen_in_child(), passing(keep):
             pid = os.fork()
             if pid == 0:
-                gc.freeze()  # The caller's garbage must not be finalised here, nor its pages copied.
                 _run_child(main, keep, offsets, random_state, on_main_thread)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -56,15 +51,11 @@ def _run_child(
     random_state: tuple[object, ...],
     on_main_thread: bool,
 ) -> NoReturn:
-    global _collector_lock, _forks_under_way
     try:
-        _collector_lock, _forks_under_way = threading.RLock(), 0
         if on_main_thread:  # The kernel ties this to the forking thread, which only the main one outlives.
             lib.isolate_die_with_parent()
         if "numba.np.ufunc.omppool" in sys.modules:
             _step_down_a_generation(keep)
-        if _collector_was_on:
-            gc.enable()
         random.setstate(random_state)  # Python reseeds it in a child.
         _give_files_their_own_offsets(offsets)
         main()
@@ -96,34 +87,6 @@ def _step_down_a_generation(keep: tuple[int, ...]) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
         os.kill(os.getpid(), number)
     os._exit(os.WEXITSTATUS(status))
-
-
-@contextlib.contextmanager
-def _collector_off() -> Iterator[None]:
-    """Other people's fork hooks run in the child before we can freeze it, and could start a collection."""
-    global _forks_under_way, _collector_was_on
-    with _collector_lock:
-        if not _forks_under_way:
-            _collector_was_on = gc.isenabled()
-            gc.disable()
-        _forks_under_way += 1
-    try:
-        yield
-    finally:
-        with _collector_lock:
-            _forks_under_way -= 1
-            if not _forks_under_way and _collector_was_on:
-                gc.enable()
-
-
-def _reset_in_child() -> None:
-    """Someone else forked while another thread was in `_collector_off`."""
-    global _collector_lock, _forks_under_way
-    from_ours = _forks_under_way and any(frame.f_code is fork.__code__ for frame, _ in traceback.walk_stack(None))
-    if not from_ours:
-        if _forks_under_way and _collector_was_on:
-            gc.enable()
-        _collector_lock, _forks_under_way = threading.RLock(), 0
 
 
 def _silence_warning_about_threads() -> None:
@@ -158,6 +121,3 @@ def _give_files_their_own_offsets(offsets: dict[int, tuple[int, int]]) -> None:
                 os.dup2(own, descriptor, os.get_inheritable(descriptor))
             finally:
                 os.close(own)
-
-
-os.register_at_fork(after_in_child=_reset_in_child)

@@ -81,7 +81,7 @@ def serve_fresh(plan_descriptor: int) -> None:
     server = Server(plan.ends, BlackBox(plan.box), side, plan.launch, plan.survived)
     sys.path[:] = [*plan.path, *(entry for entry in sys.path if entry not in plan.path)]
     sys.argv[:] = plan.argv
-    import_script(plan.script.recipe)
+    import_script(plan.script)
     server.serve(plan.make_tenant())
 
 

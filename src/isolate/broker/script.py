@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import ast
-import multiprocessing.spawn
+import os
 import sys
 import threading
 import traceback
+import types
 from typing import NamedTuple
 
 
 class Script(NamedTuple):
-    #: For multiprocessing.spawn.prepare(). Empty if the script must not run again.
-    recipe: dict[str, str]
+    #: None if the script must not run again.
+    path: str | None = None
+    package: str | None = None
     #: The classes and functions that importing it defines.
-    names: frozenset[str]
+    names: frozenset[str] = frozenset()
 
 
 def importable_script() -> Script:
@@ -22,24 +24,28 @@ def importable_script() -> Script:
     main = sys.modules["__main__"]
     path = getattr(main, "__file__", None)
     module = getattr(getattr(main, "__spec__", None), "name", None)
-    never = Script({}, frozenset())
     if not path or "ipykernel" in sys.modules or (module and module.rpartition(".")[2] == "__main__"):
-        return never
+        return Script()
     try:
         with open(path, "rb") as file:
             statements = ast.parse(file.read()).body
     except (OSError, SyntaxError, ValueError):
-        return never
+        return Script()
     guards = [statement for statement in statements if _is_guard(statement)]
     if main.__name__ != "__mp_main__" and not _running_inside(guards, path, statements):
-        return never
+        return Script()
     outside = _definitions([statement for statement in statements if statement not in guards])
-    recipe = {"init_main_from_name": module} if module else {"init_main_from_path": path}
-    return Script(recipe, frozenset(outside - _definitions(guards)))
+    return Script(os.path.abspath(path), main.__package__, frozenset(outside - _definitions(guards)))
 
 
-def import_script(recipe: dict[str, str]) -> None:
-    multiprocessing.spawn.prepare(recipe)
+def import_script(script: Script) -> None:
+    """Under the name that multiprocessing uses. Its own way leaves the functions' globals apart from the module's."""
+    if script.path:
+        module = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__mp_main__")
+        module.__file__, module.__package__ = script.path, script.package
+        with open(script.path, "rb") as file:
+            code = compile(file.read(), script.path, "exec", dont_inherit=True)
+        exec(code, vars(module))
 
 
 def _is_guard(statement: ast.stmt) -> bool:

@@ -1,0 +1,106 @@
+"""Keeps shared memory shared when it is sent to a running sandbox. A copy would stop following its original."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import pickle
+import sys
+from multiprocessing import sharedctypes
+from typing import Any
+
+import numpy as np
+
+from isolate._maps import Mapping, mappings
+from isolate.transport.arrays import Reduction
+
+_CTYPES = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
+
+
+class SharedMemory:
+    """For one pickle. It reads the process's mappings once, and only if something may lie in a shared one."""
+
+    def __init__(self) -> None:
+        self._mappings: list[Mapping] | None = None
+        #: What does not come along, for the log.
+        self.losses: set[str] = set()
+
+    def reduce(self, thing: Any) -> Reduction:
+        if isinstance(thing, np.ndarray):
+            return self._reduce_array(thing)
+        if isinstance(thing, sharedctypes.SynchronizedBase):
+            self.losses.add("a multiprocessing Value or Array is shared with it, but its lock is not")
+            return sharedctypes.synchronized, (thing.get_obj(),)
+        if isinstance(thing, _CTYPES) and (place := self._place(ctypes.addressof(thing), ctypes.sizeof(thing))):
+            kind: Any = type(thing)
+            return _ctypes_at, (place, *((kind._type_, len(thing)) if isinstance(thing, ctypes.Array) else (kind, None)))
+        tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+        if type(thing) is tensor and thing.is_cpu and not thing.is_sparse and thing.is_shared() and thing.numel():
+            storage = thing.untyped_storage()
+            layout = thing.dtype, thing.storage_offset(), tuple(thing.shape), thing.stride()
+            if place := self._place(storage.data_ptr(), storage.nbytes()):
+                return _tensor_at, (place, *layout)
+        return NotImplemented
+
+    def is_pointer(self, value: Any) -> bool:
+        """Handles that are kept as integers pickle, and mean nothing elsewhere."""
+        return type(value) is int and value > 1 << 32 and self._mapping_at(value) is not None
+
+    def _reduce_array(self, array: Any) -> Reduction:
+        base = array
+        while isinstance(base, np.ndarray):
+            base = base.base
+        if base is None or not array.size:
+            return NotImplemented
+        reaches = [stride * (length - 1) for stride, length in zip(array.strides, array.shape, strict=True)]
+        before = -sum(reach for reach in reaches if reach < 0)
+        place = self._place(array.ctypes.data - before, sum(map(abs, reaches)) + array.itemsize)
+        if place is None:
+            return NotImplemented
+        kind = np.memmap if isinstance(array, np.memmap) else np.ndarray
+        return _array_at, (place, kind, array.shape, array.dtype, before, array.strides)
+
+    def _mapping_at(self, address: int) -> Mapping | None:
+        if self._mappings is None:
+            self._mappings = mappings()
+        return next((one for one in self._mappings if one.start <= address < one.end), None)
+
+    def _place(self, address: int, size: int) -> tuple[str, int, int, bool] | None:
+        mapping = self._mapping_at(address)
+        if mapping is None or "s" not in mapping.permissions or "isolate-block" in mapping.path:
+            return None
+        return _openable(mapping.path), mapping.offset + address - mapping.start, size, "w" in mapping.permissions
+
+
+def _openable(path: str) -> str:
+    if not path.endswith(" (deleted)"):
+        return path
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{name}") == path:
+                return f"/proc/{os.getpid()}/fd/{name}"
+    raise pickle.PicklingError("it lies in shared memory that has no file, so another interpreter cannot share it")
+
+
+def _map(place: tuple[str, int, int, bool]) -> memoryview:
+    path, offset, size, writable = place
+    slack = offset % mmap.ALLOCATIONGRANULARITY
+    access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+    with open(path, "r+b" if writable else "rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), size + slack, access=access, offset=offset - slack))[slack:]
+
+
+def _array_at(place: Any, kind: type[Any], shape: Any, dtype: Any, offset: int, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, _map(place), offset, strides).view(kind)
+
+
+def _ctypes_at(place: Any, kind: Any, length: int | None) -> Any:
+    return (kind if length is None else kind * length).from_buffer(_map(place))
+
+
+def _tensor_at(place: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
+    import torch
+
+    return torch.frombuffer(_map(place), dtype=dtype).as_strided(shape, strides, offset)

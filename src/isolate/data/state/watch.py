@@ -1,0 +1,232 @@
+"""The caller's half: notices what has changed before each call, and takes back what the sandbox changed."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from isolate._native import probes
+from isolate.data.state.generators import Generator
+from isolate.data.state.graph import MAX_NODES, Graph
+from isolate.data.state.nodes import Node, is_scalar
+from isolate.data.state.tables import Table
+
+#: An instruction for the sandbox's Mirror: the name of its method, and the arguments.
+Order = tuple[Any, ...]
+
+#: What may be spent on every call, in units of Node.cost. Nodes beyond it are compared now and then.
+_BUDGET = 400
+_BURST = 32
+_ALL_NODES = 10 * MAX_NODES
+_changed = probes.changed
+_clock = time.monotonic
+
+
+class View:
+    """The nodes that one function of one dataset depends on."""
+
+    def __init__(self, graph: Graph, tokens: tuple[int, ...]) -> None:
+        self.tokens = tokens
+        near: list[Node] = list(graph.constant.values())
+        far: list[Node] = []
+        spent = 0
+        layers = itertools.zip_longest(*(graph.reach.get(token, ()) for token in tokens))
+        for node in dict.fromkeys(node for layer in layers for node in layer if node and node.probes):
+            if isinstance(node, Generator) or spent + node.cost <= _BUDGET:
+                spent += node.cost
+                near.append(node)
+            else:
+                far.append(node)
+        self.near = tuple(probe for node in near for probe in node.probes)
+        self.far = tuple(probe for node in (*far, *graph.occasional.values()) for probe in node.probes)
+        self.returning = [node.number for node in near + [one for one in far if one.cost <= _BUDGET] if node.returns]
+        self.generators = {id(node.subject): node for node in near if isinstance(node, Generator)}
+        #: None until a call has shown whether it draws random numbers.
+        self.draws: bool | None = None
+        self.is_known = False
+        self.last_call = 0.0
+        self._served: set[Any] | None = set() if far else None
+        self._far_checked = 0.0
+        self._far_seconds = 0.0
+        self._credit = float(_BURST)
+
+    def changed(self, index: Any) -> list[Node] | None:
+        """Far nodes are compared after a pause, when a pass begins, when anything else has changed, once a second,
+        and whenever that keeps within 1% of the time.
+        """
+        nodes: list[Node] | None = _changed(self.near)
+        now = _clock()
+        cost = self._far_seconds
+        since = now - self._far_checked
+        due = self._credit >= 1 or since > 100 * cost or since > 1 or now - self.last_call > 10 * cost
+        if self._served is not None and type(index) is int:
+            if index in self._served:
+                self._served.clear()
+                due = due or self._credit > -_BURST
+            if len(self._served) < 16384:
+                self._served.add(index)
+        if due or (nodes and not all(isinstance(node, Generator) for node in nodes)):
+            if far := _changed(self.far):
+                nodes = (nodes or []) + far
+            self._far_checked = _clock()
+            self._far_seconds = min(self._far_checked - now, 2 * cost or 1)  # The thread may have been preempted.
+            self._credit = max(min(self._credit + since / (100 * self._far_seconds + 1e-9), _BURST) - 1, -_BURST)
+        return nodes
+
+
+class Watch:
+    """`find(token)` gives a root. `ship(deltas, known_objects)` pickles deltas that hold objects."""
+
+    def __init__(self, find: Callable[[int], Any], ship: Callable[[Any, dict[int, Any]], bytes]) -> None:
+        self.graph = Graph()
+        self.views: dict[tuple[int, ...], View] = {}
+        #: What the sandbox has yet to be told.
+        self.orders: list[Order] = []
+        self._find = find
+        self._ship = ship
+        self._limit = MAX_NODES
+        self._diverged = False
+
+    def add(self, tokens: list[int]) -> None:
+        self._limit = max(64, min(MAX_NODES, _ALL_NODES // len(tokens)))
+        self._walk(tokens)
+
+    def forget(self, token: int) -> None:
+        if token in self.graph.reach:
+            self.orders += [("follow", [], self.graph.forget(token)), ("forget", token)]
+            self._drop_views({token})
+
+    def known_objects(self) -> dict[int, tuple[bool, Any]]:
+        """By id(), how to name each object that the sandbox has: whether it is a root, and its token or number."""
+        graph = self.graph
+        known = {id(node.subject): (False, number) for number, node in graph.nodes.items() if node.subject is not None}
+        known.update({id(root): (True, token) for token in graph.reach if (root := self._find(token)) is not None})
+        return known
+
+    def before_fork(self) -> None:
+        """The child will have everything as it is now."""
+        for node in self.graph.nodes.values():
+            if isinstance(node, Generator):
+                node.diverged = False
+        every = tuple(probe for node in self.graph.nodes.values() for probe in node.probes)
+        changed = _changed(every) or []
+        for node in changed:
+            node.delta()
+        self._walk({token for node in changed if node.holds_objects for token in node.roots})
+        self.orders.clear()
+        for view in self.views.values():
+            view.is_known = False
+
+    def send_settings(self) -> None:
+        """For a fresh sandbox, which has none of them."""
+        nodes = [*self.graph.constant.values(), *self.graph.occasional.values()]
+        self.orders.append(("apply", {node.number: node.delta() for node in nodes}))
+
+    def begin(self, tokens: tuple[int, ...], index: Any, only_generators: bool) -> View:
+        """Adds the orders for a call. It must be followed by `end()`."""
+        view = self.views.get(tokens) or self._view(tokens)
+        # The generators are claimed before they are looked at, or another thread's draw could land in between.
+        contested = self._claim(view) if view.draws is not False else ()
+        nodes = view.changed(index)
+        if nodes or self._diverged:
+            self._send_generators(view, nodes or [], contested)
+        if nodes and not only_generators:
+            self._send([node for node in nodes if not isinstance(node, Generator)])
+            if tokens not in self.views:
+                view = self._view(tokens)
+                self._send_generators(view, _changed(view.near) or [], self._claim(view))
+        if not view.is_known:
+            view.is_known = True
+            self.orders.append(("view", tokens, view.returning))
+        return view
+
+    def end(self, view: View | None, reports: dict[Any, Any] | None) -> None:
+        try:
+            if view:
+                if reports:
+                    for number, report in reports.items():
+                        if node := self.graph.nodes.get(number):
+                            node.take(report)
+                            view.draws = view.draws or isinstance(node, Generator)
+                view.draws = view.draws or False
+                view.last_call = _clock()
+        finally:
+            _drawing.pop(self, None)
+
+    def _view(self, tokens: tuple[int, ...]) -> View:
+        view = self.views[tokens] = View(self.graph, tokens)
+        return view
+
+    def _send(self, nodes: list[Node]) -> None:
+        plain, shipped, regrown = {}, {}, set()
+        for node in dict.fromkeys(nodes):
+            before = node.known if isinstance(node, Table) else {}
+            if (delta := node.delta()) is None:
+                continue
+            if not node.holds_objects or (isinstance(node, Table) and _only_scalars_changed(before, node.known)):
+                plain[node.number] = delta
+            else:
+                shipped[node.number] = delta
+                regrown |= node.roots
+        if plain:
+            self.orders.append(("apply", plain))
+        if shipped:
+            try:
+                self.orders.append(("apply_shipped", self._ship(shipped, self.known_objects())))
+            finally:
+                self._walk(regrown)
+
+    def _walk(self, tokens: Iterable[int]) -> None:
+        tokens = set(tokens)
+        for token in sorted(tokens):
+            if (root := self._find(token)) is not None:
+                self.orders.append(("follow", *self.graph.walk(token, root, self._limit)))
+        self._drop_views(tokens)
+
+    def _drop_views(self, tokens: set[int]) -> None:
+        self.views = {key: view for key, view in self.views.items() if tokens.isdisjoint(key)}
+
+    def _claim(self, view: View) -> Collection[Generator]:
+        """Calls that run at once must not start from one state. One keeps the generator; the others get new streams."""
+        _drawing[self] = view.generators
+        if len(_drawing) == 1:
+            return ()
+        with _turn:
+            taken = {key for other, held in list(_drawing.items()) if other is not self for key in held}
+            _drawing[self] = {key: node for key, node in view.generators.items() if key not in taken}
+        contested = {node for key, node in view.generators.items() if key in taken}
+        if seeds := {node.number: node.seed_for(next(_salts)) for node in contested if not node.diverged}:
+            self.orders.append(("reseed", seeds))
+        for node in contested:
+            node.diverged = self._diverged = True
+        return contested
+
+    def _send_generators(self, view: View, moved: list[Node], contested: Collection[Generator]) -> None:
+        nodes = [node for node in view.generators.values() if (node.diverged or node in moved) and node not in contested]
+        if nodes:
+            self.orders.append(("apply", {node.number: node.delta() for node in nodes}))
+
+
+def _only_scalars_changed(before: dict[Any, Any], now: dict[Any, Any]) -> bool:
+    return before.keys() == now.keys() and all(
+        value is now[key] or (is_scalar(key) and is_scalar(value) and is_scalar(now[key])) for key, value in before.items()
+    )
+
+
+#: The generators that each call in flight may draw from.
+_drawing: dict[Watch, dict[int, Generator]] = {}
+_turn = threading.Lock()
+_salts = itertools.count()
+
+
+def _after_fork_in_child() -> None:
+    global _turn
+    _turn = threading.Lock()
+    _drawing.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,0 +1,85 @@
+"""All that isolate uses of torch's private API. Nothing here imports torch unless it is asked to."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from isolate._native import lib
+
+_DEVICES = ("cpu", "cuda")
+_inference = contextlib.ExitStack()
+
+
+def loaded() -> Any:
+    """torch, if this process has imported it."""
+    torch = sys.modules.get("torch")
+    return torch if hasattr(torch, "default_generator") and hasattr(torch, "inference_mode") else None
+
+
+def generator_memory(generator: Any) -> tuple[int, int]:
+    """The address and size of a CPU generator's C++ object, after its table of methods and its reference counts."""
+    return generator._cdata + 16, lib.isolate_allocated_size(generator._cdata) - 16
+
+
+def mode_reader() -> Callable[[], Any]:
+    torch = loaded()
+    grad, inference, dtype = torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype
+    any_autocast = torch._C._is_any_autocast_enabled
+
+    def autocast() -> Any:
+        return [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in _DEVICES]
+
+    return lambda: (grad(), inference(), dtype(), any_autocast() and autocast())
+
+
+def set_modes(modes: Any) -> None:
+    torch = loaded()
+    grad, inference, dtype, autocast = modes
+    _inference.close()
+    if torch.is_inference_mode_enabled() != inference:
+        _inference.enter_context(torch.inference_mode(inference))
+    torch.set_grad_enabled(grad)
+    torch.set_default_dtype(dtype)
+    torch.set_autocast_cache_enabled(False)  # Only leaving an autocast block empties it, and none is ever left here.
+    for at, device in enumerate(_DEVICES):
+        torch.set_autocast_enabled(device, bool(autocast) and autocast[at][0])
+        if autocast:
+            torch.set_autocast_dtype(device, autocast[at][1])
+
+
+def version_of(tensor: Any) -> int | None:
+    """Counts the writes to a tensor."""
+    return None if tensor.is_inference() else int(tensor._version)
+
+
+def worker_info() -> Any:
+    data = sys.modules.get("torch.utils.data")
+    return data.get_worker_info() if data and hasattr(data, "get_worker_info") else None
+
+
+def set_worker_info(number: int, count: int, seed: int, dataset: Any) -> None:
+    from torch.utils.data._utils import worker
+
+    worker._worker_info = worker.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=dataset)
+
+
+def rank() -> int | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    text = os.environ.get("RANK", "")
+    return int(text) if text.isdecimal() else None
+
+
+def batch_being_fetched(frame: FrameType) -> tuple[Any, list[Any]] | None:
+    """If the frame is the stock loader's, the dataset and the indices of the batch that it is loading."""
+    if frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":
+        fetcher, indices = frame.f_locals.get("self"), frame.f_locals.get("possibly_batched_index")
+        if fetcher and fetcher.auto_collation and indices is not None:
+            return fetcher.dataset, list(indices)
+    return None
