@@ -223,7 +223,6 @@ def test_a_damaged_file_is_refused_or_printable(tmp_path_factory, field, value, 
 @pytest.mark.parametrize(("cause", "kind"), [("signal", CrashError), ("memory", CrashError), ("timeout", HangError)])
 def test_the_error_fits_the_cause_and_pickles(cause, kind, monkeypatch):
     failure = replace(CRASH, cause=cause)
-    monkeypatch.setitem(vars(isolate), kind.__name__, kind)  # pickle looks a class up by its public name
     error = pickle.loads(pickle.dumps(error_for(failure)))
     assert (type(error), error.failure, str(error)) == (kind, failure, str(failure))
     assert traceback.format_exception_only(error)[0].startswith(f"isolate.{kind.__name__}: Scans[57]")

@@ -1,17 +1,48 @@
 """Run native code under a lock or in a sandbox, and learn which sample and which library failed."""
 
-from typing import TYPE_CHECKING
+import importlib as _importlib
+import sys as _sys
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-if TYPE_CHECKING:
+__all__ = [
+    "CrashError",
+    "Failure",
+    "HangError",
+    "SandboxError",
+    "failures",
+    "lock_fftw_planner",
+    "locked",
+    "locked_library",
+    "note",
+    "refresh",
+    "sandboxed",
+]
+
+# Each name is imported when it is first used, so that `import isolate` is quick and changes nothing.
+_HOMES = {
+    "locks": ("lock_fftw_planner", "locked", "locked_library"),
+    "diagnosis.errors": ("CrashError", "HangError", "SandboxError"),
+    "diagnosis.failure": ("Failure",),
+    "data.decorator": ("note", "refresh", "sandboxed"),
+    "data.ledger": ("failures",),
+}
+
+if _TYPE_CHECKING:
+    from isolate.data.decorator import note, refresh, sandboxed
+    from isolate.data.ledger import failures
+    from isolate.diagnosis.errors import CrashError, HangError, SandboxError
+    from isolate.diagnosis.failure import Failure
     from isolate.locks import lock_fftw_planner, locked, locked_library
+else:
 
-__all__ = ["lock_fftw_planner", "locked", "locked_library"]
+    def __getattr__(name):
+        home = next((home for home, names in _HOMES.items() if name in names), None)
+        if home is None:
+            raise AttributeError(f"module 'isolate' has no attribute {name!r}")
+        if _sys.platform != "linux" and home.startswith("data."):
+            home = "_elsewhere"
+        globals()[name] = getattr(_importlib.import_module(f"isolate.{home}"), name)
+        return globals()[name]
 
-
-def __getattr__(name: str) -> object:
-    if name not in __all__:
-        raise AttributeError(f"module 'isolate' has no attribute {name!r}")
-    from isolate import locks
-
-    globals()[name] = getattr(locks, name)
-    return globals()[name]
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -24,7 +24,9 @@ from isolate.diagnosis.errors import SandboxError
 from isolate.transport.codec import Side
 
 # Neither this folder nor the working one may be on sys.path, where a file could hide a standard module.
-_BOOT = "import sys; sys.path[:] = filter(None, sys.path); import runpy; runpy.run_path(sys.argv.pop(), None, '__main__')"
+_BOOT = (
+    "import sys; sys.path[:] = filter(None, sys.path); import runpy; runpy.run_path(sys.argv.pop(), None, '__main__')"
+)
 
 
 class _Plan(NamedTuple):

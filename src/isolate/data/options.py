@@ -145,7 +145,9 @@ def _size(name: str, value: Any) -> int:
         value = float(match[1]) * _UNITS[match[2]]
     size = whole_number(name, int(value) if isinstance(value, float) and math.isfinite(value) else value, 1)
     if size < 10**6:
-        raise ValueError(f'{name} is in bytes, and {size} is less than any sample needs. Write "{size}MB" for megabytes.')
+        raise ValueError(
+            f'{name} is in bytes, and {size} is less than any sample needs. Write "{size}MB" for megabytes.'
+        )
     return size
 
 

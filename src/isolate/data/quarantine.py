@@ -62,7 +62,9 @@ class Quarantine:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         samples = [
-            {"record": mark, "failure": reportfile.to_json(failure)} for failure, mark in self.samples.values() if failure
+            {"record": mark, "failure": reportfile.to_json(failure)}
+            for failure, mark in self.samples.values()
+            if failure
         ]
         data = {"format": FORMAT, "version": VERSION, "target": self.target, "length": self.length, "samples": samples}
         reportfile.write_atomically(path, json.dumps(data, indent=1))

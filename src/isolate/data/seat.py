@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import pickle
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -22,6 +23,8 @@ from isolate.data.state.watch import Watch
 from isolate.diagnosis.errors import SandboxError
 from isolate.transport.channel import Unreadable
 from isolate.transport.codec import Encoder, Side, explain
+
+_EVERYTHING = 0  # No resident has this token.
 
 
 class Raised(Exception):
@@ -72,7 +75,9 @@ class Seat:
             except _OutOfStep as error:
                 self.stop()
                 if action > OPEN:
-                    raise SandboxError(f"{name()} was changed in a way that its stream cannot follow: {error}") from None
+                    raise SandboxError(
+                        f"{name()} was changed in a way that its stream cannot follow: {error}"
+                    ) from None
             try:
                 return self._start_and_call(action, tokens, args, kwargs, timeout, name)
             except _OutOfStep as error:
@@ -88,6 +93,29 @@ class Seat:
         for resident in residents:
             self.residents[resident.token] = resident
             resident.hosts.add(self)
+
+    def has_users(self) -> bool:
+        return any(resident.get() is not None for resident in list(self.residents.values())) and (
+            bool(self._users) or not self.starts
+        )
+
+    def last_call(self) -> float:
+        return max((view.last_call for view in self.watch.views.values()), default=0.0) if self.watch else 0.0
+
+    def self_changing(self, token: int) -> set[str]:
+        """The attributes of a dataset that its calls have changed, in themselves or further in."""
+        graph = self.watch.graph if self.watch else None
+        names = set()
+        for node in graph.reach.get(token, ()) if graph else ():
+            path = graph.paths[node.number] if graph else ""
+            written = getattr(node, "written", ())
+            if written or getattr(node, "was_used", False):
+                names |= {re.split(r"[.\[]", path)[1]} if path else set(written)
+        return names
+
+    def renew(self) -> None:
+        """Has the next call start a new sandbox. Any thread may call this."""
+        self._gone.append(_EVERYTHING)
 
     def forget(self, token: int) -> None:
         """A resident is gone. Any thread may call this, at any time."""
@@ -116,6 +144,8 @@ class Seat:
     def _start_and_call(self, action: int, tokens: tuple[int, ...], *rest: Any) -> Any:
         while self._gone:
             token = self._gone.pop()
+            if token == _EVERYTHING and action <= OPEN:
+                self.close()
             self.residents.pop(token, None)
             self._prepared = {prepared for prepared in self._prepared if token not in prepared}
             if self.watch:
@@ -241,7 +271,9 @@ class Seat:
             reply = sandbox.exchange(timeout, name)
         except Unreadable as error:
             self.stop()  # What it had changed is lost with the reply.
-            raise SandboxError(f"the result of {name()} cannot be unpickled in the caller: {error}") from error.__cause__
+            raise SandboxError(
+                f"the result of {name()} cannot be unpickled in the caller: {error}"
+            ) from error.__cause__
         if reply[0] == UNREADABLE:
             raise _OutOfStep(reply[1])
         return reply

@@ -35,7 +35,10 @@ class SharedMemory:
             return sharedctypes.synchronized, (thing.get_obj(),)
         if isinstance(thing, _CTYPES) and (place := self._place(ctypes.addressof(thing), ctypes.sizeof(thing))):
             kind: Any = type(thing)
-            return _ctypes_at, (place, *((kind._type_, len(thing)) if isinstance(thing, ctypes.Array) else (kind, None)))
+            return _ctypes_at, (
+                place,
+                *((kind._type_, len(thing)) if isinstance(thing, ctypes.Array) else (kind, None)),
+            )
         tensor = getattr(sys.modules.get("torch"), "Tensor", None)
         if type(thing) is tensor and thing.is_cpu and not thing.is_sparse and thing.is_shared() and thing.numel():
             storage = thing.untyped_storage()

@@ -49,7 +49,7 @@ _POLICIES = {
 
 def label(failure: Failure) -> str:
     target = plain(failure.target, 120)
-    if failure.index is not None:
+    if failure.index is not None and not target.endswith(")"):
         return f"{target}[{_subscript(failure.index)}]"
     return target if failure.stage or target.endswith(")") else f"{target}()"
 

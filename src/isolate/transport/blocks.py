@@ -27,6 +27,7 @@ Bytes = NDArray[np.uint8]
 #: Beyond this many held blocks, results are copied out: each takes two of a process's 65,530 mappings.
 MAX_LENT = 8192
 _MAX_IDLE_BYTES = 1 << 30
+_ADD_SEALS, _NO_SHRINKING_OR_SEALING = 1033, 3  # Some builds of Python lack the names.
 
 
 class Garbled(Exception):
@@ -181,7 +182,7 @@ class Outbox:
             os.ftruncate(descriptor, wanted)
             # A reader would get SIGBUS from a block that shrank. A temporary file, where memfd is refused, has no seals.
             with contextlib.suppress(OSError):
-                fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+                fcntl.fcntl(descriptor, _ADD_SEALS, _NO_SHRINKING_OR_SEALING)
             self._count += 1
             block = self.blocks[self._count] = Block(self._count, descriptor, wanted)
         except BaseException:

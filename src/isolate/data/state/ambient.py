@@ -41,7 +41,9 @@ class _Variables(Polled):
 
     def read(self) -> dict[str, str | None]:
         before, self._sent = self._sent, dict(os.environ)
-        return {name: self._sent.get(name) for name in {*before, *self._sent} if before.get(name) != self._sent.get(name)}
+        return {
+            name: self._sent.get(name) for name in {*before, *self._sent} if before.get(name) != self._sent.get(name)
+        }
 
     def write(self, state: dict[str, str | None]) -> None:
         for name, value in state.items():

@@ -86,7 +86,9 @@ class Graph:
         if not node.returns:
             node.returns = parent is None or _is_own(thing, parent)
         step = f".{key}" if isinstance(parent, tables.Attributes | tables.Slots) else f"[{key!r}]"
-        self.paths[number] = self.paths.get(parent.number, "") + step * isinstance(parent, tables.Table) if parent else ""
+        self.paths[number] = (
+            self.paths.get(parent.number, "") + step * isinstance(parent, tables.Table) if parent else ""
+        )
         self.nodes[number] = node
         self._identities[number] = identity(thing, facet)
         self._by_identity[self._identities[number]] = node

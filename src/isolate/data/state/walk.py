@@ -29,7 +29,10 @@ _OPAQUE_PACKAGES = {
     *("logging", "threading", "queue", "multiprocessing", "concurrent", "asyncio", "socket", "weakref", "tempfile"),
     *("ctypes", "cffi", "numba", "pathlib", "enum", "typing", "os", "io", "_io", "_pytest", "tqdm", "IPython"),
 }
-_LIBRARY_FOLDERS = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep)
+_LIBRARY_FOLDERS = (
+    os.path.dirname(os.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
+)
 
 
 class Sequence(Node):

@@ -206,14 +206,17 @@ class Watch:
         return contested
 
     def _send_generators(self, view: View, moved: list[Node], contested: Collection[Generator]) -> None:
-        nodes = [node for node in view.generators.values() if (node.diverged or node in moved) and node not in contested]
+        nodes = [
+            node for node in view.generators.values() if (node.diverged or node in moved) and node not in contested
+        ]
         if nodes:
             self.orders.append(("apply", {node.number: node.delta() for node in nodes}))
 
 
 def _only_scalars_changed(before: dict[Any, Any], now: dict[Any, Any]) -> bool:
     return before.keys() == now.keys() and all(
-        value is now[key] or (is_scalar(key) and is_scalar(value) and is_scalar(now[key])) for key, value in before.items()
+        value is now[key] or (is_scalar(key) and is_scalar(value) and is_scalar(now[key]))
+        for key, value in before.items()
     )
 
 

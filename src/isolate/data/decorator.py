@@ -1,0 +1,86 @@
+"""The public functions of subprocess mode."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from isolate.broker import serve
+from isolate.data import residents
+from isolate.data.function import Sandboxed, unwrap
+from isolate.data.options import Options, SharedOptions, read_options
+from isolate.data.wrappers import proxy_for, subclass_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+T = TypeVar("T")
+_NOTHING: Any = object()
+
+
+@overload
+def sandboxed(target: T, /, *, timeout: float | None = None, **options: Unpack[SharedOptions]) -> T: ...
+@overload
+def sandboxed(*, timeout: float | None = None, **options: Unpack[SharedOptions]) -> Callable[[T], T]: ...
+def sandboxed(target: Any = _NOTHING, /, **options: Any) -> Any:
+    """Runs a function, a method, or the samples of a dataset, class or iterable, in a subprocess.
+
+    on_crash: "raise", "replace", or a function `failure -> sample`. It covers crashes, exits and hangs.
+    timeout: seconds for one call, not counting start-up.
+    retries: further tries of one sample; 0 runs a call at most once.
+    max_failures: the distinct bad samples of a dataset that are passed over before it stops; None for no limit.
+    describe: `(dataset, index) -> text`, for reports.
+    start: "auto", "fork" or "fresh".
+    setup: `()` or `(dataset)`, run first in each sandbox.
+    env, python: the sandbox's variables, and another environment's interpreter.
+    max_memory, max_calls: when a leaking sandbox is renewed.
+    report_dir: where reports are kept.
+    avoid: a list from `python -m isolate scan`, whose samples go straight to `on_crash`.
+    """
+    checked = read_options(options)
+    if target is _NOTHING:
+        return lambda later: _apply(later, checked)
+    return _apply(target, checked)
+
+
+def _apply(target: Any, options: Options) -> Any:
+    target = unwrap(target)
+    if isinstance(target, Sandboxed):
+        return Sandboxed(target.function, options, target.name)
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(Sandboxed(target.__func__, options))
+    if isinstance(target, property):
+        raise TypeError("put @isolate.sandboxed below @property, on the function itself")
+    if isinstance(target, type):
+        return subclass_of(target, options)
+    if inspect.isgenerator(target) or inspect.iscoroutine(target) or inspect.isasyncgen(target):
+        raise TypeError(f"{target!r} is already running in this process. Sandbox the function that made it.")
+    if isinstance(target, str | bytes):
+        raise TypeError(f"isolate.sandboxed takes no library's name, such as {target!r}. Did you mean isolate.locked?")
+    if inspect.isroutine(target) or (callable(target) and (hasattr(target, "__name__") or hasattr(target, "func"))):
+        return Sandboxed(target, options)
+    return proxy_for(target, options)
+
+
+def note(**facts: Any) -> None:
+    """Leaves facts, such as a file's name, for the report if this sample crashes. Outside a sandbox it does nothing."""
+    if serve.current:
+        serve.current.box.set_note(facts)
+
+
+def refresh(dataset: Any) -> None:
+    """Gives the dataset new sandboxes, which see every change to it, and has its bad samples tried again."""
+    pending, seen = [dataset], set()
+    while pending:
+        thing = unwrap(pending.pop())
+        if id(thing) in seen:
+            continue
+        seen.add(id(thing))
+        if resident := residents.by_address.get(id(thing)):
+            resident.generation += 1
+            for seat in list(resident.hosts):
+                seat.renew()
+        attributes = getattr(thing, "__dict__", {})  # as in Subset and ConcatDataset
+        parts = attributes.get("datasets")
+        pending += [attributes.get("dataset"), *(parts if isinstance(parts, list | tuple) else ())]

@@ -1,0 +1,188 @@
+"""What `sandboxed` makes of a function or a method."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import types
+from collections.abc import Callable, Generator
+from typing import Any
+
+from isolate.broker import openmp, serve
+from isolate.data import residents
+from isolate.data.judge import Bad
+from isolate.data.ledger import ledger
+from isolate.data.options import Options
+from isolate.data.replacement import stand_ins
+from isolate.data.residents import by_address, resident_for
+from isolate.data.route import Route
+from isolate.data.seating import here
+from isolate.data.state.walk import look_through
+from isolate.data.streams import Stream
+from isolate.transport.classes import is_importable
+
+_METHOD_NAMES = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
+
+
+class Sandboxed:
+    """Calls `function` in a sandbox. For a method, the instance is not sent: the sandbox has it, and it is watched."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, name: str | None = None) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.options = options
+        self.name: str = name or getattr(function, "__name__", type(function).__name__)
+        self.__qualname__: str = getattr(function, "__qualname__", self.name)
+        self.is_method = self.name in _METHOD_NAMES[:-1] or _first_parameter(function) in ("self", "cls")
+        self._is_generator = inspect.isgeneratorfunction(inspect.unwrap(function))
+        self._check()
+        declare()
+        self._resident = resident_for(self)
+        self._resident.kinds.add(options.kind)
+        self._resident.lineage = f"{os.getpid()}.{self._resident.token}"
+        self._token = self._resident.token
+
+    @property
+    def streams(self) -> bool:
+        return self._is_generator or self.name == "__iter__"
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.is_method = True
+        if name in _METHOD_NAMES:
+            self.name = name
+        self._check(named=True)
+        residents.enrol_instances(owner, self)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if serve.current or is_off():
+            return self.function(*args, **kwargs)
+        if self.is_method and args:
+            instance, args = args[0], args[1:]
+            owner = by_address.get(id(instance)) or resident_for(instance)
+            route = here.routes.get((self._token, owner.token))
+        else:
+            owner, route = None, here.routes.get((self._token,))
+        if route is None:
+            involved = [self._resident, owner] if owner else [self._resident]
+            involved[-1].kinds.add(self.options.kind)
+            if self.streams:
+                return self._stream(involved, args, kwargs)
+            route = _new_route(self.options, involved)
+        if self.name == "__getitems__" and len(args) == 1:
+            return self._many(route, instance, args[0])
+        try:
+            return route.call(args, kwargs)
+        except Bad as bad:
+            failure = bad.failure
+        return route.go_on(failure, lambda: stand_ins(instance, failure.index, list(route.history), unwrap))
+
+    def __reduce__(self) -> Any:
+        if is_importable(self):
+            return self.__qualname__
+        module = sys.modules.get(self.__module__)
+        named = functools.reduce(lambda holder, name: getattr(holder, name, None), self.__qualname__.split("."), module)
+        function = self._by_name if named is self and inspect.isfunction(self.function) else self.function
+        return Sandboxed, (function, self.options, self.name), {"is_method": self.is_method}
+
+    def __repr__(self) -> str:
+        return f"<sandboxed {self.function!r}>"
+
+    @functools.cached_property
+    def _by_name(self) -> Any:
+        """A copy of the function that pickle can look up in __main__, where the name now leads to this object."""
+        function: Any = self.function
+        copy = types.FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+        )
+        functools.update_wrapper(copy, function)
+        vars(copy).pop("__wrapped__")
+        copy.__kwdefaults__ = function.__kwdefaults__
+        copy.__qualname__ = f"{self.__qualname__}._by_name"
+        return copy
+
+    def _check(self, named: bool = False) -> None:
+        function = inspect.unwrap(self.function)
+        if any(
+            test(one)
+            for test in (inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+            for one in (function, type(function).__call__)
+        ):
+            raise TypeError(
+                f"{self.name} is a coroutine function, and its event loop cannot follow it into a sandbox. "
+                "Sandbox the plain function that it calls, and await that with asyncio.to_thread()."
+            )
+        if self.name in ("__init__", "__new__", "__del__", "__setitem__", "__setattr__"):
+            raise TypeError(f"{self.name} cannot be sandboxed: what it sets would stay in the sandbox. Use setup=.")
+        policy = self.options.on_crash
+        if self.streams and policy != "raise":
+            raise ValueError(f'{self.name} is a stream, which cannot go on after a crash, so on_crash must be "raise"')
+        if self.name not in ("__getitem__", "__getitems__") and (named or self.name != "<lambda>"):
+            if policy == "replace":
+                raise ValueError(
+                    f'on_crash="replace" takes another index of a dataset, so it needs __getitem__, not {self.name}. '
+                    "Pass a function instead: on_crash=lambda failure: ..."
+                )
+            if self.options.avoid:
+                raise ValueError(f"avoid= lists indices of a dataset, so it needs __getitem__, not {self.name}")
+
+    def _stream(self, involved: list[residents.Resident], args: Any, kwargs: Any) -> Generator[Any, Any, Any]:
+        stream = Stream(self.options, involved, args, kwargs)
+        if not self._is_generator:  # What a plain __iter__ does, such as a shuffle, happens when it is called.
+            stream.open()
+        return stream.items()
+
+    def _many(self, route: Route, dataset: Any, indices: Any) -> Any:
+        """A batch is loaded in one call. If that fails, each sample is loaded alone, to find the one to blame."""
+        goes_on = self.options.on_crash != "raise"
+        if len(indices) > 1 and not any(route.judge.known_bad(index, goes_on) for index in indices):
+            timeout = self.options.timeout and self.options.timeout * len(indices)
+            if (samples := route.try_once((indices,), timeout)) is not NotImplemented:
+                return samples
+        single = vars(self).get("_single") or vars(self).setdefault("_single", _one_at_a_time(self))
+        return [single(dataset, index) for index in indices]
+
+
+def _one_at_a_time(many: Sandboxed) -> Sandboxed:
+    function = many.function
+    return Sandboxed(lambda dataset, index: function(dataset, [index])[0], many.options, "__getitem__")
+
+
+def _new_route(options: Options, involved: list[residents.Resident]) -> Route:
+    routes = here.routes
+    if len(routes) % 64 == 63:
+        for tokens, old in list(routes.items()):
+            if any(resident.get() is None for resident in old.residents):
+                del routes[tokens]
+    route = Route(options, involved)
+    routes[route.tokens] = route
+    return route
+
+
+def _first_parameter(function: Callable[..., Any]) -> str | None:
+    try:
+        return next(iter(inspect.signature(function).parameters), None)
+    except (TypeError, ValueError):
+        return None
+
+
+def declare() -> None:
+    """What must be in place before any worker is started."""
+    openmp.pause_before_forks()
+    ledger()
+
+
+def is_off() -> bool:
+    return os.environ._data.get(b"ISOLATE") == b"off"  # type: ignore[attr-defined, no-any-return]  # .get() takes 1 µs
+
+
+def unwrap(thing: Any) -> Any:
+    """The object that `sandboxed(thing)` was called on."""
+    return thing.__wrapped__ if hasattr(type(thing), "_isolate_methods") else thing
+
+
+look_through(Sandboxed, "function")

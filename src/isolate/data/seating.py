@@ -1,0 +1,66 @@
+"""Who serves whom: each calling thread has its own seats, and targets with like options share one."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Any
+
+from isolate.data import residents
+from isolate.data.options import Options
+from isolate.data.residents import Resident
+from isolate.data.seat import Seat
+
+#: A thread keeps this many sandboxes. Beyond that, the one that has waited longest for a call is stopped.
+MAX_SANDBOXES = 8
+
+
+class _Seating:
+    """One thread's. It goes when the thread ends, and takes the sandboxes along."""
+
+    def __init__(self) -> None:
+        self.seats: list[Seat] = []
+
+    def __del__(self) -> None:
+        for seat in self.seats:
+            seat.close()
+
+
+class _Here(threading.local):
+    def __init__(self) -> None:
+        self.seating = _Seating()
+        #: This thread's routes, by their tokens.
+        self.routes: dict[tuple[int, ...], Any] = {}
+
+
+here = _Here()
+
+
+def seat_for(options: Options, is_fresh: bool, needed: list[Resident]) -> Seat:
+    seats = here.seating.seats
+    seats[:] = [seat for seat in seats if seat.has_users()]
+    for seat in seats:
+        if (seat.kind, seat.is_fresh) == (options.kind, is_fresh):
+            if is_fresh:
+                seat.admit(needed)
+            if all(resident.token in seat.residents for resident in needed):
+                return seat
+    seats.append(Seat(options, is_fresh, needed if is_fresh else [*residents.of_kind(options.kind), *needed]))
+    return seats[-1]
+
+
+def make_room(wanted: Seat) -> None:
+    """Before a seat starts its sandbox."""
+    running = [seat for seat in here.seating.seats if seat.sandbox and seat is not wanted and not seat.busy.locked()]
+    if len(running) >= MAX_SANDBOXES:
+        min(running, key=Seat.last_call).close()
+
+
+def _forget_in_child() -> None:
+    """A child starts its own sandboxes. The parent's seats are kept from being freed, which would copy their pages."""
+    _parents.append((here.seating, here.routes))
+    here.__init__()  # type: ignore[misc]
+
+
+_parents: list[Any] = []
+os.register_at_fork(after_in_child=_forget_in_child)
