@@ -16,7 +16,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import isolate
 from isolate.diagnosis import reportfile
 from isolate.diagnosis.errors import CrashError, HangError, SandboxError, error_for
 from isolate.diagnosis.failure import Failure, Thread

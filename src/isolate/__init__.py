@@ -35,7 +35,7 @@ if _TYPE_CHECKING:
     from isolate.locks import lock_fftw_planner, locked, locked_library
 else:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         home = next((home for home, names in _HOMES.items() if name in names), None)
         if home is None:
             raise AttributeError(f"module 'isolate' has no attribute {name!r}")
@@ -44,5 +44,5 @@ else:
         globals()[name] = getattr(_importlib.import_module(f"isolate.{home}"), name)
         return globals()[name]
 
-    def __dir__():
+    def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

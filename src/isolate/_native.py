@@ -7,7 +7,7 @@ import importlib.util
 import os
 from typing import Any
 
-from isolate import _helper  # type: ignore[attr-defined]
+from isolate import _helper
 
 _ffi: Any = _helper.ffi
 lib: Any = _helper.lib

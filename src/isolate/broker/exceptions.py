@@ -27,6 +27,7 @@ def pack(error: BaseException, side: Side) -> Packed:
     message = traceback.format_exception_only(kind, error)[-1].strip()
     encoder = Encoder(side)
     ways = []
+    way: tuple[Any, ...]
     for way in (
         (error, error.args),
         (kind, error.args, vars(error)),  # for a constructor whose arguments are not `args`

@@ -1,4 +1,4 @@
-"""GNU OpenMP keeps a pool of threads that a fork loses, and then waits for them for ever. So the pool is ended first."""
+"""A fork loses GNU OpenMP's pool of threads, and the child waits for them for ever. So the pool is ended first."""
 
 from __future__ import annotations
 

@@ -36,10 +36,12 @@ def divert(stdout: int, stderr: int, channel: Channel) -> None:
         setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
     lib.isolate_unbuffer_stdout()
 
-    def show_warning(message: Any, category: Any, filename: str, line: int, *_: Any, **__: Any) -> None:
+    def show_warning(
+        message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None
+    ) -> None:
         text = str(message)[:_LONGEST_TEXT]
-        if not _try_to_send(channel, ("warning", text, category, filename, line)):
-            sys.stderr.write(warnings.formatwarning(text, category, filename, line))
+        if not _try_to_send(channel, ("warning", text, category, filename, lineno)):
+            sys.stderr.write(warnings.formatwarning(text, category, filename, lineno))
 
     def thread_died(facts: Any) -> None:
         threading.__excepthook__(facts)

@@ -84,8 +84,10 @@ class Sandboxed:
     def __reduce__(self) -> Any:
         if is_importable(self):
             return self.__qualname__
-        module = sys.modules.get(self.__module__)
-        named = functools.reduce(lambda holder, name: getattr(holder, name, None), self.__qualname__.split("."), module)
+        module: Any = sys.modules.get(self.__module__)
+        named: Any = functools.reduce(
+            lambda holder, name: getattr(holder, name, None), self.__qualname__.split("."), module
+        )
         function = self._by_name if named is self and inspect.isfunction(self.function) else self.function
         return Sandboxed, (function, self.options, self.name), {"is_method": self.is_method}
 

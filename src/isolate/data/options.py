@@ -72,7 +72,7 @@ class Options:
 
 def read_options(given: Mapping[str, Any], base: Options | None = None, *, may_drop: bool = False) -> Options:
     """Raises TypeError or ValueError, with the reason."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in given.items():
         if name not in _READERS:
             guess = "".join(f" Did you mean {near}=?" for near in difflib.get_close_matches(name, _READERS, 1))

@@ -47,9 +47,8 @@ class Quarantine:
         if not isinstance(data, dict) or data.get("format") != FORMAT or type(data.get("version")) is not int:
             raise ValueError(f"{path} is not a list of bad samples. {again}")
         if data["version"] > VERSION:
-            raise ValueError(
-                f"the list {path} has version {data['version']}, and this isolate reads up to {VERSION}. Upgrade isolate."
-            )
+            newer = f"has version {data['version']}, and this isolate reads up to {VERSION}"
+            raise ValueError(f"the list {path} {newer}. Upgrade isolate.")
         try:
             found = [(reportfile.from_json(entry["failure"]), str(entry["record"])) for entry in data["samples"]]
             samples: Any = {index_key(failure.index): (failure, mark) for failure, mark in found}

@@ -49,7 +49,7 @@ def _callers(dataset: Any, unwrap: Callable[[Any], Any]) -> tuple[Any, list[Any]
         if fetched := torch_internals.batch_being_fetched(frame):
             found = [_resolve(fetched[0], index, dataset, unwrap) for index in fetched[1]]
             return subset, [index for index in found if index is not None]
-        caller = frame.f_locals.get("self") if frame.f_code.co_name in ("__getitem__", "__getitems__") else None
+        caller: Any = frame.f_locals.get("self") if frame.f_code.co_name in ("__getitem__", "__getitems__") else None
         if data and issubclass(type(caller), data.Subset | data.ConcatDataset):
             parts = caller.datasets if isinstance(caller, data.ConcatDataset) else [caller.dataset]
             if any(unwrap(part) is inner for part in parts):

@@ -141,7 +141,9 @@ class Seat:
         if watch:
             watch.graph.release()
 
-    def _start_and_call(self, action: int, tokens: tuple[int, ...], *rest: Any) -> Any:
+    def _start_and_call(
+        self, action: int, tokens: tuple[int, ...], args: Any, kwargs: Any, timeout: Any, name: Any
+    ) -> Any:
         while self._gone:
             token = self._gone.pop()
             if token == _EVERYTHING and action <= OPEN:
@@ -159,9 +161,9 @@ class Seat:
             self.stage = "start"
             (self._start_fresh if self.is_fresh else self._fork)()
         if tokens not in self._prepared:
-            self._prepare(tokens, rest[-1])
+            self._prepare(tokens, name)
         self.stage = None
-        return self._request(action, tokens, *rest, is_new)
+        return self._request(action, tokens, args, kwargs, timeout, name, is_new)
 
     def _fork(self) -> None:
         if self.watch is None:

@@ -64,7 +64,7 @@ class Shipper(Encoder):
             if type(thing) in _LOCKS:
                 return _new_lock, (type(thing) is not type(threading.Lock()),)
             resident = residents.by_address.get(id(thing))
-            construction = resident and resident.construction
+            construction = resident.construction if resident else None
             if (construction or thing is self._patched_by_setup) and id(thing) not in self._as_it_is:
                 if id(thing) not in self._verdicts:
                     self._verdicts[id(thing)] = self._reduce_dataset(thing, construction)

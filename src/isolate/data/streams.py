@@ -21,13 +21,13 @@ from isolate.data.seat import Raised, Seat
 from isolate.diagnosis.errors import SandboxError
 
 #: Routes whose stream has ended, by tokens. The next epoch takes one, and with it the dataset as that one left it.
-_idle: dict[tuple[int, ...], Route] = {}
+_idle: dict[tuple[int, ...], Any] = {}
 _MAX_IDLE = 8
 
 
 class Stream:
     def __init__(self, options: Options, residents: list[Resident], args: Any, kwargs: Any) -> None:
-        self._route = _idle.pop(tuple(resident.token for resident in residents), None) or Route(
+        self._route: Route = _idle.pop(tuple(resident.token for resident in residents), None) or Route(
             options, residents, True
         )
         self._held = [resident.get() for resident in residents]

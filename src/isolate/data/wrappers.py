@@ -84,14 +84,14 @@ class Proxy:
 
 
 def proxy_for(original: Any, options: Options) -> Any:
-    kind = type(original)
+    kind: Any = type(original)
     names = methods_to_sandbox(kind)
     if not names:
         raise TypeError(
             f"isolate.sandboxed takes a function, a dataset, an iterable or a class of those, not {kind.__name__} "
             f"{original!r:.60}. Its options go by name, as in @isolate.sandboxed(timeout=10)."
         )
-    proxy = object.__new__(_proxy_class(kind, tuple(names)))
+    proxy: Any = object.__new__(_proxy_class(kind, tuple(names)))
     methods = {name: Sandboxed(_FORWARDERS[name], _options_for(name, names, options), name) for name in names}
     for name, value in {"__wrapped__": original, "_isolate_methods": methods, "_isolate_options": options}.items():
         object.__setattr__(proxy, name, value)

@@ -24,6 +24,7 @@ def reduce_array(array: NDArray[Any], allocate: Allocator, read_only: bool) -> R
         return NotImplemented
     flags = array.flags
     strides = None
+    dense: Any
     if flags.c_contiguous and (flags.writeable or read_only):
         dense = array
     else:

@@ -180,7 +180,7 @@ class Outbox:
         descriptor = nameless_file("block")
         try:
             os.ftruncate(descriptor, wanted)
-            # A reader would get SIGBUS from a block that shrank. A temporary file, where memfd is refused, has no seals.
+            # A reader would get SIGBUS from a block that shrank. Only a memfd takes seals.
             with contextlib.suppress(OSError):
                 fcntl.fcntl(descriptor, _ADD_SEALS, _NO_SHRINKING_OR_SEALING)
             self._count += 1

@@ -75,7 +75,8 @@ def _all_classes() -> list[type]:
     found: list[type] = [object]
     seen = set()
     for kind in found:
-        for subclass in type.__subclasses__(kind):
+        subclasses: list[type] = type.__subclasses__(kind)
+        for subclass in subclasses:
             if id(subclass) not in seen:
                 seen.add(id(subclass))
                 found.append(subclass)

@@ -59,7 +59,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     def reset(self) -> None:
         """Lets go of what was pickled."""
         self.chunks.clear()
-        self.memo = {}  # clear_memo() would keep a table that one large result has grown, and sweep it on each call.
+        # clear_memo() would keep a table that one large result has grown, and sweep it on each call.
+        self.memo: dict[int, Any] = {}
 
     def reducer_override(self, thing: Any) -> Reduction:
         kind = type(thing)

@@ -62,7 +62,7 @@ def on_every_call() -> dict[str, Node]:
 
 def now_and_then() -> dict[str, Node]:
     nodes: dict[str, Node] = {
-        "folder": Setting(_folder, lambda folder: folder and os.chdir(folder)),
+        "folder": Setting(_folder, lambda folder: os.chdir(folder or os.curdir)),
         "variables": _Variables(),
         "warnings": Setting(lambda: tuple(warnings.filters), _set_filters, _filters),
         "logging": Setting(_logging_mark, _set_levels, _levels),
@@ -81,9 +81,10 @@ def _folder() -> str | None:
 
 def _filters() -> list[Any]:
     """Categories go by name: a fresh sandbox should not import a library only to ignore its warnings."""
+    filters: Any = warnings.filters
     return [
         (action, message, (kind.__module__, kind.__qualname__) if is_importable(kind) else None, module, line)
-        for action, message, kind, module, line in warnings.filters
+        for action, message, kind, module, line in filters
     ]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from isolate._native import probes
 
-DICT, KEYS, ATTRIBUTES, LIST, REGION, POLL = range(6)
+DICT, KEYS, ATTRIBUTES, LIST, REGION, POLL = 0, 1, 2, 3, 4, 5
 UNBOUND: Any = NotImplemented
 
 _SCALARS = {int, float, bool, str, bytes, complex, type(None)}
