@@ -25,7 +25,9 @@ _POLL_SECONDS = 0.02
 _LOOK_SECONDS = 0.25
 _EXIT_SECONDS = 5.0
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_INSTALLED = re.compile(r"^<|/(site|dist)-packages/|/lib/python3\.\d+t?/|/isolate/(cli|data|broker|locks)/")
+_INSTALLED = re.compile(
+    r"^<|/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|/isolate/(_|(cli|data|broker|transport|diagnosis|locks)/)"
+)
 
 
 @dataclass

@@ -138,7 +138,12 @@ def _survey(python: str, variables: dict[str, str]) -> dict[str, Any]:
 def _ask(command: list[str], variables: dict[str, str]) -> str:
     try:
         answer = subprocess.run(
-            command, env=variables, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=120
+            command,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=120,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         reason = error.strerror if isinstance(error, OSError) else "it gave no answer in 120 s"

@@ -44,7 +44,7 @@ def _imports(facts: Facts) -> Iterator[Finding]:
         if entry.conflicts_with:
             earlier = ", ".join(entry.conflicts_with)
             consequence = f"It imports alone, but not after {earlier}."
-            cure = f"Try importing {entry.module} first, or only inside a sandboxed function with start=\"fresh\"."
+            cure = f'Try importing {entry.module} first, or only inside a sandboxed function with start="fresh".'
         elif entry.outcome == "missing":
             cure = "Install it in this environment, or run from the folder that holds it."
         elif entry.outcome == "slow":
@@ -117,9 +117,7 @@ def _numba(facts: Facts) -> Iterator[Finding]:
             consequence = "A forked worker is terminated when it calls any parallel=True kernel."
         else:
             what = "numba's threading layer is omp"
-            consequence = (
-                "Once this process has compiled a parallel=True kernel, a forked worker is terminated when it calls one."
-            )
+            consequence = "Once this process has compiled a parallel=True kernel, a forked worker is terminated when it calls one."
         level: Literal["fault", "risk"] = "fault" if starter and facts.start_method == "fork" else "risk"
         yield Finding(level, "numba-omp", what, consequence, _SANDBOX)
     elif facts.numba["layer"] == "workqueue":
@@ -180,7 +178,7 @@ def _start_method(facts: Facts) -> Iterator[Finding]:
             "start-pickled",
             f"DataLoader workers start by {facts.start_method}",
             "The dataset must pickle, which open handles do not, and each worker holds a copy of it.",
-            'Open handles in the worker, or use isolate.DataLoader.',
+            "Open handles in the worker, or use isolate.DataLoader.",
         )
 
 
@@ -190,7 +188,9 @@ def _limits(facts: Facts) -> Iterator[Finding]:
         yield Finding(
             "risk",
             "small-shm",
-            "/dev/shm is not writable" if limits.shm_free is None else f"/dev/shm has only {size(limits.shm_free)} free",
+            "/dev/shm is not writable"
+            if limits.shm_free is None
+            else f"/dev/shm has only {size(limits.shm_free)} free",
             'torch\'s workers put their batches there, and fail with "Bus error" or "No space left" when it is full.',
             "Use isolate.DataLoader, which does not need it, or enlarge it (docker run --shm-size=8g).",
         )

@@ -57,7 +57,10 @@ def _settings(facts: Facts) -> list[tuple[str, str]]:
         ("/dev/shm", shm),
         ("open files", f"{limits.descriptors or 'no limit'} (hard limit: {limits.descriptors_hard or 'none'})"),
         ("memory", memory),
-        ("cores", f"{limits.cores}, with a quota of {limits.cgroup_cores:g}" if limits.cgroup_cores else f"{limits.cores}"),
+        (
+            "cores",
+            f"{limits.cores}, with a quota of {limits.cgroup_cores:g}" if limits.cgroup_cores else f"{limits.cores}",
+        ),
         ("works here", ", ".join(name for name, error in facts.mechanisms.items() if not error)),
         ("does not work", ", ".join(name for name, error in facts.mechanisms.items() if error)),
     ]

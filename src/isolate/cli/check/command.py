@@ -1,0 +1,77 @@
+"""`python -m isolate check`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+import tempfile
+
+from .. import CannotRun
+from ..doctor.environment import Environment, differences, environments
+from ..doctor.options import JSON_VERSION, add_common_options, at_least, seconds
+from ..factory import split_factory
+from ..progress import Progress
+from .inquiry import Inquiry, Result
+from .orders import Orders
+from .report import comparison, line_of, report
+
+# For the progress bar, and for sharing out the time: start-ups take about half of it.
+_USUAL_TRIALS = 12
+_SHARES = 40
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("factory", help="module:name or file.py:name of a callable that takes no arguments and returns the dataset")
+    add("--seconds", type=seconds, default=60, help="about how long to take; more catches rarer races (default: 60)")
+    add("--samples", type=at_least(1), default=2000, metavar="N", help="most samples to compare (default: 2000)")
+    add("--workers", type=at_least(1), default=2, metavar="N", help="DataLoader workers (default: 2)")
+    add("--threads", type=at_least(2), default=4, metavar="N", help="loading threads (default: 4)")
+    add("--timeout", type=seconds, default=30, metavar="SECONDS", help="least silence that is a hang (default: 30)")
+    add_common_options(parser)
+    parser.epilog = "Exit status: 0 if the dataset is sound, 1 if it found a fault, 2 if it could not run or compare."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    split_factory(arguments.factory)
+    with environments(arguments.python) as compared:
+        for environment in compared:
+            if missing := [name for name in ("numpy", "torch") if name not in environment.has]:
+                raise CannotRun(f"{environment.python} lacks {' and '.join(missing)}, which the check needs there")
+        with Progress("check", None) as progress:
+            results = []
+            for position, environment in enumerate(compared):
+                progress.total = progress.done + _USUAL_TRIALS * (len(compared) - position)
+                results.append(_inquire(environment, arguments, progress))
+    if arguments.json:
+        entries = [
+            {"python": environment.python, "packages": environment.packages, "line": line_of(result)}
+            | dataclasses.asdict(result)
+            for environment, result in zip(compared, results, strict=True)
+        ]
+        document = {"version": JSON_VERSION, "factory": arguments.factory, "environments": entries}
+        print(json.dumps(document | {"differences": differences(compared)}, indent=2))
+    elif len(compared) > 1:
+        print("\n".join(comparison(arguments.factory, compared, results)))
+    else:
+        print("\n".join(report(arguments.factory, compared[0], results[0])))
+    verdicts = {result.verdict for result in results}
+    return 1 if "fault" in verdicts else 2 if "unrepeatable" in verdicts else 0
+
+
+def _inquire(environment: Environment, arguments: argparse.Namespace, progress: Progress) -> Result:
+    with tempfile.TemporaryDirectory(prefix="isolate-check-") as folder:
+        orders = Orders(
+            factory=arguments.factory,
+            reference=os.path.join(folder, "reference"),
+            samples=arguments.samples,
+            workers=arguments.workers,
+            threads=arguments.threads,
+            seconds=arguments.seconds / _SHARES,
+        )
+        try:
+            return Inquiry(environment, orders, arguments.timeout, progress).run()
+        except CannotRun as refusal:
+            raise CannotRun(f"in {environment.label}: {refusal}" if arguments.python else refusal) from None

@@ -1,0 +1,100 @@
+"""The check's results, for a person."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .. import printable
+from ..doctor.environment import Environment
+from ..doctor.text import heading, paragraph, table, version_table
+from .inquiry import Result
+from .orders import AGAIN, DECORATED_LOADER, DECORATOR, LOADER, LOCK, SANDBOX, SERIAL, SPAWN, THREADS
+from .outcome import FAULTS, RIGHT, Row
+
+
+def line_of(result: Result) -> str | None:
+    """The change to make, as code."""
+    if result.cure is None:
+        return None
+    methods = " and ".join(f"{name}.__getitem__" for name in result.classes)
+    decorator = f"@isolate.sandboxed  # on {methods}"
+    loader = "loader = isolate.DataLoader(dataset, ...)  # in place of "
+    loader += "the threads" if THREADS in result.failed_ways() else "torch's"
+    return {
+        LOCK: f'@isolate.locked("{result.classes[0].lower()}")  # on {methods}',
+        SANDBOX: "dataset = isolate.sandboxed(dataset)",
+        DECORATOR: decorator,
+        LOADER: loader,
+        DECORATED_LOADER: f"{decorator}\n{loader}",
+    }[result.cure]
+
+
+def report(factory: str, environment: Environment, result: Result) -> list[str]:
+    rows = [(row.way, row.cure or "none", row.outcome, row.loads or "", _rate(row), row.cause) for row in result.rows]
+    return [
+        printable(f"{factory}{_subject(result)}"),
+        heading(environment),
+        "",
+        *table([("way", "protection", "outcome", "loads", "samples/s", "cause"), *rows], right=(3, 4)),
+        "",
+        *_conclusion(factory, result),
+    ]
+
+
+def comparison(factory: str, compared: Sequence[Environment], results: Sequence[Result]) -> list[str]:
+    by_trial = [{(row.way, row.cure): row for row in result.rows} for result in results]
+    order = [None, LOCK, SANDBOX, DECORATOR, LOADER, DECORATED_LOADER]
+    trials = sorted(
+        dict.fromkeys(trial for rows in by_trial for trial in rows), key=lambda trial: order.index(trial[1])
+    )
+    cells = [[way, cure or "none", *(_cell(rows.get((way, cure))) for rows in by_trial)] for way, cure in trials]
+    lines = [printable(factory), "", *table([["way", "protection", *(each.label for each in compared)], *cells])]
+    lines += ["", *version_table(compared)]
+    for environment, result in zip(compared, results, strict=True):
+        lines += ["", f"{printable(environment.label)}: {heading(environment)}"]
+        lines += table((", ".join(filter(None, [row.way, row.cure])), row.cause) for row in result.rows if row.cause)
+        lines += _conclusion(factory, result)
+    return lines
+
+
+def _subject(result: Result) -> str:
+    if not result.classes:
+        return ""
+    extent = f"{result.samples} of {result.length} samples" if result.length else f"the first {result.samples} samples"
+    return f": {', '.join(result.classes)}, {extent}"
+
+
+def _rate(row: Row) -> str:
+    rate = row.samples_per_second
+    return "" if rate is None else f"{rate:,.0f}" if rate >= 100 else f"{rate:g}"
+
+
+def _cell(row: Row | None) -> str:
+    return "-" if row is None else f"{row.outcome}, {_rate(row)}/s" if _rate(row) else row.outcome
+
+
+def _conclusion(factory: str, result: Result) -> list[str]:
+    failed = result.failed_ways()
+    line = line_of(result)
+    if result.verdict == "sound":
+        lines = ["Sound: no way of loading failed, so it needs no protection."]
+    elif result.verdict == "unrepeatable":
+        lines = paragraph(
+            "No verdict: the dataset differs from itself between serial runs. That is no race, but it can hide one. "
+            "Have the factory turn off the randomness, or draw it from the global generators, which are seeded."
+        )
+    elif SERIAL in failed or AGAIN in failed:
+        lines = paragraph("Fault: it fails even in a serial run, so neither threads nor workers are the cause.")
+        if result.rows[-1].loads:
+            lines += [printable(f"List the bad samples with: python -m isolate scan {factory}")]
+    elif line:
+        lines = paragraph(f"Fault in: {'; '.join(failed)}. The cheapest change that made everything right:")
+        lines += ["", *(f"    {printable(part)}" for part in line.split("\n"))]
+    else:
+        tried = any(row.cure not in (None, LOCK) and row.outcome in FAULTS for row in result.rows)
+        lines = paragraph(f"Fault in: {'; '.join(failed)}.{' None of the cures made everything right.' * tried}")
+    remarks = list(result.remarks)
+    spawn_works = any((row.way, row.cure, row.outcome) == (SPAWN, None, RIGHT) for row in result.rows)
+    if failed and spawn_works and THREADS not in failed:
+        remarks.append('multiprocessing_context="spawn" also works, with a slower start and a dataset in each worker.')
+    return lines + [line for remark in remarks for line in ["", *paragraph(remark)]]

@@ -1,0 +1,203 @@
+"""Loads the dataset from threads or in workers, round after round, and holds each sample against the serial run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import itertools
+import os
+import random
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NoReturn
+
+from ..doctor.child import is_users
+from ..doctor.events import Reporter, summarise
+from . import cures
+from .orders import SPAWN, USED_FORK, Orders
+from .reference import Reference
+from .seeds import Seeded, ThreadSeeded
+from .subject import build, explain
+from .values import differences, snapshot
+
+_SECONDS_BETWEEN_EVENTS = 0.1
+_OVERTIME = 4
+_SWITCH_SECONDS = 1e-5
+_WORKER_DEATH = re.compile(r"DataLoader worker \(pid.*?\) (?:is killed by signal: ([^.]+)|(exited unexpectedly[^.]*))")
+
+
+class Tally:
+    """Counts and judges samples as they arrive, from any thread."""
+
+    def __init__(self, reference: Reference, orders: Orders, reporter: Reporter, skipped: Collection[int] = ()) -> None:
+        self._reference, self._orders, self._reporter, self._skipped = reference, orders, reporter, skipped
+        self._lock = threading.Lock()
+        self._loads = self._wrong = self._timed_loads = 0
+        self._timed_seconds = self._next_event = 0.0
+        self._started = self._previous = 0.0
+        self._first_wrong: str | None = None
+        self._timed = True
+
+    def rounds(self, fewest: int) -> Iterator[int]:
+        """Goes on until a sample is wrong, or enough have been right for long enough."""
+        for number in itertools.count():
+            spent = time.monotonic() - self._started if self._started else 0
+            too_few = self._loads < self._orders.fewest_loads and spent < _OVERTIME * self._orders.seconds
+            if self._wrong or not (number < fewest or spent < self._orders.seconds or too_few):
+                return
+            self._reporter.tell("starting", loads=self._loads)
+            self._previous, self._next_event, self._timed = 0.0, 0.0, True
+            yield number
+
+    def stop_timing(self) -> None:
+        """For the rest of this round."""
+        self._timed = False
+
+    def add(self, indices: list[int], samples: list[Any]) -> None:
+        found = [
+            f"sample {index} {how}"
+            for index, sample in zip(indices, samples, strict=True)
+            if index not in self._skipped
+            for how in [*differences(self._reference.samples[index], snapshot(sample), self._orders.ignored).values()][
+                :1
+            ]
+        ]
+        with self._lock:
+            now = time.monotonic()
+            self._loads += len(indices)
+            self._wrong += len(found)
+            self._first_wrong = self._first_wrong or next(iter(found), None)
+            self._started = self._started or now
+            if self._previous and self._timed:  # The wait for a round's first samples is start-up.
+                self._timed_loads += len(indices)
+                self._timed_seconds += now - self._previous
+            self._previous = now
+            if now >= self._next_event:
+                self._next_event = now + _SECONDS_BETWEEN_EVENTS
+                self._reporter.tell("loading", loads=self._loads)
+
+    def result(self) -> dict[str, Any]:
+        rate = self._timed_loads / self._timed_seconds if self._timed_seconds else None
+        return {"loads": self._loads, "wrong": self._wrong, "first_wrong": self._first_wrong, "rate": rate}
+
+
+def in_threads(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -> dict[str, Any]:
+    reference = Reference.read(orders.reference)
+    cures.prepare(orders)
+    sandboxed = orders.cure in cures.SANDBOXES
+    thread_seeds = orders.thread_seeds and not sandboxed
+    seeded = thread_seeds or cures.seeds_inside(orders)
+    tally = Tally(reference, orders, reporter, skipped=() if seeded else reference.random)
+    usual_interval = sys.getswitchinterval()
+    load = None
+    for number in tally.rounds(fewest=2):
+        if load is None or (orders.rebuilds and not sandboxed):
+            if load:
+                load = None
+                gc.collect()
+            load = cures.for_threads(orders, (ThreadSeeded if thread_seeds else Seeded)(build(factory)))
+        # Every other round, Python switches threads as often as it can. That shows more races, and spoils the timing.
+        sys.setswitchinterval(_SWITCH_SECONDS if number % 2 else usual_interval)
+        if number % 2:
+            tally.stop_timing()
+        seconds = orders.seconds / 2 if sandboxed else 0
+        _share_out(_order(reference, orders, number, seconds), load, orders.threads, tally, reporter)
+    return tally.result()
+
+
+def _share_out(order: list[int], load: Callable[[int], Any], count: int, tally: Tally, reporter: Reporter) -> None:
+    queue = iter(order)
+    start = threading.Barrier(count)
+
+    def work() -> None:
+        start.wait()
+        try:
+            for index in queue:
+                tally.add([index], [load(index)])
+        except BaseException as error:
+            fail(reporter, error)
+
+    threads = [threading.Thread(target=work) for _ in range(count)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def in_workers(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -> dict[str, Any]:
+    reference = Reference.read(orders.reference)
+    cures.prepare(orders)
+    dataset = Seeded(build(factory))
+    if orders.way == USED_FORK:
+        started = time.monotonic()
+        with cures.unprotected(orders):
+            for index in itertools.islice(reference.samples, 64):
+                dataset[index]
+                reporter.tell("using")
+                if time.monotonic() - started > orders.seconds / 4:
+                    break
+    # Only now does torch get imported, unless the dataset did it: when its OpenMP comes first, it hides some hangs.
+    make_loader, dataset = cures.for_workers(orders, dataset)
+    tally = Tally(reference, orders, reporter)
+    fewest = 1 if orders.way == SPAWN else 2
+    for number in tally.rounds(fewest):
+        order = _order(reference, orders, number, orders.seconds if orders.way == SPAWN else orders.seconds / 4)
+        size = max(1, min(16, len(order) // 16, int(orders.rate / 20)))
+        loader = make_loader(
+            dataset,
+            sampler=order,
+            batch_size=size,
+            collate_fn=list,
+            num_workers=1 if orders.stream else orders.workers,
+            multiprocessing_context="spawn" if orders.way == SPAWN else "fork",
+            worker_init_fn=functools.partial(_start_worker, reporter),
+        )
+        try:
+            batches = iter(loader)
+        except Exception as error:
+            if orders.way == SPAWN and not _WORKER_DEATH.search(str(error)):
+                return {"unpicklable": summarise(error)}
+            raise
+        for start, batch in zip(range(0, len(order), size), batches, strict=True):
+            tally.add(order[start : start + size], batch)
+    return tally.result()
+
+
+def _start_worker(reporter: Reporter, worker: int) -> None:
+    reporter.record_stacks()
+
+
+def _order(reference: Reference, orders: Orders, number: int, seconds: float) -> list[int]:
+    """Every sample, and as many times as a serial run would load them in that time. Workers manage some thousands."""
+    indices = list(reference.samples)
+    wanted = max(min(orders.rate, 2000) * seconds, 2 * orders.threads)
+    shuffler = random.Random(number)
+    passes = range(-(-int(wanted) // len(indices)))
+    return [index for _ in passes for index in (indices if orders.stream else shuffler.sample(indices, len(indices)))]
+
+
+def fail(reporter: Reporter, error: BaseException) -> NoReturn:
+    """Reports at once, since other threads may never finish."""
+    text = str(error)
+    if death := _WORKER_DEATH.search(text):
+        reporter.tell("done", abruptly=True, died=death[1] or death[2])
+    elif caught := re.match(r"Caught (\w+) in DataLoader worker", text.strip("'\"")):
+        reporter.tell("done", abruptly=True, raised=_from_traceback(caught[1], text))
+    else:
+        reporter.tell("done", abruptly=True, raised=explain(error), kind=type(error).__name__)
+    # The parent ends the whole family. Leaving first would make the workers print errors of their own.
+    with contextlib.suppress(BaseException):
+        time.sleep(10)
+    os._exit(1)
+
+
+def _from_traceback(kind: str, text: str) -> str:
+    """torch passes on a worker's exception as the text of its traceback."""
+    said = re.findall(rf"^(?:[\w.]+\.)?({kind}\b.*)", text, re.MULTILINE)
+    frames = [frame for frame in re.findall(r'File "(.*)", line (\d+), in (.*)', text) if is_users(frame[0])]
+    place = f" at {os.path.basename(frames[-1][0])}:{frames[-1][1]} in {frames[-1][2]}" if frames else ""
+    return f"{said[-1] if said else kind}{place}"
