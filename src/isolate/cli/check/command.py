@@ -14,7 +14,7 @@ from ..doctor.options import JSON_VERSION, add_common_options, at_least, seconds
 from ..factory import split_factory
 from ..progress import Progress
 from .inquiry import Inquiry, Result
-from .orders import Orders
+from .orders import WAYS, Orders
 from .report import comparison, line_of, report
 
 # For the progress bar, and for sharing out the time: start-ups take about half of it.
@@ -30,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=at_least(1), default=2, metavar="N", help="DataLoader workers (default: 2)")
     add("--threads", type=at_least(2), default=4, metavar="N", help="loading threads (default: 4)")
     add("--timeout", type=seconds, default=30, metavar="SECONDS", help="least silence that is a hang (default: 30)")
+    add("--way", action="append", choices=WAYS, help="try only this way of loading; may be repeated (default: all)")
+    add("--no-cures", action="store_true", help="only look for faults")
     add_common_options(parser)
     parser.epilog = "Exit status: 0 if the dataset is sound, 1 if it found a fault, 2 if it could not run or compare."
 
@@ -71,7 +73,8 @@ def _inquire(environment: Environment, arguments: argparse.Namespace, progress: 
             threads=arguments.threads,
             seconds=arguments.seconds / _SHARES,
         )
+        ways = [way for name in WAYS if name in (arguments.way or WAYS) for way in WAYS[name]]
         try:
-            return Inquiry(environment, orders, arguments.timeout, progress).run()
+            return Inquiry(environment, orders, arguments.timeout, progress).run(ways, not arguments.no_cures)
         except CannotRun as refusal:
             raise CannotRun(f"in {environment.label}: {refusal}" if arguments.python else refusal) from None

@@ -24,7 +24,6 @@ from .orders import (
     SERIAL,
     THREADS,
     USED_FORK,
-    WAYS,
     Orders,
 )
 from .outcome import FAULTS, RIGHT, SKIPPED, UNSTABLE, Row, judge
@@ -69,15 +68,16 @@ class Inquiry:
         self._progress = progress
         self._result = Result()
 
-    def run(self) -> Result:
+    def run(self, ways: list[str], cures: bool) -> Result:
         result = self._result
         if self._serial() and self._serial_again():
-            for way in WAYS:
+            for way in ways:
                 if way == THREADS and self._orders.stream:
                     result.rows.append(Row(way, None, SKIPPED, "threads do not share an iterable dataset"))
                 else:
                     self._try(way)
-            self._cures()
+            if cures:
+                self._cures([row.way for row in result.rows if row.way in ways and row.outcome != SKIPPED])
         if result.failed_ways():
             result.verdict = "fault"
         elif self._orders.ignored:
@@ -122,15 +122,14 @@ class Inquiry:
             self._learn(thread_seeds=done.get("thread_seeds", False))
             if not self._orders.thread_seeds:
                 result.remarks.append(
-                    f"{self._random} of the {result.samples} samples use a global random generator in a way that cannot "
-                    "be kept apart for each thread, so the threads' values were not compared for those."
+                    f"{self._random} of the {result.samples} samples use a global random generator in a way that "
+                    "cannot be kept apart for each thread, so the threads' values were not compared for those."
                 )
         return True
 
-    def _cures(self) -> None:
-        """From the smallest change to the largest. Each is tried where the dataset failed, and the winner everywhere."""
+    def _cures(self, possible: list[str]) -> None:
+        """From the smallest change up. Each is tried where the dataset failed, and the winner everywhere."""
         failed = self._result.failed_ways()
-        possible = [row.way for row in self._result.rows if row.way in WAYS and row.outcome != SKIPPED]
         if THREADS in possible and self._try(THREADS, LOCK) and failed == [THREADS]:
             self._result.cure = LOCK  # It does nothing between processes, so it is no cure for the other ways.
         if self._environment.no_sandbox:
@@ -139,8 +138,9 @@ class Inquiry:
             return
         # A class that is made inside a function does not exist until the factory runs.
         decoratable = not self._orders.stream and not any("<" in name for name in self._result.classes)
-        if not self._holds(SANDBOX, failed or [USED_FORK], possible) and decoratable:
-            self._holds(DECORATOR, failed or [USED_FORK], possible)
+        first = failed or ([USED_FORK] if USED_FORK in possible else possible)
+        if not self._holds(SANDBOX, first, possible) and decoratable:
+            self._holds(DECORATOR, first, possible)
         forks = [way for way in failed if way in (FORK, USED_FORK)] or [USED_FORK]
         if not self._holds(LOADER, forks, [FORK, USED_FORK]) and decoratable:
             self._holds(DECORATED_LOADER, forks, [FORK, USED_FORK])

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 SERIAL, AGAIN, REHEARSAL = "serial", "serial again", "rehearsal"
 THREADS, FORK, USED_FORK, SPAWN = "threads", "fork, before use", "fork, after use", "spawn"
-WAYS = (THREADS, FORK, USED_FORK, SPAWN)
+#: By their names on the command line.
+WAYS = {"threads": (THREADS,), "fork": (FORK, USED_FORK), "spawn": (SPAWN,)}
 
 LOCK, SANDBOX, DECORATOR = "lock", "sandbox", "decorator"
 LOADER, DECORATED_LOADER = "isolate.DataLoader", "loader + decorator"

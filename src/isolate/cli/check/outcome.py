@@ -7,7 +7,6 @@ import signal
 from dataclasses import dataclass
 
 from ..doctor.child import Ending
-from ..doctor.libraries import describe
 from .orders import Orders
 
 RIGHT, WRONG, CRASHED, HUNG, RAISED = "right", "wrong data", "crashed", "hung", "raised"
@@ -39,8 +38,7 @@ def judge(orders: Orders, ending: Ending) -> Row:
         return Row(orders.way, orders.cure, outcome, cause, loads, rate and float(f"{rate:.3g}"))
 
     if ending.how in ("deadlock", "silence"):
-        library = f" in {describe(ending.library)}" if ending.library else ""
-        return row(HUNG, _located(ending.detail or f"deadlock{library}", ending))
+        return row(HUNG, _located(ending.detail or "deadlock", ending))
     if ending.how != "done":
         return row(CRASHED, _located(ending.detail, ending))
     if "died" in done:
@@ -58,9 +56,8 @@ def judge(orders: Orders, ending: Ending) -> Row:
 
 
 def _located(cause: str, ending: Ending) -> str:
+    cause += str(ending.scene)
     if ending.events and ending.events[-1]["event"] == "sample":
-        cause += f" on sample {ending.events[-1]['index']}"
-    if ending.place:
-        cause += f" at {ending.place}"
+        cause += f", on sample {ending.events[-1]['index']}"
     output = [line for line in ending.output if not _NOISE.search(line)]
     return f"{cause}; last output: {output[-1][:200]}" if output else cause

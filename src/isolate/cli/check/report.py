@@ -77,7 +77,7 @@ def _conclusion(factory: str, result: Result) -> list[str]:
     failed = result.failed_ways()
     line = line_of(result)
     if result.verdict == "sound":
-        lines = ["Sound: no way of loading failed, so it needs no protection."]
+        lines = ["Sound: it gave the same samples in each of these ways."]
     elif result.verdict == "unrepeatable":
         lines = paragraph(
             "No verdict: the dataset differs from itself between serial runs. That is no race, but it can hide one. "

@@ -5,13 +5,20 @@ from __future__ import annotations
 import inspect
 import itertools
 import os
+import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import isolate
+
 from .. import CannotRun
 from ..doctor.events import summarise
+from ..doctor.scene import place
 from .seeds import seed_globals
+
+_OURS = os.path.dirname(isolate.__file__) + os.sep
 
 
 def build(factory: Callable[[], Any]) -> Any:
@@ -36,20 +43,20 @@ def build(factory: Callable[[], Any]) -> Any:
     if hasattr(kind, "__iter__") and (is_stream or not hasattr(kind, "__next__")):
         return Stream(dataset)
     raise CannotRun(
-        f"the factory returned a {kind.__name__}. A dataset has __len__ and __getitem__, "
+        f"the factory returned an object of type {kind.__name__}. A dataset has __len__ and __getitem__, "
         "or an __iter__ that starts from the beginning each time."
     )
 
 
 def explain(error: BaseException) -> str:
     """The exception, and the innermost line of the user's code that it passed."""
-    import traceback
+    return summarise(error) + place_in("".join(traceback.format_tb(error.__traceback__)))
 
-    from ..doctor.child import is_users
 
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
-    place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno} in {frames[-1].name}" if frames else ""
-    return summarise(error) + place
+def place_in(trace: str) -> str:
+    frames = re.findall(r'File "(.*)", line (\d+), in ', trace)
+    found = place([f"{file}:{line} in " for file, line in reversed(frames) if not file.startswith(_OURS)])
+    return f" at {found}" if found else ""
 
 
 def classes(dataset: Any) -> list[type]:

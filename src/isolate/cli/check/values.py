@@ -114,7 +114,8 @@ def _array(value: Any) -> np.ndarray[Any, Any] | None:
             return np.array((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy())
         is_number = isinstance(value, bool | float | complex)
         if is_number or hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
-            return np.asarray(value).copy()
+            array = np.asarray(value)
+            return array.astype(array.dtype.newbyteorder("="))  # As pickling does to it.
         if isinstance(value, list) and len(value) > _MAX_FIELDS and set(map(type, value)) in ({int}, {float}):
             return np.array(value)
     except Exception:  # Not every kind of tensor or table converts.

@@ -15,13 +15,13 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
 
-from ..doctor.child import is_users
 from ..doctor.events import Reporter, summarise
+from ..doctor.scene import keep_record
 from . import cures
 from .orders import SPAWN, USED_FORK, Orders
 from .reference import Reference
 from .seeds import Seeded, ThreadSeeded
-from .subject import build, explain
+from .subject import build, explain, place_in
 from .values import differences, snapshot
 
 _SECONDS_BETWEEN_EVENTS = 0.1
@@ -93,6 +93,7 @@ def in_threads(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -
     seeded = thread_seeds or cures.seeds_inside(orders)
     tally = Tally(reference, orders, reporter, skipped=() if seeded else reference.random)
     usual_interval = sys.getswitchinterval()
+    gc.freeze()  # Only the old dataset is to be collected between rounds.
     load = None
     for number in tally.rounds(fewest=2):
         if load is None or (orders.rebuilds and not sandboxed):
@@ -104,7 +105,7 @@ def in_threads(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -
         sys.setswitchinterval(_SWITCH_SECONDS if number % 2 else usual_interval)
         if number % 2:
             tally.stop_timing()
-        seconds = orders.seconds / 2 if sandboxed else 0
+        seconds = orders.seconds / (2 if sandboxed else 30)
         _share_out(_order(reference, orders, number, seconds), load, orders.threads, tally, reporter)
     return tally.result()
 
@@ -154,7 +155,7 @@ def in_workers(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -
             collate_fn=list,
             num_workers=1 if orders.stream else orders.workers,
             multiprocessing_context="spawn" if orders.way == SPAWN else "fork",
-            worker_init_fn=functools.partial(_start_worker, reporter),
+            worker_init_fn=functools.partial(_start_worker, reporter.folder),
         )
         try:
             batches = iter(loader)
@@ -167,8 +168,8 @@ def in_workers(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -
     return tally.result()
 
 
-def _start_worker(reporter: Reporter, worker: int) -> None:
-    reporter.record_stacks()
+def _start_worker(folder: str, worker: int) -> None:
+    keep_record(folder)
 
 
 def _order(reference: Reference, orders: Orders, number: int, seconds: float) -> list[int]:
@@ -198,6 +199,4 @@ def fail(reporter: Reporter, error: BaseException) -> NoReturn:
 def _from_traceback(kind: str, text: str) -> str:
     """torch passes on a worker's exception as the text of its traceback."""
     said = re.findall(rf"^(?:[\w.]+\.)?({kind}\b.*)", text, re.MULTILINE)
-    frames = [frame for frame in re.findall(r'File "(.*)", line (\d+), in (.*)', text) if is_users(frame[0])]
-    place = f" at {os.path.basename(frames[-1][0])}:{frames[-1][1]} in {frames[-1][2]}" if frames else ""
-    return f"{said[-1] if said else kind}{place}"
+    return (said[-1] if said else kind) + place_in(text)

@@ -6,7 +6,6 @@ import contextlib
 import fcntl
 import json
 import os
-import re
 import signal
 import subprocess
 import tempfile
@@ -16,18 +15,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from .events import STACK_SIGNAL
-from .watch import Watch, family, waiting_in
+from isolate.diagnosis.text import last_lines
+
+from .scene import Scene, of_crash, of_hang, records
+from .watch import Watch, family
 
 Event = dict[str, Any]
 
 _POLL_SECONDS = 0.02
 _LOOK_SECONDS = 0.25
 _EXIT_SECONDS = 5.0
-_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_INSTALLED = re.compile(
-    r"^<|/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|/isolate/(_|(cli|data|broker|transport|diagnosis|locks)/)"
-)
 
 
 @dataclass
@@ -40,10 +37,7 @@ class Ending:
     events: list[Event] = field(default_factory=list)
     #: The last lines that it and its workers printed.
     output: list[str] = field(default_factory=list)
-    #: The innermost line of the user's code in a process that crashed or hung.
-    place: str | None = None
-    #: The file in which a deadlocked process waits.
-    library: str | None = None
+    scene: Scene = field(default_factory=Scene)
 
     def all(self, name: str) -> list[Event]:
         return [event for event in self.events if event["event"] == name]
@@ -70,13 +64,15 @@ def run(
         (folder / "events").touch()
         with _started([python, "-m", module, name], variables, folder / "output") as pid:
             culprit = _follow(pid, folder, ending, patience, tick, see_deadlocks)
-            ending.output = _tail(folder / "output")
+            output = _tail(folder / "output")
+            ending.output = [line.strip("\0 ") for line in last_lines(output) if line.strip("\0 ")]
+            done = ending.last("done")
             if ending.how in ("deadlock", "silence"):
-                ending.library = waiting_in(culprit) if culprit else None
-                _ask_for_stacks(folder, [culprit] if culprit else [member.pid for member in family(pid)])
-            elif (done := ending.last("done")) and not done.get("abruptly"):
+                ending.scene = of_hang(folder, [culprit] if culprit else [member.pid for member in family(pid)])
+            elif not done or "died" in done:
+                ending.scene = of_crash(folder, output)
+            elif not done.get("abruptly"):
                 _wait_until(lambda: _status(pid) is not None, _EXIT_SECONDS)  # The user's exit handlers tidy up.
-        ending.place = _place(folder)
     return ending
 
 
@@ -145,11 +141,12 @@ def _follow(
                 next_look = time.monotonic() + _LOOK_SECONDS
             elif time.monotonic() >= next_look:
                 next_look = time.monotonic() + _LOOK_SECONDS
-                if culprit := watch.look(_recording(folder) if see_deadlocks else ()):
+                # Only the child and its workers: other descendants may wait for ever by design.
+                if culprit := watch.look(records(folder) if see_deadlocks else ()):
                     ending.how = "deadlock"
                     return culprit
                 if watch.silent_seconds > patience(latest):
-                    state = "spinning or computing" if watch.busy else "waiting"
+                    state = "computing" if watch.busy else "waiting"
                     ending.how, ending.detail = "silence", f"still {state} after {watch.silent_seconds:.0f} s"
                     return None
             time.sleep(_POLL_SECONDS)
@@ -165,37 +162,10 @@ def _status(pid: int) -> tuple[Literal["signal", "exit"], str] | None:
     return "signal", names.get(result.si_status, f"signal {result.si_status}")
 
 
-def _recording(folder: Path) -> dict[int, Path]:
-    """The child and its workers, each with its file of stacks. Other descendants may wait for ever by design."""
-    return {int(path.name.partition("-")[2]): path for path in folder.glob("stacks-*")}
-
-
-def _ask_for_stacks(folder: Path, pids: list[int]) -> None:
-    files = {pid: path for pid, path in _recording(folder).items() if pid in pids}
-    for pid in files:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, STACK_SIGNAL)
-    _wait_until(lambda: all(b"Current thread" in path.read_bytes() for path in files.values()), 0.5)
-
-
-def _place(folder: Path) -> str | None:
-    dumps = "\n\n".join(path.read_text(errors="replace") for _, path in sorted(_recording(folder).items())[::-1])
-    for thread in sorted(dumps.split("\n\n"), key=lambda text: "Current thread" not in text):
-        for file, line, function in _FRAME.findall(thread):
-            if is_users(file):
-                return f"{os.path.basename(file)}:{line} in {function}"
-    return None
-
-
-def is_users(file: str) -> bool:
-    return not _INSTALLED.search(file)
-
-
-def _tail(path: Path) -> list[str]:
+def _tail(path: Path) -> bytes:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 4096))
-        lines = file.read().decode(errors="replace").replace("\0", "").splitlines()
-    return [line.strip() for line in lines if line.strip()][-8:]
+        return file.read()
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float) -> None:

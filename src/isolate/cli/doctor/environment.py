@@ -60,7 +60,7 @@ def environments(names: Sequence[str]) -> Iterator[list[Environment]]:
     pythons = [_interpreter(name) for name in names] or [sys.executable]
     with tempfile.TemporaryDirectory(prefix="isolate-lent-") as folder:
         yield [
-            _prepare(python, label, Path(folder, str(number)))
+            _prepare(python, label, Path(folder, str(number), "site-packages"))
             for number, (python, label) in enumerate(zip(pythons, _labels(pythons), strict=True))
         ]
 
@@ -107,7 +107,7 @@ def _prepare(python: str, label: str, lent: Path) -> Environment:
     packages["python"] = version
 
     # Only links to what is missing go on its path: our whole site-packages would hide its own versions.
-    lent.mkdir()
+    lent.mkdir(parents=True)
     same_abi = facts["suffix"] == sysconfig.get_config_var("EXT_SUFFIX")
     _lend_isolate(lent, None if same_abi else _own_helper(python, variables, packages))
     for name in (*_PURE_NEEDS, "_cffi_backend") if same_abi else _PURE_NEEDS:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import faulthandler
 import json
 import os
 import resource
-import signal
 import sys
 from typing import Any
 
-#: Makes a process write its Python stacks. It is sent only just before the kill.
-STACK_SIGNAL = signal.SIGUSR2
+from .scene import keep_record
 
 
 class Reporter:
@@ -24,27 +21,17 @@ class Reporter:
     def begin(cls) -> tuple[Reporter, dict[str, Any]]:
         reporter = cls(sys.argv.pop())  # The user's modules may parse the command line.
         resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
-        reporter.record_stacks()
+        keep_record(reporter.folder)
         with open(os.path.join(reporter.folder, "orders")) as file:
             return reporter, json.load(file)
 
-    def record_stacks(self) -> None:
-        """Has this process write its Python stacks if it crashes. A worker calls it again, since torch takes over."""
-        stacks = self._open(f"stacks-{os.getpid()}")
-        faulthandler.disable()
-        faulthandler.enable(stacks)
-        faulthandler.register(STACK_SIGNAL, stacks)
-
     def tell(self, event: str, /, **facts: Any) -> None:
         """Each event is also a sign of life."""
-        descriptor = self._open("events")
+        descriptor = os.open(os.path.join(self.folder, "events"), os.O_WRONLY | os.O_APPEND)
         try:
             os.write(descriptor, json.dumps({"event": event, **facts}).encode() + b"\n")
         finally:
             os.close(descriptor)
-
-    def _open(self, name: str) -> int:
-        return os.open(os.path.join(self.folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
 
 def summarise(error: BaseException) -> str:

@@ -11,7 +11,7 @@ from ..progress import Progress
 from . import child
 from .child import Ending, Event
 from .environment import Environment
-from .libraries import describe, package_of, runtime_of
+from .libraries import package_of, runtime_of
 from .limits import Limits, read_limits
 from .mechanisms import MECHANISMS
 
@@ -150,11 +150,7 @@ def _import(event: Event) -> Import:
 
 def _fate(ending: Ending) -> tuple[str, str]:
     outcome = {"deadlock": "hung", "silence": "slow"}.get(ending.how, "crashed")
-    cause = ending.detail or "deadlock"
-    if ending.library:
-        cause += f" in {describe(ending.library)}"
-    if ending.place:
-        cause += f" at {ending.place}"
+    cause = f"{ending.detail or 'deadlock'}{ending.scene}"
     if ending.output:
         cause += f"; last output: {ending.output[-1]}"
     return outcome, cause

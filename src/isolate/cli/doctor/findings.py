@@ -78,7 +78,7 @@ def _openmp(facts: Facts) -> Iterator[Finding]:
             "note",
             "openmp-old",
             f"a GNU OpenMP is older than GCC 9 ({_whose(old)})",
-            "isolate cannot stop its pool before a fork, so a sandbox may need a fresh interpreter, which starts slowly.",
+            "isolate cannot stop its pool before a fork, so a sandbox may need a slower, fresh interpreter.",
             'Upgrade that package, or pass start="fresh" to skip the attempt.',
         )
     if {"Intel OpenMP", "LLVM OpenMP"} <= {library.name for library in copies}:
@@ -117,7 +117,7 @@ def _numba(facts: Facts) -> Iterator[Finding]:
             consequence = "A forked worker is terminated when it calls any parallel=True kernel."
         else:
             what = "numba's threading layer is omp"
-            consequence = "Once this process has compiled a parallel=True kernel, a forked worker is terminated when it calls one."
+            consequence = "Once this process has compiled a parallel=True kernel, a forked worker dies calling one."
         level: Literal["fault", "risk"] = "fault" if starter and facts.start_method == "fork" else "risk"
         yield Finding(level, "numba-omp", what, consequence, _SANDBOX)
     elif facts.numba["layer"] == "workqueue":
@@ -138,7 +138,7 @@ def _fftw(facts: Facts) -> Iterator[Finding]:
             "risk",
             "fftw-planner",
             f"FFTW is loaded ({_whose(copies)})",
-            "Threads that make plans at once can corrupt the heap, and threads that share a plan's arrays get wrong data.",
+            "Threads that plan at once can corrupt the heap, and threads that share a plan's arrays get wrong data.",
             f"{cure} For planning alone, isolate.lock_fftw_planner() is enough." if hooks else cure,
         )
 

@@ -36,9 +36,3 @@ def package_of(path: str) -> str | None:
     """The installed package that ships a file. Wheels keep bundled libraries in a folder such as `numpy.libs`."""
     found = re.search(r".*/(?:site|dist)-packages/([^/.]+)", path)
     return found[1] if found else None
-
-
-def describe(path: str) -> str:
-    """Such as "pyfftw's libgomp-a34b3233.so.1"."""
-    package, name = package_of(path), os.path.basename(path)
-    return f"{package}'s {name}" if package else name

@@ -10,19 +10,16 @@ from __future__ import annotations
 import os
 import platform
 import signal
-import struct
 import time
 from collections.abc import Container
 from typing import NamedTuple
 
-from isolate._maps import mappings
+from isolate.diagnosis import procfs
 
 _FUTEX = {"x86_64": "202", "aarch64": "98", "riscv64": "98", "ppc64le": "221", "s390x": "238"}.get(platform.machine())
 _PRIVATE_FLAG = 128
 _STILL_SECONDS = 1.0
 _TICKS = os.sysconf("SC_CLK_TCK")
-# Every wait passes through these, so they say nothing about whose it is.
-_BYSTANDERS = ("libc.", "libc-", "libpthread", "ld-", "libstdc++", "libgcc_s")
 
 
 class Process(NamedTuple):
@@ -84,42 +81,22 @@ def family(leader: int) -> list[Process]:
     return members
 
 
-def waiting_in(pid: int) -> str | None:
-    """The file whose code made the main thread wait, unless that is Python itself.
-
-    This is the program counter, or else the nearest address of code on the stack. It needs no unwinding.
-    """
-    try:
-        stack_pointer, counter = (int(word, 16) for word in _read(f"/proc/{pid}/syscall").split()[-2:])
-        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-            stack = os.pread(memory.fileno(), 1024, stack_pointer)
-        addresses = [counter, *(word for (word,) in struct.iter_unpack("P", stack))]
-        interpreter = os.readlink(f"/proc/{pid}/exe")
-    except (OSError, ValueError, OverflowError, struct.error):
-        return None
-    code = [mapping for mapping in mappings(pid) if "x" in mapping.permissions and mapping.path.startswith("/")]
-    for address in addresses:
-        for mapping in code:
-            name = os.path.basename(mapping.path)
-            if mapping.start <= address < mapping.end and not name.startswith(_BYSTANDERS):
-                is_python = mapping.path == interpreter or name.startswith("libpython") or "lib-dynload" in mapping.path
-                return None if is_python else mapping.path
-    return None
-
-
 def _waits_for_ever(pid: int) -> list[str] | None:
     """If every thread does, their counts of context switches."""
     switches = []
     for task in _tasks(pid):
-        call = _read(f"{task}/syscall").split()
+        call = procfs.read(f"{task}/syscall").split()
         if len(call) < 5 or call[0] != _FUTEX or not int(call[2], 16) & _PRIVATE_FLAG or int(call[4], 16):
             return None
-        status = dict(line.partition(":\t")[::2] for line in _read(f"{task}/status").splitlines())
+        status = procfs.status(task)
         # /proc does not show alarm(), but a handler for it is a sign of one.
-        if not status.get("State", "").startswith("S") or int(status["SigCgt"], 16) >> (signal.SIGALRM - 1) & 1:
+        if (
+            not status.get("State", "").startswith("S")
+            or int(status.get("SigCgt", "0"), 16) >> (signal.SIGALRM - 1) & 1
+        ):
             return None
         switches.append(f"{task} {status.get('voluntary_ctxt_switches')} {status.get('nonvoluntary_ctxt_switches')}")
-    return switches if switches and not _read(f"/proc/{pid}/timers") else None
+    return switches if switches and not procfs.read(f"/proc/{pid}/timers") else None
 
 
 def _tasks(pid: int) -> list[str]:
@@ -131,12 +108,4 @@ def _tasks(pid: int) -> list[str]:
 
 def _stat(folder: str) -> list[str]:
     """The fields of `stat` from the state on. One that has gone counts as dead."""
-    return _read(f"{folder}/stat").rpartition(")")[2].split() or ["X"]
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""
+    return procfs.read(f"{folder}/stat").rpartition(")")[2].split() or ["X"]

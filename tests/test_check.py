@@ -1,0 +1,150 @@
+"""`python -m isolate check`, on datasets that really race, crash and deadlock."""
+
+import json
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from test_cli import command
+
+pytest.importorskip("torch")
+
+
+def check(name, *words):
+    done = command("check", f"check_datasets:{name}", "--seconds", 4, "--json", *words)
+    assert done.stdout, done.stderr
+    (result,) = json.loads(done.stdout)["environments"]
+    result["rows"] = {(row["way"], row["cure"]): row for row in result["rows"]}
+    return done.returncode, result
+
+
+def outcomes(result, cure=None):
+    return {way: row["outcome"] for (way, used), row in result["rows"].items() if used == cure}
+
+
+def test_a_sound_dataset_with_random_augmentation_raises_no_alarm():
+    status, result = check("Augmented", "--no-cures")
+    assert (status, result["verdict"], result["line"], result["remarks"]) == (0, "sound", None, [])
+    ways = ["serial", "serial again", "threads", "fork, before use", "fork, after use"]
+    assert outcomes(result) == dict.fromkeys(ways, "right") | {"spawn": "not run"}
+    assert "does not pickle" in result["rows"]["spawn", None]["cause"]
+    assert result["rows"]["threads", None]["samples_per_second"] > 0
+
+
+def test_a_silent_race_is_cured_by_the_lock():
+    done = command("check", "check_datasets:Racy", "--seconds", 4, "--way", "threads")
+    rows = [line.split() for line in done.stdout.splitlines()]
+    assert done.returncode == 1
+    assert ["threads", "none", "wrong", "data"] in [row[:4] for row in rows]
+    for cure in (["threads", "lock"], ["threads", "sandbox"], ["fork,", "after", "use", "isolate.DataLoader"]):
+        assert [*cure, "right"] in [row[: len(cure) + 1] for row in rows]
+    assert '@isolate.locked("racy")  # on Racy.__getitem__' in done.stdout
+
+
+def test_a_shared_file_offset_is_cured_by_the_sandbox():
+    status, result = check("SharedOffset", "--way", "fork")
+    assert (status, result["line"]) == (1, "dataset = isolate.sandboxed(dataset)")
+    assert outcomes(result)["fork, before use"] == "wrong data"
+    assert outcomes(result, "sandbox") == {"fork, before use": "right", "fork, after use": "right"}
+
+
+def test_a_pool_that_neither_forks_nor_pickles_needs_the_decorator():
+    status, result = check("Pooled", "--way", "fork")
+    assert (status, result["line"]) == (1, "@isolate.sandboxed  # on Pooled.__getitem__")
+    assert outcomes(result)["fork, before use"] == "right"
+    assert result["rows"]["fork, after use", None]["cause"].startswith("deadlock at check_datasets.py:")
+    assert outcomes(result, "sandbox")["fork, after use"] != "right"
+    assert outcomes(result, "loader + decorator") == {"fork, after use": "right"}
+
+
+def test_a_workers_crash_names_the_library_and_the_line():
+    done = command("check", "check_datasets:CrashesInFork", "--seconds", 1, "--no-cures", "--way", "fork")
+    assert done.returncode == 1
+    assert "a worker got SIGSEGV in libfaults.so at check_datasets.py:" in " ".join(done.stdout.split())
+
+
+def test_an_endless_loop_in_a_worker_is_timed_out():
+    status, result = check("SpinsInFork", "--no-cures", "--way", "fork", "--timeout", 1, "--samples", 2)
+    row = result["rows"]["fork, after use", None]
+    assert (status, row["outcome"]) == (1, "hung")
+    assert "still computing" in row["cause"]
+
+
+@pytest.mark.parametrize("name", ["AugmentedAndRacy", "UnseededAndRacy"])
+def test_randomness_does_not_hide_a_race(name):
+    status, result = check(name, "--no-cures", "--way", "threads")
+    assert (status, outcomes(result)["threads"]) == (1, "wrong data")
+
+
+def test_draws_that_cannot_be_kept_apart_are_said_to_be_unchecked():
+    status, result = check("Reseeding", "--no-cures", "--way", "threads")
+    assert status == 0
+    assert "were not compared" in result["remarks"][0]
+
+
+@pytest.mark.parametrize(("name", "cause"), [("Unseeded", "in a new process"), ("OwnGenerator", "loaded again")])
+def test_a_dataset_that_differs_from_itself_is_not_called_a_race(name, cause):
+    status, result = check(name, "--no-cures", "--way", "threads")
+    assert (status, result["verdict"]) == (2, "unrepeatable")
+    assert outcomes(result) == {"serial": "right", "serial again": "differs from itself", "threads": "right"}
+    assert cause in result["rows"]["serial again", None]["cause"]
+
+
+def test_a_bad_sample_is_not_blamed_on_threads_or_workers():
+    done = command("check", "check_datasets:BadSample")
+    assert done.returncode == 1
+    assert "on sample 5" in " ".join(done.stdout.split())
+    assert "python -m isolate scan check_datasets:BadSample" in done.stdout
+
+
+def test_an_iterable_is_read_by_one_worker():
+    status, result = check("Lines", "--no-cures", "--way", "threads", "--way", "spawn")
+    assert (status, result["samples"], result["length"]) == (0, 30, None)
+    assert outcomes(result) == {"serial": "right", "serial again": "right", "threads": "not run", "spawn": "right"}
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("Raising", "raises ValueError: no such \\x1b[2J file at check_datasets.py:"),
+        ("needs_arguments", "the factory needs arguments"),
+        ("no_dataset", "the factory returned a"),
+        ("empty", "the dataset is empty"),
+        ("absent", "has no 'absent'"),
+    ],
+)
+def test_what_cannot_be_checked_exits_with_2(name, reason):
+    done = command("check", f"check_datasets:{name}")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert reason in done.stderr
+
+
+def environment_with(folder, version, source):
+    """One that sees our packages, and a version of its own of the package `reader`."""
+    venv.create(folder, symlinks=True)
+    site = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
+    (site / "ours.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "reader.py").write_text(source)
+    (site / f"reader-{version}.dist-info").mkdir()
+    (site / f"reader-{version}.dist-info" / "METADATA").write_text(f"Name: reader\nVersion: {version}\n")
+    return folder
+
+
+def test_environments_are_shown_side_by_side_with_the_versions_that_differ(tmp_path):
+    old = environment_with(tmp_path / "old", "1.0", "from check_datasets import Racy as Data")
+    new = environment_with(tmp_path / "new", "2.0", "from check_datasets import Sound as Data")
+    options = ["--seconds", 2, "--way", "threads", "--no-cures"]
+    done = command("check", "reader:Data", "--python", old, "--python", new, *options)
+    assert done.returncode == 1
+    (threads,) = (line for line in done.stdout.splitlines() if line.split()[:2] == ["threads", "none"])
+    assert threads.index("wrong data") < threads.index("right")
+    assert "Packages that differ old new reader 1.0 2.0 old:" in " ".join(done.stdout.split())
+
+
+def test_an_environment_without_torch_is_refused_before_anything_runs(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    done = command("check", "check_datasets:Sound", "--python", sys.executable, "--python", tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "lacks numpy and torch" in done.stderr

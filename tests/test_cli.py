@@ -1,0 +1,92 @@
+"""The frame that all commands share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import isolate
+from isolate.cli import CannotRun, printable
+from isolate.cli.factory import split_factory
+from isolate.cli.main import main
+
+TESTS = Path(__file__).parent
+
+
+def variables(**more):
+    path = os.pathsep.join([str(TESTS), str(Path(isolate.__file__).parent.parent)])
+    merged = {**os.environ, "PYTHONPATH": path, **more}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def command(*words, cwd=None, **options):
+    return subprocess.run(
+        [sys.executable, "-m", "isolate", *map(str, words)],
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        **{"env": variables(), **options},
+    )
+
+
+def load(text, folder):
+    code = "import sys; from isolate.cli.factory import load_factory; print(load_factory(sys.argv[1])())"
+    return subprocess.run(
+        [sys.executable, "-c", code, text], cwd=folder, env=variables(), capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize("text", ["data", "data:", ":make", "data:1x", "a/b:make", "missing.py:make", "a..b:make"])
+def test_a_malformed_factory_is_refused(text):
+    with pytest.raises(CannotRun):
+        split_factory(text)
+
+
+def test_a_file_in_a_package_may_use_relative_imports(tmp_path):
+    (package := tmp_path / "deep" / "project").mkdir(parents=True)
+    (package / "__init__.py").write_text("SIZE = 7")
+    (package / "data.py").write_text("from . import SIZE\ndef make(): return SIZE")
+    assert load("deep/project/data.py:make", tmp_path).stdout == "7\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("def other(): ...", "has no 'make'. It defines other."),
+        ("make = [1]", "cannot be called"),
+        ("raise SystemExit(0)", '`if __name__ == "__main__":`'),
+        ("\n1 / 0", "data.py:2)"),
+    ],
+)
+def test_a_factory_that_cannot_be_loaded_gets_a_reason(tmp_path, source, words):
+    (tmp_path / "data.py").write_text(source)
+    assert words in load("data.py:make", tmp_path).stderr
+
+
+def test_control_characters_are_escaped():
+    assert printable("é\x1b[2J\nx") == "é\\x1b[2J\\nx"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        [],
+        ["check"],
+        ["check", "a:b", "--seconds", "nan"],
+        ["check", "a:b", "--threads", "1"],
+        ["doctor", "--timeout", "0"],
+    ],
+)
+def test_bad_usage_exits_with_2(words, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(words)
+    assert stop.value.code == 2
+    assert "error:" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["doctor", "check"])
+def test_the_commands_own_process_imports_nothing_that_it_examines(name):
+    code = f"import sys, isolate.cli.{name}.command; print({{'torch', 'numpy', 'threadpoolctl'}} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], env=variables(), text=True) == "set()\n"
