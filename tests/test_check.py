@@ -135,12 +135,14 @@ def environment_with(folder, version, source):
 def test_environments_are_shown_side_by_side_with_the_versions_that_differ(tmp_path):
     old = environment_with(tmp_path / "old", "1.0", "from check_datasets import Racy as Data")
     new = environment_with(tmp_path / "new", "2.0", "from check_datasets import Sound as Data")
-    options = ["--seconds", 2, "--way", "threads", "--no-cures"]
+    broken = environment_with(tmp_path / "broken", "3.0", "raise OSError('no codec')")
+    options = ["--python", broken, "--seconds", 2, "--way", "threads", "--no-cures"]
     done = command("check", "reader:Data", "--python", old, "--python", new, *options)
     assert done.returncode == 1
     (threads,) = (line for line in done.stdout.splitlines() if line.split()[:2] == ["threads", "none"])
     assert threads.index("wrong data") < threads.index("right")
-    assert "Packages that differ old new reader 1.0 2.0 old:" in " ".join(done.stdout.split())
+    assert "Packages that differ old new broken reader 1.0 2.0 3.0 old:" in " ".join(done.stdout.split())
+    assert "importing reader raised OSError: no codec" in done.stdout
 
 
 def test_an_environment_without_torch_is_refused_before_anything_runs(tmp_path):

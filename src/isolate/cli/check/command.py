@@ -14,7 +14,8 @@ from ..doctor.options import JSON_VERSION, add_common_options, at_least, seconds
 from ..factory import split_factory
 from ..progress import Progress
 from .inquiry import Inquiry, Result
-from .orders import WAYS, Orders
+from .orders import SERIAL, WAYS, Orders
+from .outcome import SKIPPED, Row
 from .report import comparison, line_of, report
 
 # For the progress bar, and for sharing out the time: start-ups take about half of it.
@@ -60,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print("\n".join(report(arguments.factory, compared[0], results[0])))
     verdicts = {result.verdict for result in results}
-    return 1 if "fault" in verdicts else 2 if "unrepeatable" in verdicts else 0
+    return 1 if "fault" in verdicts else 0 if verdicts == {"sound"} else 2
 
 
 def _inquire(environment: Environment, arguments: argparse.Namespace, progress: Progress) -> Result:
@@ -77,4 +78,7 @@ def _inquire(environment: Environment, arguments: argparse.Namespace, progress: 
         try:
             return Inquiry(environment, orders, arguments.timeout, progress).run(ways, not arguments.no_cures)
         except CannotRun as refusal:
-            raise CannotRun(f"in {environment.label}: {refusal}" if arguments.python else refusal) from None
+            if len(arguments.python) < 2:
+                raise
+            # That the dataset does not load in one environment is part of the comparison.
+            return Result("not run", rows=[Row(SERIAL, None, SKIPPED, str(refusal))])

@@ -43,7 +43,7 @@ _CONDITIONS = {
 
 @dataclass
 class Result:
-    verdict: Literal["sound", "fault", "unrepeatable"] = "sound"
+    verdict: Literal["sound", "fault", "unrepeatable", "not run"] = "sound"
     classes: list[str] = field(default_factory=list)
     #: The dataset's length, or None for an iterable; and how many distinct samples were compared.
     length: int | None = None

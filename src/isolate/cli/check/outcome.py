@@ -16,6 +16,7 @@ FAULTS = (WRONG, CRASHED, HUNG, RAISED)
 _SIGNALS = {signal.strsignal(number): number.name for number in signal.Signals}
 # What Python and torch print when a worker dies is not the library's last word.
 _NOISE = re.compile(r"ERROR: Unexpected .* in worker|Warning: |warnings\.warn|warn\(|^self\.pid = os\.fork")
+_COMPLAINT = re.compile(r"abort|assert|corrupt|error|fail|fatal|terminat|\(\): ", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ def judge(orders: Orders, ending: Ending) -> Row:
     if ending.how != "done":
         return row(CRASHED, _located(ending.detail, ending))
     if "died" in done:
-        death = f"got {_SIGNALS[done['died']]}" if done["died"] in _SIGNALS else done["died"]
+        name = ending.scene.signal or _SIGNALS.get(done["died"])
+        death = f"got {name}" if name else done["died"]
         return row(CRASHED, _located(f"a worker {death}", ending))
     if "raised" in done:
         return row({"CrashError": CRASHED, "HangError": HUNG}.get(done.get("kind", ""), RAISED), done["raised"])
@@ -60,4 +62,5 @@ def _located(cause: str, ending: Ending) -> str:
     if ending.events and ending.events[-1]["event"] == "sample":
         cause += f", on sample {ending.events[-1]['index']}"
     output = [line for line in ending.output if not _NOISE.search(line)]
-    return f"{cause}; last output: {output[-1][:200]}" if output else cause
+    output = [line for line in output if _COMPLAINT.search(line)] or output
+    return f"{cause}; it printed: {output[-1][:200]}" if output else cause

@@ -78,6 +78,8 @@ def _conclusion(factory: str, result: Result) -> list[str]:
     line = line_of(result)
     if result.verdict == "sound":
         lines = ["Sound: it gave the same samples in each of these ways."]
+    elif result.verdict == "not run":
+        lines = ["No verdict: the check could not run here."]
     elif result.verdict == "unrepeatable":
         lines = paragraph(
             "No verdict: the dataset differs from itself between serial runs. That is no race, but it can hide one. "

@@ -184,7 +184,7 @@ def _order(reference: Reference, orders: Orders, number: int, seconds: float) ->
 def fail(reporter: Reporter, error: BaseException) -> NoReturn:
     """Reports at once, since other threads may never finish."""
     text = str(error)
-    if death := _WORKER_DEATH.search(text):
+    if death := _WORKER_DEATH.search(f"{error.__cause__} {text}"):
         reporter.tell("done", abruptly=True, died=death[1] or death[2])
     elif caught := re.match(r"Caught (\w+) in DataLoader worker", text.strip("'\"")):
         reporter.tell("done", abruptly=True, raised=_from_traceback(caught[1], text))

@@ -31,6 +31,7 @@ class Scene(NamedTuple):
     #: The innermost line of the user's code.
     place: str | None = None
     heap_corruption: bool = False
+    signal: str | None = None
 
     def __str__(self) -> str:
         """To follow a word such as "SIGSEGV" or "deadlock"."""
@@ -120,7 +121,7 @@ def _opened(path: Path) -> Iterator[BlackBox]:
 
 def _from_incident(incident: Incident) -> Scene:
     library = " ".join(filter(None, [incident.library, incident.library_version]))
-    return Scene(library or None, place(incident.python_stack), incident.heap_corruption)
+    return Scene(library or None, place(incident.python_stack), incident.heap_corruption, incident.signal)
 
 
 def _from_text(path: Path) -> Scene:
