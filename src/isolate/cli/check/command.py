@@ -18,8 +18,7 @@ from .orders import SERIAL, WAYS, Orders
 from .outcome import SKIPPED, Row
 from .report import comparison, line_of, report
 
-# For the progress bar, and for sharing out the time: start-ups take about half of it.
-_USUAL_TRIALS = 12
+# Each trial loads for this share of the time. Starting the trials takes most of the rest.
 _SHARES = 40
 
 
@@ -43,11 +42,13 @@ def run(arguments: argparse.Namespace) -> int:
         for environment in compared:
             if missing := [name for name in ("numpy", "torch") if name not in environment.has]:
                 raise CannotRun(f"{environment.python} lacks {' and '.join(missing)}, which the check needs there")
+        ways = [way for name in WAYS if name in (arguments.way or WAYS) for way in WAYS[name]]
+        usual_trials = 2 + len(ways) + (0 if arguments.no_cures else 4)
         with Progress("check", None) as progress:
             results = []
             for position, environment in enumerate(compared):
-                progress.total = progress.done + _USUAL_TRIALS * (len(compared) - position)
-                results.append(_inquire(environment, arguments, progress))
+                progress.total = progress.done + usual_trials * (len(compared) - position)
+                results.append(_inquire(environment, ways, arguments, progress))
     if arguments.json:
         entries = [
             {"python": environment.python, "packages": environment.packages, "line": line_of(result)}
@@ -64,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if "fault" in verdicts else 0 if verdicts == {"sound"} else 2
 
 
-def _inquire(environment: Environment, arguments: argparse.Namespace, progress: Progress) -> Result:
+def _inquire(environment: Environment, ways: list[str], arguments: argparse.Namespace, progress: Progress) -> Result:
     with tempfile.TemporaryDirectory(prefix="isolate-check-") as folder:
         orders = Orders(
             factory=arguments.factory,
@@ -74,7 +75,6 @@ def _inquire(environment: Environment, arguments: argparse.Namespace, progress: 
             threads=arguments.threads,
             seconds=arguments.seconds / _SHARES,
         )
-        ways = [way for name in WAYS if name in (arguments.way or WAYS) for way in WAYS[name]]
         try:
             return Inquiry(environment, orders, arguments.timeout, progress).run(ways, not arguments.no_cures)
         except CannotRun as refusal:

@@ -193,6 +193,7 @@ class Inquiry:
         def tick(event: Event | None) -> None:
             self._progress.update(f"{self._environment.label}: {name}")
 
+        self._progress.total = max(self._progress.total or 0, self._progress.done + 1)
         ending = child.run(
             self._environment.python,
             {"PYTHONHASHSEED": "0", **self._environment.variables, "ISOLATE": ""},
@@ -203,5 +204,4 @@ class Inquiry:
             see_deadlocks=not protected,  # The sandbox gets over those by itself.
         )
         self._progress.advance()
-        self._progress.total = max(self._progress.total or 0, self._progress.done + 1)
         return ending

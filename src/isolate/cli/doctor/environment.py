@@ -118,9 +118,7 @@ def _prepare(python: str, label: str, lent: Path) -> Environment:
 
     no_sandbox = None
     if not (lent / "isolate" / f"_helper{facts['suffix']}").exists():
-        no_sandbox = (
-            f"isolate's C helper is not built for Python {version}. Install this version of isolate with {python}."
-        )
+        no_sandbox = f"the C helper is not built for Python {version}. Install this version of isolate with {python}."
     return Environment(label, python, variables, packages, frozenset(facts["has"]), no_sandbox)
 
 

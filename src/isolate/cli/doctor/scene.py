@@ -6,7 +6,6 @@ its Python, only faulthandler's text.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import faulthandler
 import os
@@ -53,9 +52,7 @@ def keep_record(folder: str) -> None:
         size = os.fstat(model.fd).st_size
     descriptor = os.open(f"{folder}/new-{os.getpid()}", os.O_RDWR | os.O_CREAT, 0o600)
     os.ftruncate(descriptor, size)
-    box = BlackBox(descriptor)
-    box.arm()
-    atexit.register(box.close)  # The interpreter unmaps it before the C exit handler would write to it.
+    BlackBox(descriptor).arm()
     os.rename(f"{folder}/new-{os.getpid()}", f"{folder}/{os.getpid()}.box")
 
 
