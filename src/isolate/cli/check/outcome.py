@@ -47,7 +47,9 @@ def judge(orders: Orders, ending: Ending) -> Row:
         death = f"got {name}" if name else done["died"]
         return row(CRASHED, _located(f"a worker {death}", ending))
     if "raised" in done:
-        return row({"CrashError": CRASHED, "HangError": HUNG}.get(done.get("kind", ""), RAISED), done["raised"])
+        return row(
+            {"CrashError": CRASHED, "HangError": HUNG}.get(done["raised"].partition(":")[0], RAISED), done["raised"]
+        )
     if "refusal" in done:
         return row(RAISED, done["refusal"])
     if "unpicklable" in done:

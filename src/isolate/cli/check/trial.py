@@ -7,7 +7,7 @@ import sys
 from .. import CannotRun
 from ..doctor.events import Reporter
 from ..factory import load_factory
-from . import reference, ways
+from . import cures, reference, ways
 from .orders import AGAIN, REHEARSAL, SERIAL, THREADS, Orders
 from .seeds import SeedTorchOnImport
 
@@ -27,6 +27,9 @@ def main() -> None:
     except Exception as error:
         ways.fail(reporter, error)
 
+
+if __name__ == "__mp_main__":  # A spawned worker, or a fresh sandbox.
+    cures.decorate()
 
 if __name__ == "__main__":
     main()

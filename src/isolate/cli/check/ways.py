@@ -20,7 +20,7 @@ from ..doctor.scene import keep_record
 from . import cures
 from .orders import SPAWN, USED_FORK, Orders
 from .reference import Reference
-from .seeds import Seeded, ThreadSeeded
+from .seeds import Seeded
 from .subject import build, explain, place_in
 from .values import differences, snapshot
 
@@ -89,9 +89,7 @@ def in_threads(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -
     reference = Reference.read(orders.reference)
     cures.prepare(orders)
     sandboxed = orders.cure in cures.SANDBOXES
-    thread_seeds = orders.thread_seeds and not sandboxed
-    seeded = thread_seeds or cures.seeds_inside(orders)
-    tally = Tally(reference, orders, reporter, skipped=() if seeded else reference.random)
+    tally = Tally(reference, orders, reporter, skipped=() if cures.can_seed_threads(orders) else reference.random)
     usual_interval = sys.getswitchinterval()
     gc.freeze()  # Only the old dataset is to be collected between rounds.
     load = None
@@ -100,7 +98,7 @@ def in_threads(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -
             if load:
                 load = None
                 gc.collect()
-            load = cures.for_threads(orders, (ThreadSeeded if thread_seeds else Seeded)(build(factory)))
+            load = cures.for_threads(orders, build(factory), bool(reference.random))
         # Every other round, Python switches threads as often as it can. That shows more races, and spoils the timing.
         sys.setswitchinterval(_SWITCH_SECONDS if number % 2 else usual_interval)
         if number % 2:
@@ -132,12 +130,12 @@ def _share_out(order: list[int], load: Callable[[int], Any], count: int, tally: 
 def in_workers(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -> dict[str, Any]:
     reference = Reference.read(orders.reference)
     cures.prepare(orders)
-    dataset = Seeded(build(factory))
+    dataset = build(factory)
     if orders.way == USED_FORK:
         started = time.monotonic()
-        with cures.unprotected(orders):
+        with cures.unprotected():
             for index in itertools.islice(reference.samples, 64):
-                dataset[index]
+                Seeded(dataset)[index]
                 reporter.tell("using")
                 if time.monotonic() - started > orders.seconds / 4:
                     break
@@ -189,7 +187,7 @@ def fail(reporter: Reporter, error: BaseException) -> NoReturn:
     elif caught := re.match(r"Caught (\w+) in DataLoader worker", text.strip("'\"")):
         reporter.tell("done", abruptly=True, raised=_from_traceback(caught[1], text))
     else:
-        reporter.tell("done", abruptly=True, raised=explain(error), kind=type(error).__name__)
+        reporter.tell("done", abruptly=True, raised=explain(error))
     # The parent ends the whole family. Leaving first would make the workers print errors of their own.
     with contextlib.suppress(BaseException):
         time.sleep(10)

@@ -9,7 +9,7 @@ import importlib
 import os
 import tempfile
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import isolate
 
@@ -51,12 +51,11 @@ def _lock(scope: Any) -> None:
         pass
 
 
-def _sandbox(start: str) -> None:
+def _sandbox(start: Literal["fork", "fresh"]) -> None:
     from .mechanisms import answer  # By its own name, where a fresh interpreter finds it too.
 
-    api: Any = isolate
     with tempfile.TemporaryDirectory() as reports:
-        call = api.sandboxed(answer, start=start, retries=0, report_dir=reports)
+        call = isolate.sandboxed(answer, start=start, retries=0, report_dir=reports)
         pid, data = call(crash=False)
         if pid == os.getpid():
             raise RuntimeError(f"the call ran in the caller's process (ISOLATE={os.environ.get('ISOLATE', '')})")
@@ -64,7 +63,7 @@ def _sandbox(start: str) -> None:
             raise RuntimeError("an array came back changed")
         try:
             call(crash=True)
-        except api.CrashError as error:
+        except isolate.CrashError as error:
             if "SIGSEGV" not in str(error):
                 raise
 
