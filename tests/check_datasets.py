@@ -40,6 +40,13 @@ class Racy(Sound):
         return faults.library().race(index)
 
 
+class CrashesInThreads(Sound):
+    def __getitem__(self, index):
+        if faults.library().race(index) != index:
+            faults.library().segfault()
+        return index
+
+
 class AugmentedAndRacy(Sound):
     def __getitem__(self, index):
         return faults.library().race(index) + np.random.random()

@@ -47,6 +47,12 @@ def test_a_silent_race_is_cured_by_the_lock():
     assert '@isolate.locked("racy")  # on Racy.__getitem__' in done.stdout
 
 
+def test_the_lock_is_named_after_the_library_that_crashed():
+    status, result = check("CrashesInThreads", "--way", "threads")
+    assert (status, result["line"]) == (1, '@isolate.locked("faults")  # on CrashesInThreads.__getitem__')
+    assert result["rows"]["threads", None]["library"] == "libfaults.so"
+
+
 def test_a_shared_file_offset_is_cured_by_the_sandbox():
     status, result = check("SharedOffset", "--way", "fork")
     assert (status, result["line"]) == (1, "dataset = isolate.sandboxed(dataset)")

@@ -28,6 +28,8 @@ class Row:
     #: How many samples were loaded; for a fault, about how many it took.
     loads: int = 0
     samples_per_second: float | None = None
+    #: The one that crashed or hung. For a damaged heap it is None, since whoever notices is seldom to blame.
+    library: str | None = None
 
 
 def judge(orders: Orders, ending: Ending) -> Row:
@@ -35,8 +37,10 @@ def judge(orders: Orders, ending: Ending) -> Row:
     counted = [event["loads"] for event in ending.events if "loads" in event]
     loads = counted[-1] if counted else len(ending.all("sample"))
 
+    library = None if ending.scene.heap_corruption else ending.scene.library
+
     def row(outcome: str, cause: str | None, rate: float | None = None) -> Row:
-        return Row(orders.way, orders.cure, outcome, cause, loads, rate and float(f"{rate:.3g}"))
+        return Row(orders.way, orders.cure, outcome, cause, loads, rate and float(f"{rate:.3g}"), library)
 
     if ending.how in ("deadlock", "silence"):
         return row(HUNG, _located(ending.detail or "deadlock", ending))

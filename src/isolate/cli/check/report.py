@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from .. import printable
@@ -21,12 +22,19 @@ def line_of(result: Result) -> str | None:
     loader = "loader = isolate.DataLoader(dataset, ...)  # in place of "
     loader += "the threads" if THREADS in result.failed_ways() else "torch's"
     return {
-        LOCK: f'@isolate.locked("{result.classes[0].lower()}")  # on {methods}',
+        LOCK: f'@isolate.locked("{_lock_name(result)}")  # on {methods}',
         SANDBOX: "dataset = isolate.sandboxed(dataset)",
         DECORATOR: decorator,
         LOADER: loader,
         DECORATED_LOADER: f"{decorator}\n{loader}",
     }[result.cure]
+
+
+def _lock_name(result: Result) -> str:
+    """The library's name if it is known, so that its other users get the same lock."""
+    library = next((row.library for row in result.rows if row.library), "")
+    name = re.match(r"(?:lib(?=.*\.so))?(\w[\w-]*)", library)
+    return (name[1] if name and name[1] != "c" and "python" not in name[1] else result.classes[0]).lower()
 
 
 def report(factory: str, environment: Environment, result: Result) -> list[str]:

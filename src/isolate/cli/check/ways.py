@@ -36,7 +36,7 @@ class Tally:
     def __init__(self, reference: Reference, orders: Orders, reporter: Reporter, skipped: Collection[int] = ()) -> None:
         self._reference, self._orders, self._reporter, self._skipped = reference, orders, reporter, skipped
         self._lock = threading.Lock()
-        self._loads = self._wrong = self._timed_loads = 0
+        self._loads = self._earlier_loads = self._wrong = self._timed_loads = 0
         self._timed_seconds = self._next_event = 0.0
         self._started = self._previous = 0.0
         self._first_wrong: str | None = None
@@ -45,13 +45,20 @@ class Tally:
     def rounds(self, fewest: int) -> Iterator[int]:
         """Goes on until a sample is wrong, or enough have been right for long enough."""
         for number in itertools.count():
-            spent = time.monotonic() - self._started if self._started else 0
-            too_few = self._loads < self._orders.fewest_loads and spent < _OVERTIME * self._orders.seconds
-            if self._wrong or not (number < fewest or spent < self._orders.seconds or too_few):
+            if self._wrong or (number >= fewest and self._has_enough()):
                 return
+            self._earlier_loads = self._loads
             self._reporter.tell("starting", loads=self._loads)
             self._previous, self._next_event, self._timed = 0.0, 0.0, True
             yield number
+
+    def round_may_end(self) -> bool:
+        """Rounds are sized by the serial run's speed, and this way may be far slower."""
+        return self._loads - self._earlier_loads >= len(self._reference.samples) and self._has_enough()
+
+    def _has_enough(self) -> bool:
+        spent = (time.monotonic() - self._started) / self._orders.seconds if self._started else 0
+        return spent >= (1 if self._loads >= self._orders.fewest_loads else _OVERTIME)
 
     def stop_timing(self) -> None:
         """For the rest of this round."""
@@ -117,6 +124,8 @@ def _share_out(order: list[int], load: Callable[[int], Any], count: int, tally: 
         try:
             for index in queue:
                 tally.add([index], [load(index)])
+                if tally.round_may_end():
+                    break
         except BaseException as error:
             fail(reporter, error)
 
@@ -163,6 +172,9 @@ def in_workers(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -
             raise
         for start, batch in zip(range(0, len(order), size), batches, strict=True):
             tally.add(order[start : start + size], batch)
+            if tally.round_may_end():
+                break
+        del batches  # This stops the workers.
     return tally.result()
 
 
