@@ -19,6 +19,7 @@ from isolate.data.guest import CALL, OPEN, PREPARE, Guest, fresh_guest
 from isolate.data.options import Options
 from isolate.data.residents import Resident
 from isolate.data.shipping import CannotShip, Shipper
+from isolate.data.state.generators import global_states
 from isolate.data.state.watch import Watch
 from isolate.diagnosis.errors import SandboxError
 from isolate.transport.channel import Unreadable
@@ -53,6 +54,8 @@ class Seat:
         #: "start" or "setup" while the sandbox is not yet in a sample.
         self.stage: str | None = None
         self.losses: set[str] = set()
+        #: The global generators when the present sandbox began, for `replay`.
+        self.first_random_states: dict[str, bytes] | None = None
         self.watch: Watch | None = None
         self._options = options
         self._has_torch = False
@@ -186,6 +189,7 @@ class Seat:
         self.sandbox = sandbox
         self.starts += 1
         self.served = 0
+        self.first_random_states = global_states()
 
     def _new_watch(self, side: Side) -> Watch:
         residents = self.residents  # The watch must not refer to the seat, which stops its sandbox when it is freed.
