@@ -39,7 +39,8 @@ class Climb:
         self._retries = retries
         self._may_go_fresh = may_go_fresh and retries > 0
         self._is_known = is_known
-        self._blameless = 0
+        #: Deaths in which the sample had no part: a kill from outside, or an end before the call was taken up.
+        self.blameless: list[Incident] = []
         #: The failures that the sample may have caused, each with whether it was in a fresh interpreter.
         self.incidents: list[tuple[Incident, bool]] = []
 
@@ -47,8 +48,8 @@ class Climb:
         """Returns "again", "fresh", or None to give up. `was_alone`: the process had served no other sample."""
         incident = death.incident
         if is_blameless(incident) or not (death.began or was_alone):
-            self._blameless += 1
-            return "again" if self._blameless < _MAX_BLAMELESS and (self._retries or not death.began) else None
+            self.blameless.append(incident)
+            return "again" if len(self.blameless) < _MAX_BLAMELESS and (self._retries or not death.began) else None
         self.incidents.append((incident, was_fresh))
         if incident.cause == "timeout":
             return None

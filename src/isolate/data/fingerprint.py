@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import numbers
 import os
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,12 @@ def index_key(index: Any) -> Any:
     return safe_repr(index)
 
 
+def family_name(kind: Any) -> str:
+    """Of a class or function: equal in every worker."""
+    name = f"{str(kind.__module__).replace('__mp_', '__')}.{kind.__qualname__}"
+    return f"{name}@{id(kind)}" if "<" in name else name
+
+
 def length_of(dataset: Any) -> int | None:
     try:
         return len(dataset)
@@ -44,18 +51,45 @@ def description_of(describe: Callable[[Any, Any], object] | None, dataset: Any, 
 
 def record_mark(dataset: Any, index: Any) -> str:
     """A checksum of what the dataset's own lists, such as its file names, hold at this index."""
-    length, key = length_of(dataset), index_key(index)
-    records = []
-    for name, value in _attributes(dataset):
+    key, records = index_key(index), []
+    for name, column in _columns(dataset) if type(key) is int else ():
         with contextlib.suppress(Exception):
-            if isinstance(value, list | tuple | np.ndarray) and len(value) == length and type(key) is int:
-                records.append((name, _outline(value[key], 2)))
+            records.append((name, _outline(column[key], 2)))
     return _checksum(records)
+
+
+def sources_of(dataset: Any) -> dict[str, str]:
+    """For a dataset with no lists to tell it by, the last part of each path that it holds."""
+    paths = [] if _columns(dataset) else _attributes(dataset)
+    return {
+        name: os.path.basename(os.path.abspath(os.fsdecode(path)))
+        for name, path in paths
+        if isinstance(path, str | os.PathLike) and os.path.exists(path)
+    }
+
+
+def call_mark(arguments: Any) -> str:
+    """Tells apart calls that a report names alike, such as two with arrays of one shape."""
+    try:
+        return hashlib.blake2b(pickle.dumps(arguments), digest_size=8).hexdigest()
+    except Exception:
+        return os.urandom(8).hex()
 
 
 def attribute_marks(dataset: Any) -> dict[str, str]:
     """A checksum of each attribute, to a small depth."""
     return {name: _checksum(_outline(value, 4)) for name, value in _attributes(dataset)}
+
+
+def _columns(dataset: Any) -> list[tuple[str, Any]]:
+    """The attributes that have one entry for each sample."""
+    length = length_of(dataset)
+    return [
+        (name, value)
+        for name, value in _attributes(dataset)
+        if (isinstance(value, list | tuple) and len(value) == length)
+        or (isinstance(value, np.ndarray) and value.shape[:1] == (length,))
+    ]
 
 
 def _attributes(thing: Any) -> list[tuple[str, Any]]:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import reprlib
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from isolate.broker.ladder import is_blameless
 from isolate.data import fingerprint, torch_internals
 from isolate.data.ledger import ledger
 from isolate.data.options import Options
-from isolate.data.recipe import recipe_for
+from isolate.data.recipe import Moment, recipe_for
 from isolate.data.residents import Resident
 from isolate.diagnosis import reportfile
 from isolate.diagnosis.errors import SandboxError, error_for
@@ -41,6 +41,7 @@ class Case(NamedTuple):
     recent: Sequence[Any] = ()
     remarks: Sequence[str] = ()
     function: Any = None
+    moment: Moment = Moment()
 
 
 class Judge:
@@ -51,13 +52,11 @@ class Judge:
         self._subject = subject
         self._is_dataset = is_dataset
         thing = subject.get()
-        kind = type(thing) if is_dataset else thing
         #: Equal for all instances of a class, in every worker.
-        self.family = f"{str(kind.__module__).replace('__mp_', '__')}.{kind.__qualname__}"
-        if "<locals>" in self.family:
-            self.family += f" {id(kind)}"
+        self.family = fingerprint.family_name(type(thing) if is_dataset else thing)
+        self._key = f"{self.family} {self._identity() if is_dataset else ''}"
         if options.avoid and is_dataset:
-            options.avoid.check_belongs_to(thing)
+            options.avoid.check_belongs_to(thing, options.describe)
 
     @property
     def dataset(self) -> Any:
@@ -67,8 +66,7 @@ class Judge:
         """A sample from `avoid=`; or, if the run goes on past bad samples, one that has failed already."""
         key = index if type(index) is int else fingerprint.index_key(index)
         avoid = self.options.avoid
-        if avoid and key in avoid.samples:
-            listed = avoid.samples[key][0] or Failure(cause="exit", target=type(self.dataset).__name__, index=index)
+        if avoid and key in avoid.samples and (listed := avoid.failure_at(self.dataset, index)):
             remark = f"it was not loaded, because it is listed in {avoid.source}"
             return dataclasses.replace(listed, remarks=(remark,), policy=self.options.policy)
         if not goes_on:
@@ -78,34 +76,38 @@ class Judge:
         if key not in book.bad_indices:
             return None
         dataset = self.dataset
-        known = book.bad.get(self._key(), {}).get(self._sample(dataset, index))
-        if known is None or known.marks.get("") != str(self._subject.generation):
+        known = book.bad.get(self._key, {}).get(self._sample(dataset, index))
+        if known is None or known.marks is None:
             return None
         # A change to the dataset may have cured it. A hang is too dear to try again, if describe= says it is the same.
         if not (known.failure.cause == "timeout" and self.options.describe):
             marks = fingerprint.attribute_marks(dataset)
-            if any(marks.get(name) != mark for name, mark in known.marks.items() if name):
+            if any(marks.get(name) != mark for name, mark in known.marks.items()):
                 return None
         return known.failure
 
-    def convict(self, case: Case, self_changing: Iterable[str] = ()) -> Bad | SandboxError:
+    def convict(self, case: Case, self_changing: Collection[str] = ()) -> Bad | SandboxError:
         """The exception to raise for a call that was given up. `self_changing`: attributes that calls write."""
         incident, was_fresh = case.incidents[-1]
-        confirmed = ("fresh" if was_fresh else "fork") if len(case.incidents) > 1 else None
+        is_confirmed = len(case.incidents) > 1 and not is_blameless(incident)
+        confirmed = ("fresh" if was_fresh else "fork") if is_confirmed else None
         failure = self._failure(case, incident, confirmed=confirmed)
         if case.stage or is_blameless(incident):
-            return error_for(self._save(failure, case))
-        book, key, dataset = ledger(), self._key(), self.dataset
-        sample = self._sample(dataset, case.index) if case.target[-1:] != ")" else (None, case.target)
+            return error_for(self._save(failure, case, self_changing))
+        book, key, dataset = ledger(), self._key, self.dataset
+        if case.target.endswith(")"):  # a call, and not an index
+            sample = None, f"{case.target} {fingerprint.call_mark(case.moment.arguments)}"
+        else:
+            sample = self._sample(dataset, case.index)
         is_new = book.learn("bad", key, sample)
         earlier = book.bad.get(key, {})
         failure = dataclasses.replace(failure, bad_so_far=len(earlier) + (sample not in earlier))
         if sample in earlier:
             failure = dataclasses.replace(failure, report=earlier[sample].failure.report)
         else:
-            failure = self._save(failure, case)
+            failure = self._save(failure, case, self_changing)
         marks = {name: mark for name, mark in fingerprint.attribute_marks(dataset).items() if name not in self_changing}
-        book.add_bad(key, sample, failure, {**marks, "": str(self._subject.generation)})
+        book.add_bad(key, sample, failure, marks)
         if self.options.on_crash != "raise":
             limit = self.options.max_failures
             if limit is not None and len(book.bad[key]) > limit:
@@ -114,14 +116,18 @@ class Judge:
                 self._tell(failure)
         return Bad(failure)
 
-    def acquit(self, case: Case) -> None:
+    def acquit(self, case: Case, self_changing: Collection[str] = ()) -> None:
         """The sample failed and then passed alone."""
-        failure = self._save(self._failure(case, case.incidents[0][0], delivered=True), case)
+        failure = self._save(self._failure(case, case.incidents[0][0], delivered=True), case, self_changing)
         ledger().add_delivered()
         self._tell(failure)
 
+    def has_convicted(self, indices: Sequence[Any]) -> bool:
+        bad = {key for key, _ in list(ledger().bad.get(self._key, ()))}
+        return not bad.isdisjoint(map(fingerprint.index_key, indices))
+
     def too_many(self, reason: str) -> SandboxError:
-        samples = list(ledger().bad.get(self._key(), {}).values())
+        samples = list(ledger().bad.get(self._key, {}).values())
         if not samples:
             return SandboxError(reason)
         first = samples[0].failure
@@ -144,24 +150,29 @@ class Judge:
             **verdict,
         )
 
-    def _save(self, failure: Failure, case: Case) -> Failure:
-        recipe = recipe_for(self.dataset, case.function)
-        return reportfile.save(dataclasses.replace(failure, recipe=recipe), self.options.report_dir)
+    def _save(self, failure: Failure, case: Case, self_changing: Collection[str]) -> Failure:
+        # The samples before it are replayed only if it has not been shown to fail alone.
+        moment = case.moment._replace(first_random_states=None) if failure.confirmed else case.moment
+        function = case.function if self._is_dataset else self._subject.get()
+        recipe = recipe_for(self._subject, function, case.index, moment, self.options, self_changing)
+        failure = dataclasses.replace(failure, recipe=recipe)
+        return reportfile.save(failure, self.options.report_dir, lambda: ledger().learn("cannot save"))
 
     def _tell(self, failure: Failure) -> None:
         """The first failure at a place gets its whole report, and later ones a line."""
         text = str(failure)
-        if not ledger().learn("told", self._key(), failure.site, failure.delivered):
+        if not ledger().learn("told", self._key, failure.site, failure.delivered):
             outcome = "; it passed alone and was delivered" * failure.delivered
             text = text.partition("\n")[0] + outcome + (f" ({plain(failure.report)})" if failure.report else "")
         _log.warning("isolate: %s", text)
 
-    def _key(self) -> str:
+    def _identity(self) -> str:
+        """What tells the dataset from others of its class. A spawned worker's copy has only its contents."""
         if self._subject.lineage:
             return self._subject.lineage
         attributes = getattr(self.dataset, "__dict__", {})
-        texts = [value for value in attributes.values() if isinstance(value, str)]
-        return f"{self.family} {fingerprint.length_of(self.dataset)} {reprlib.repr(texts)}"
+        texts = sorted(str(value) for value in attributes.values() if isinstance(value, str | os.PathLike))
+        return f"{fingerprint.length_of(self.dataset)} {fingerprint.call_mark(repr(texts))}"
 
     def _sample(self, dataset: Any, index: Any) -> tuple[Any, str]:
         what = fingerprint.description_of(self.options.describe, dataset, index)

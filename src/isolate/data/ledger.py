@@ -27,14 +27,15 @@ _LABEL = "ledger"
 
 class BadSample(NamedTuple):
     failure: Failure
-    #: The dataset's attribute_marks() at the time, less those that its own calls change.
-    marks: dict[str, str]
+    #: The dataset's attribute_marks() at the time, less those that its own calls change. None after refresh().
+    marks: dict[str, str] | None
 
 
 class Ledger:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        #: By dataset, then by (index_key, description or record_mark).
+        #: By dataset (its family, a space, and what tells it from others of that family), then by
+        #: (index_key, description or record_mark).
         self.bad: dict[str, dict[tuple[Any, str], BadSample]] = {}
         #: The index_key of every bad sample, for a quick look.
         self.bad_indices: set[Any] = set()
@@ -74,6 +75,12 @@ class Ledger:
     def add_delivered(self) -> None:
         self._append({"delivered": 1})
 
+    def forgive(self, family: str) -> None:
+        """Has every worker try the bad samples of that class again. A spawned one cannot tell its instances apart."""
+        self.refresh()
+        if any(dataset.startswith(f"{family} ") for dataset in self.bad):
+            self._append({"forgiven": family})
+
     def _append(self, entry: dict[str, Any]) -> None:
         line = json.dumps(entry)
         try:
@@ -87,6 +94,10 @@ class Ledger:
             self._facts.setdefault(entry["fact"], entry["teller"])
         elif "delivered" in entry:
             self.delivered += 1
+        elif "forgiven" in entry:
+            for dataset, samples in self.bad.items():
+                if dataset.startswith(f"{entry['forgiven']} "):
+                    samples.update({sample: BadSample(known.failure, None) for sample, known in samples.items()})
         else:
             key, what = entry["sample"]
             samples = self.bad.setdefault(entry["dataset"], {})
@@ -106,6 +117,8 @@ _opening = threading.RLock()
 def ledger() -> Ledger:
     """This process's ledger. Call it when a target is declared, so that it exists before any worker does."""
     global _ledger
+    if _ledger:
+        return _ledger
     with _opening:
         if _ledger is None:
             descriptor = nameless_file(_LABEL)
@@ -150,14 +163,14 @@ def _log_summary() -> None:
     passed_over = [failure for failure in failures() if failure.policy != "raise"]
     if _inherited or not _ledger or not (passed_over or _ledger.delivered):
         return
-    lines = [f"isolate: this run went on past {len(passed_over)} bad sample{'s' * (len(passed_over) != 1)}"]
+    lines = [f"isolate: this run met {len(passed_over)} bad sample{'s' * (len(passed_over) != 1)}"]
     groups = collections.defaultdict(list)
     for failure in passed_over:
         groups[" in ".join(filter(None, [failure.signal or failure.cause, failure.library]))].append(failure.label)
     for cause, labels in list(groups.items())[:8]:
         lines.append(plain(f"  {len(labels)} x {cause}: {', '.join(labels[:5])}{', ...' * (len(labels) > 5)}"))
     if _ledger.delivered:
-        lines.append(f"  {_ledger.delivered} more failed, then passed alone and were delivered")
+        lines.append(f"  {_ledger.delivered} x a sandbox died, and its sample passed alone and was delivered")
     if folders := {os.path.dirname(failure.report) for failure in passed_over if failure.report}:
         lines.append(plain(f"  reports are in {', '.join(sorted(folders))}"))
     logging.getLogger("isolate").warning("%s", "\n".join(lines))

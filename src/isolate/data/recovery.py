@@ -6,11 +6,13 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from isolate.broker.ladder import Climb, is_fork_error
+from isolate.broker.ladder import Climb, is_blameless, is_fork_error
 from isolate.broker.sandbox import Died
 from isolate.data.judge import Case
 from isolate.data.ledger import ledger
+from isolate.data.recipe import Moment
 from isolate.data.seat import Raised, Seat
+from isolate.data.state.generators import global_states
 from isolate.diagnosis.errors import SandboxError
 from isolate.diagnosis.failure import Failure
 from isolate.diagnosis.text import plain
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 class Recovery:
     """`attempt(seat)` is one try of the call."""
 
-    def __init__(self, route: Route, attempt: Callable[[Seat], Any], args: tuple[Any, ...]) -> None:
+    def __init__(self, route: Route, attempt: Callable[[Seat], Any], args: tuple[Any, ...], kwargs: Any = None) -> None:
         options, family = route.options, route.judge.family
         self._route = route
         self._attempt = attempt
@@ -30,7 +32,9 @@ class Recovery:
         self._seat = route.seat
         self._may_fork = options.start == "auto" and not options.starts_fresh
         self._climb = Climb(options.retries, self._may_fork, lambda site: ledger().knows("site", family, site))
+        self._kwargs = kwargs or {}
         self._recent = list(route.history)[-route.seat.served :] if route.seat.served else []
+        self._moment = Moment()
         self._remarks: list[str] = []
         self._fork_error: BaseException | None = None
 
@@ -70,6 +74,9 @@ class Recovery:
 
     def _after_death(self, death: Died) -> BaseException | None:
         seat, incident = self._seat, death.incident
+        if self._moment.arguments is None:  # A try that passes will move the generators on.
+            first = seat.first_random_states if self._recent else None
+            self._moment = Moment((self._args, self._kwargs), global_states(), first, seat.is_fresh)
         if death.thread_error and incident.cause in ("deadlock", "timeout") and not is_fork_error(death.thread_error):
             return death.thread_error
         if seat.is_fresh and seat.stage == "start" and incident.cause == "exit":
@@ -81,7 +88,7 @@ class Recovery:
         if step == "fresh":
             self._seat = self._route.seat_for(True)
         elif step is None:
-            if not self._climb.incidents or incident.cause == "killed":
+            if not self._climb.incidents or is_blameless(incident):
                 self._climb.incidents.append((incident, seat.is_fresh))
             return self._give_up()
         return None
@@ -112,6 +119,7 @@ class Recovery:
             recent=self._recent,
             remarks=self._remarks,
             function=route.residents[0].get(),
+            moment=self._moment,
         )
 
     def _give_up(self) -> BaseException:
@@ -132,7 +140,10 @@ class Recovery:
             if ledger().learn("fresh", route.judge.family):
                 self._say_why_fresh()
         elif incidents and incidents[0][0].cause != "memory":
-            route.judge.acquit(self._case())
+            route.judge.acquit(self._case(), route.seat.self_changing(route.tokens[-1]))
+        elif self._climb.blameless:
+            earlier = [(self._climb.blameless[0], route.seat.is_fresh)]
+            route.judge.acquit(self._case()._replace(incidents=earlier), route.seat.self_changing(route.tokens[-1]))
 
     def _say_why_fresh(self) -> None:
         route = self._route
@@ -148,3 +159,26 @@ class Recovery:
             plain(why),
             "; ".join(losses),
         )
+
+
+class LostBatch:
+    """A call of __getitems__ that died. Its samples are loaded one by one next."""
+
+    def __init__(self, route: Route, indices: Any, death: Died) -> None:
+        seat = route.seat
+        batches = list(route.history)[-seat.served :] if seat.served else []
+        self._judge = route.judge
+        self._case = Case(
+            type(route.judge.dataset).__name__,
+            list(indices),
+            [(death.incident, seat.is_fresh)],
+            recent=[index for batch in batches for index in batch][-(route.history.maxlen or 0) :],
+            function=route.residents[0].get(),
+            moment=Moment(None, global_states(), seat.first_random_states, seat.is_fresh),
+        )
+
+    def tell_unless_explained(self) -> None:
+        """If no sample was to blame, the heap may have been damaged earlier."""
+        is_routine = self._case.incidents[0][0].cause in ("deadlock", "memory")  # A new process is the cure for these.
+        if not is_routine and not self._judge.has_convicted(self._case.index):
+            self._judge.acquit(self._case)

@@ -45,17 +45,20 @@ def _callers(dataset: Any, unwrap: Callable[[Any], Any]) -> tuple[Any, list[Any]
     """The outermost Subset on the stack that leads to the dataset, and the dataset's indices in the present batch."""
     data = sys.modules.get("torch.utils.data")
     subset, inner = None, dataset
+    is_hidden = False
     for frame, _ in traceback.walk_stack(sys._getframe()) if data else ():
         if fetched := torch_internals.batch_being_fetched(frame):
             found = [_resolve(fetched[0], index, dataset, unwrap) for index in fetched[1]]
-            return subset, [index for index in found if index is not None]
+            return None if is_hidden else subset, [index for index in found if index is not None]
         caller: Any = frame.f_locals.get("self") if frame.f_code.co_name in ("__getitem__", "__getitems__") else None
         if data and issubclass(type(caller), data.Subset | data.ConcatDataset):
             parts = caller.datasets if isinstance(caller, data.ConcatDataset) else [caller.dataset]
             if any(unwrap(part) is inner for part in parts):
                 inner = caller
                 subset = caller if isinstance(caller, data.Subset) else subset
-    return subset, []
+            elif isinstance(caller, data.Subset) and caller is not inner:
+                is_hidden = True  # It narrows the choice further, through a wrapper that we cannot follow.
+    return None if is_hidden else subset, []
 
 
 def _resolve(outer: Any, index: Any, dataset: Any, unwrap: Callable[[Any], Any]) -> Any:

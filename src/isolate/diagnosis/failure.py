@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from isolate.diagnosis import wording
 
-Cause = Literal["signal", "exit", "deadlock", "timeout", "memory", "killed", "garbled"]
+Cause = Literal["signal", "exit", "deadlock", "timeout", "memory", "killed", "garbled", "listed"]
 
 
 class Thread(NamedTuple):

@@ -64,8 +64,13 @@ def from_json(data: dict[str, Any]) -> Failure:
     return Failure(**fields)
 
 
-def save(failure: Failure, folder: str | os.PathLike[str] | None) -> Failure:
-    """Returns the failure with `report` set, or unchanged if no file can be written."""
+def save(
+    failure: Failure, folder: str | os.PathLike[str] | None, is_news: Callable[[], bool] = lambda: True
+) -> Failure:
+    """Returns the failure with `report` set, or unchanged if no file can be written.
+
+    That is logged once, and only if `is_news()`: another process may have said it.
+    """
     global _complained
     try:
         directory = _default_folder() if folder is None else os.path.abspath(folder)
@@ -77,7 +82,7 @@ def save(failure: Failure, folder: str | os.PathLike[str] | None) -> Failure:
         lines = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in to_json(saved).items())
         write_atomically(path, "{\n" + ",\n".join(lines) + "\n}\n", durable=False)
     except OSError as error:
-        if not _complained:
+        if not _complained and is_news():
             _complained = True
             logging.getLogger("isolate").warning(
                 "Cannot write a report file (%s). Loading goes on, and failures are still logged. "

@@ -26,11 +26,20 @@ class Unrestored:
         return self.text
 
 
+def is_integer(index: Any) -> bool:
+    """Also true of the tensors that a Subset hands on when its indices came from torch.randperm."""
+    if type(index).__module__ == "torch":
+        return getattr(index, "ndim", None) == 0 and "int" in str(index.dtype)
+    return isinstance(index, numbers.Integral)
+
+
 def encode_index(index: Any, depth: int = 0) -> Any:
     if _is_scalar(index):
         return index
     if type(index).__module__ == "numpy" and isinstance(index, numbers.Integral):
         return {"numpy": [index.dtype.name, int(index)]}  # type: ignore[attr-defined]
+    if is_integer(index) and not isinstance(index, int):
+        return int(index)
     if depth < _MAX_DEPTH:
         if isinstance(index, list):
             return [encode_index(part, depth + 1) for part in index]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import numbers
 import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from isolate.diagnosis.python_stacks import shorten, your_code
 from isolate.diagnosis.text import plain, quote_path, safe_repr, unquote_path
+from isolate.diagnosis.values import is_integer
 
 if TYPE_CHECKING:
     from isolate.diagnosis.failure import Failure
@@ -31,6 +31,7 @@ _VERBS = {
     "memory": "ran out of memory",
     "killed": "was killed",
     "garbled": "sent a garbled reply",
+    "listed": "is listed as bad",
 }
 _STAGES = {
     "start": "while its sandbox was starting",
@@ -65,7 +66,9 @@ def report(failure: Failure) -> str:
     # The policy applies only to a sample that is to blame.
     if not (failure.delivered or failure.stage or failure.cause == "killed"):
         if failure.policy == "raise":
-            lines.append(f'  {"carry on":<{_HEADING_WIDTH}}on_crash="replace"')
+            is_call = label(failure).endswith(")")  # which has no other index to take
+            policy = "lambda failure: ..." if is_call else '"replace"'
+            lines.append(f"  {'carry on':<{_HEADING_WIDTH}}on_crash={policy}")
         else:
             lines.append(f"  {'policy':<{_HEADING_WIDTH}}{plain(_POLICIES.get(failure.policy, failure.policy))}")
     return "\n".join(lines)
@@ -90,8 +93,8 @@ def _subscript(index: object) -> str:
 
 
 def _index_text(index: object, nested: bool = False) -> str:
-    if isinstance(index, numbers.Integral) and not isinstance(index, int):
-        index = int(index)
+    if is_integer(index) and not isinstance(index, int):
+        index = int(index)  # type: ignore[call-overload]
     if isinstance(index, slice) and not nested:
         parts = (index.start, index.stop) if index.step is None else (index.start, index.stop, index.step)
         return ":".join("" if part is None else _index_text(part, nested=True) for part in parts)
