@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from isolate.broker import serve
 from isolate.data import residents
+from isolate.data.fingerprint import family_name
 from isolate.data.function import Sandboxed, unwrap
+from isolate.data.ledger import ledger
 from isolate.data.options import Options, SharedOptions, read_options
 from isolate.data.wrappers import proxy_for, subclass_of
 
@@ -79,6 +81,7 @@ def refresh(dataset: Any) -> None:
         seen.add(id(thing))
         if resident := residents.by_address.get(id(thing)):
             resident.generation += 1
+            ledger().forgive(family_name(type(thing)))
             for seat in list(resident.hosts):
                 seat.renew()
         attributes = getattr(thing, "__dict__", {})  # as in Subset and ConcatDataset

@@ -15,6 +15,7 @@ from isolate.data import residents
 from isolate.data.judge import Bad
 from isolate.data.ledger import ledger
 from isolate.data.options import Options
+from isolate.data.recovery import LostBatch
 from isolate.data.replacement import stand_ins
 from isolate.data.residents import by_address, resident_for
 from isolate.data.route import Route
@@ -141,12 +142,18 @@ class Sandboxed:
     def _many(self, route: Route, dataset: Any, indices: Any) -> Any:
         """A batch is loaded in one call. If that fails, each sample is loaded alone, to find the one to blame."""
         goes_on = self.options.on_crash != "raise"
-        if len(indices) > 1 and not any(route.judge.known_bad(index, goes_on) for index in indices):
+        lost = NotImplemented
+        may_repeat = len(indices) > 1 and self.options.retries
+        if may_repeat and not any(route.judge.known_bad(index, goes_on) for index in indices):
             timeout = self.options.timeout and self.options.timeout * len(indices)
-            if (samples := route.try_once((indices,), timeout)) is not NotImplemented:
+            lost = samples = route.try_once((indices,), timeout)
+            if samples is not NotImplemented and not isinstance(samples, LostBatch):
                 return samples
         single = vars(self).get("_single") or vars(self).setdefault("_single", _one_at_a_time(self))
-        return [single(dataset, index) for index in indices]
+        samples = [single(dataset, index) for index in indices]
+        if isinstance(lost, LostBatch):
+            lost.tell_unless_explained()
+        return samples
 
 
 def _one_at_a_time(many: Sandboxed) -> Sandboxed:

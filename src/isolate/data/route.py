@@ -15,7 +15,7 @@ from isolate.data.guest import CALL
 from isolate.data.judge import Bad, Judge
 from isolate.data.ledger import join_trainer, ledger
 from isolate.data.options import Options
-from isolate.data.recovery import Recovery
+from isolate.data.recovery import LostBatch, Recovery
 from isolate.data.residents import Resident
 from isolate.data.seat import Raised, Seat
 from isolate.diagnosis.errors import SandboxError, error_for
@@ -61,18 +61,22 @@ class Route:
                 self.history.append(args[0])
             return result
         # Outside the handler, so that the user's exception does not get ours as its context.
-        return Recovery(self, lambda seat: self.attempt(seat, CALL, args, kwargs), args).run(mishaps.pop())
+        return Recovery(self, lambda seat: self.attempt(seat, CALL, args, kwargs), args, kwargs).run(mishaps.pop())
 
     def try_once(self, args: tuple[Any, ...], timeout: float | None) -> Any:
-        """Returns NotImplemented, and blames nothing, if the sandbox fails."""
+        """Loads a batch. If the sandbox fails, it blames nothing, and returns a LostBatch or NotImplemented."""
         try:
-            return self.attempt(self.seat, CALL, args, _NO_KEYWORDS, timeout)
-        except Died:
+            samples = self.attempt(self.seat, CALL, args, _NO_KEYWORDS, timeout)
+        except Died as death:
+            lost = LostBatch(self, args[0], death)
             if not self.seat.is_fresh and ledger().knows("fresh", self.judge.family):
                 self.seat = self.seat_for(True)
-            return NotImplemented
+            return lost
         except Raised as raised:
             error = raised.error
+        else:
+            self.history.append(args[0])
+            return samples
         if is_fork_error(error):
             return NotImplemented
         raise error
