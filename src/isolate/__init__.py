@@ -5,7 +5,9 @@ import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 __all__ = [
+    "Batcher",
     "CrashError",
+    "DataLoader",
     "Failure",
     "HangError",
     "SandboxError",
@@ -24,12 +26,16 @@ _HOMES = {
     "diagnosis.errors": ("CrashError", "HangError", "SandboxError"),
     "diagnosis.failure": ("Failure",),
     "data.decorator": ("note", "refresh", "sandboxed"),
+    "data.loading.batcher": ("Batcher",),
+    "data.loading.dataloader": ("DataLoader",),
     "data.ledger": ("failures",),
 }
 
 if _TYPE_CHECKING:
     from isolate.data.decorator import note, refresh, sandboxed
     from isolate.data.ledger import failures
+    from isolate.data.loading.batcher import Batcher
+    from isolate.data.loading.dataloader import DataLoader
     from isolate.diagnosis.errors import CrashError, HangError, SandboxError
     from isolate.diagnosis.failure import Failure
     from isolate.locks import lock_fftw_planner, locked, locked_library

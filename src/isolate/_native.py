@@ -7,8 +7,7 @@ import importlib.util
 import os
 from typing import Any
 
-from isolate import _helper
-
+_helper: Any = importlib.import_module("isolate._helper")
 _ffi: Any = _helper.ffi
 lib: Any = _helper.lib
 

@@ -178,15 +178,19 @@ class Sandbox:
         if verdict := vigil.verdict(self.pid, self.ready, self._thread_error is not None):
             self._give_up(*verdict)
 
-    def stop(self) -> None:
-        """Ends the process and waits for it. An idle one gets the time to flush its files."""
+    def hang_up(self) -> None:
+        """Has the process flush its files and leave, once it has answered the request that it is in."""
+        if self.is_open and self._owner == os.getpid():
+            close_private(self.channel.descriptor)
+            self.channel.descriptor = -1
+
+    def stop(self, grace: float = 0.0) -> None:
+        """Ends the process and waits for it. A busy one is killed after `grace` seconds."""
         if not self.is_open or self._owner != os.getpid():
             return
         try:
-            if self.sent == self.answered:
-                close_private(self.channel.descriptor)
-                self.channel.descriptor = -1
-                self._await_exit()
+            self.hang_up()
+            self._await_exit(_EXIT_SECONDS if self.sent == self.answered else grace)
         finally:
             self._kill()
             self._forward_output()
@@ -251,8 +255,8 @@ class Sandbox:
                     self._reaped, self._status = True, status
         return self._reaped
 
-    def _await_exit(self) -> bool:
-        deadline, pause = time.monotonic() + _EXIT_SECONDS, 0.0001
+    def _await_exit(self, seconds: float = _EXIT_SECONDS) -> bool:
+        deadline, pause = time.monotonic() + seconds, 0.0001
         while not self._reap(os.WNOHANG):
             if time.monotonic() > deadline:
                 return False

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-import sys
 import types
 from collections.abc import Callable, Generator
 from typing import Any
@@ -25,6 +24,7 @@ from isolate.data.streams import Stream
 from isolate.transport.classes import is_importable
 
 _METHOD_NAMES = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
+_inline_only: list[Options] | None = None
 
 
 class Sandboxed:
@@ -60,7 +60,7 @@ class Sandboxed:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if serve.current or is_off():
+        if (serve.current and (_inline_only is None or self.options in _inline_only)) or is_off():
             return self.function(*args, **kwargs)
         if self.is_method and args:
             instance, args = args[0], args[1:]
@@ -85,11 +85,8 @@ class Sandboxed:
     def __reduce__(self) -> Any:
         if is_importable(self):
             return self.__qualname__
-        module: Any = sys.modules.get(self.__module__)
-        named: Any = functools.reduce(
-            lambda holder, name: getattr(holder, name, None), self.__qualname__.split("."), module
-        )
-        function = self._by_name if named is self and inspect.isfunction(self.function) else self.function
+        is_named = is_importable(self, frozenset(self.__qualname__.split(".")[:1]))
+        function = self._by_name if is_named and inspect.isfunction(self.function) else self.function
         return Sandboxed, (function, self.options, self.name), {"is_method": self.is_method}
 
     def __repr__(self) -> str:
@@ -183,6 +180,12 @@ def declare() -> None:
     """What must be in place before any worker is started."""
     openmp.pause_before_forks()
     ledger()
+
+
+def keep_sandboxes_except_for(covered: list[Options]) -> None:
+    """In a loader's worker, a call runs inline only if the loader has taken on its options."""
+    global _inline_only
+    _inline_only = covered
 
 
 def is_off() -> bool:

@@ -76,6 +76,38 @@ def rank() -> int | None:
     return int(text) if text.isdecimal() else None
 
 
+def world() -> tuple[int, int]:
+    """The number of ranks, and this one."""
+    distributed = loaded().distributed
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_world_size(), distributed.get_rank()
+    return 1, 0
+
+
+def numpy_seed(base_seed: int, worker: int) -> Any:
+    """What the stock loader seeds NumPy with in a worker."""
+    from torch.utils.data._utils.worker import _generate_state
+
+    return _generate_state(base_seed, worker)  # type: ignore[no-untyped-call]
+
+
+def collate_table() -> dict[Any, Any]:
+    from torch.utils.data._utils.collate import default_collate_fn_map
+
+    return default_collate_fn_map
+
+
+def can_pin() -> bool:
+    torch = loaded()
+    return bool(getattr(torch, "accelerator", torch.cuda).is_available() and not torch.backends.mps.is_available())
+
+
+def pinned(batch: Any) -> Any:
+    from torch.utils.data._utils.pin_memory import pin_memory
+
+    return pin_memory(batch)  # type: ignore[no-untyped-call]
+
+
 def batch_being_fetched(frame: FrameType) -> tuple[Any, list[Any]] | None:
     """If the frame is the stock loader's, the dataset and the indices of the batch that it is loading."""
     if frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":

@@ -9,7 +9,12 @@ import numpy as np
 
 from isolate._native import probes
 
-DICT, KEYS, ATTRIBUTES, LIST, REGION, POLL = 0, 1, 2, 3, 4, 5
+DICT = 0
+KEYS = 1
+ATTRIBUTES = 2
+LIST = 3
+REGION = 4
+POLL = 5
 UNBOUND: Any = NotImplemented
 
 _SCALARS = {int, float, bool, str, bytes, complex, type(None)}

@@ -15,7 +15,7 @@ BORROWED = "__isolate_borrowed__"
 
 
 class Table(Node):
-    kind = KEYS
+    kind: int = KEYS
     holds_objects = True
 
     def __init__(self, subject: Any, live: Any, keys: Iterable[Any] = ()) -> None:

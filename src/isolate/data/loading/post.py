@@ -1,0 +1,113 @@
+"""One worker's place: its process, the tasks that it has been sent, and what its successor would need."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import os
+from typing import Any
+
+from isolate.broker.protocol import POSITION, STAGE
+from isolate.broker.sandbox import Reply, Sandbox
+from isolate.broker.vigil import Vigil
+from isolate.data import adoption
+from isolate.data.function import unwrap
+from isolate.data.loading.job import BATCH_OF_SAMPLES, COLLATE, SUPERVISING, Job
+from isolate.data.loading.parts import parts_of
+from isolate.data.loading.samples import name_parts
+from isolate.data.loading.ticket import Ticket
+from isolate.data.loading.worker import Start, Worker
+from isolate.data.shipping import Shipper
+from isolate.data.state.graph import Graph
+
+
+class Post:
+    def __init__(self, job: Job, start: Start) -> None:
+        self.number = start.worker
+        self.sandbox: Sandbox | None = None
+        self.tickets: collections.deque[Ticket] = collections.deque()
+        self.is_started = False
+        #: It is worn out, and only skips what it was sent.
+        self.is_retiring = False
+        #: The indices of the latest batches that this process has loaded.
+        self.served: collections.deque[Any] = collections.deque(maxlen=32)
+        #: The batches that an iterable has given in this epoch.
+        self.given = 0
+        self.state: Any = None
+        self.position: Any = None
+        #: Replies that were read while a send was waiting.
+        self.backlog: collections.deque[Reply] = collections.deque()
+        self._job = job
+        self._start = start
+        self._vigil: tuple[Any, Vigil] | None = None
+
+    def start(self, is_fresh: bool) -> None:
+        """Starts a process, and sends it every task that is not done."""
+        self.stop()
+        job = self._job
+        self.sandbox = Sandbox(job.options.launch, Worker if is_fresh else functools.partial(Worker, job), is_fresh)
+        luggage = self._pack() if is_fresh else None
+        self.send(self._start._replace(state=(self.state, self.position), luggage=luggage))
+        for ticket in list(self.tickets):
+            self.send(tuple(ticket.task))
+
+    def stop(self) -> None:
+        sandbox, self.sandbox = self.sandbox, None
+        self.is_started = self.is_retiring = False
+        self._vigil = None
+        self.served.clear()
+        self.backlog.clear()
+        if sandbox:
+            sandbox.stop()
+
+    def send(self, request: Any) -> None:
+        assert self.sandbox
+        self.sandbox.channel.stage(request)
+        self.sandbox.post(self._while_sending)
+
+    def check(self) -> None:
+        """Raises Died."""
+        sandbox = self.sandbox
+        if sandbox and sandbox.sent != sandbox.answered:
+            progress = sandbox.box.progress
+            place = sandbox.answered, progress[STAGE], progress[POSITION]
+            if self._vigil is None or self._vigil[0] != place:
+                self._vigil = place, Vigil(progress, self._timeout(place[1]), self._name(place[2]), waited=0.0)
+            sandbox.check(self._vigil[1])
+
+    def _while_sending(self) -> None:
+        """The worker may itself be waiting to send."""
+        assert self.sandbox
+        while self.sandbox.channel.is_readable():
+            if reply := self.sandbox.read():
+                self.backlog.append(reply)
+        self.check()
+
+    def _timeout(self, stage: int) -> float | None:
+        timeout = self._job.options.timeout
+        if timeout is None or not self.is_started or not self.tickets:
+            return None
+        task = self.tickets[0].task
+        if stage == SUPERVISING and task.careful:  # The worker times its own sandbox.
+            return None
+        whole = stage in (BATCH_OF_SAMPLES, COLLATE) and isinstance(task.indices, list)
+        return timeout * max(1, len(task.indices)) if whole else timeout
+
+    def _name(self, position: int) -> Any:
+        name = type(unwrap(self._job.dataset)).__name__
+        indices = self.tickets[0].task.indices if self.tickets else None
+        known = isinstance(indices, list) and 0 <= position < len(indices)
+        text = f"{name}[{indices[position]}]" if known and indices else f"worker {self.number} of {name}"
+        return lambda: text
+
+    def _pack(self) -> Any:
+        assert self.sandbox
+        job, graph = self._job, Graph()
+        graph.walk(0, job)
+        settings = {node.number: node.delta() for node in (*graph.constant.values(), *graph.occasional.values())}
+        patched = parts_of(job.dataset)[0] if job.options.setup else None
+        try:
+            blob = adoption.pack(Shipper(self.sandbox.channel.side, {}, patched), job, "loader", graph.reach[0])
+        finally:
+            graph.release()
+        return os.getpid(), settings, blob, name_parts(job.dataset, job.options)
