@@ -2,6 +2,8 @@
 intptr_t isolate_map(int descriptor, size_t size, int shared);
 int isolate_unmap(uintptr_t address, size_t size);
 int isolate_protect(uintptr_t address, size_t size, int writable);
+/* Moves a block into huge pages where the kernel can (Linux 6.1), and does nothing elsewhere. */
+void isolate_use_huge_pages(uintptr_t address, size_t size);
 /* Puts one mapping in the place of another, in one step. */
 int isolate_move_over(uintptr_t from, uintptr_t to, size_t size);
 

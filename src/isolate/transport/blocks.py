@@ -27,6 +27,8 @@ Bytes = NDArray[np.uint8]
 #: Beyond this many held blocks, results are copied out: each takes two of a process's 65,530 mappings.
 MAX_LENT = 8192
 _MAX_IDLE_BYTES = 1 << 30
+#: Protecting and refilling a block in huge pages is three times as quick, but moving it there costs about 16 uses.
+_USES_BEFORE_HUGE_PAGES = 16
 _ADD_SEALS, _NO_SHRINKING_OR_SEALING = 1033, 3  # Some builds of Python lack the names.
 
 
@@ -46,11 +48,18 @@ class Block:
         self.lease: weakref.ref[Lease] | None = None
         self.protected = False
         self.idle_since = 0
+        self.uses = 0
 
     def __del__(self, unmap: Any = lib.isolate_unmap) -> None:
         for address in (self.address, self.twin):
             if address:
                 unmap(address, self.size)
+
+    def reopen(self) -> None:
+        self.protect(False)
+        self.uses += 1
+        if self.uses == _USES_BEFORE_HUGE_PAGES:
+            lib.isolate_use_huge_pages(self.address, self.size)
 
     def protect(self, protected: bool) -> None:
         if protected != self.protected:
@@ -174,7 +183,7 @@ class Outbox:
         while fitting <= wanted + wanted // 2:
             if stack := self._idle.get(fitting):
                 self._idle_bytes -= fitting
-                stack[-1].protect(False)
+                stack[-1].reopen()
                 return stack.pop()
             fitting = _size_class(fitting + 1)
         descriptor = nameless_file("block")

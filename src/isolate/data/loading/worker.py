@@ -77,7 +77,8 @@ class Worker:
         progress = server.box.progress
         job = self._job = self._unpack(*start.luggage) if start.luggage else self._job
         assert job
-        lib.isolate_keep_freed_memory()
+        if job.options.max_memory is None:  # It would look like a leak.
+            lib.isolate_keep_freed_memory()
         torch.set_num_threads(1)
         torch_internals.set_modes(start.modes)
         torch_internals.set_worker_info(start.worker, start.workers, start.seed + start.worker, job.dataset)
