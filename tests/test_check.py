@@ -9,10 +9,7 @@ from pathlib import Path
 import pytest
 from test_cli import command
 
-import isolate
-
 pytest.importorskip("torch")
-needs_loader = pytest.mark.skipif(not hasattr(isolate, "DataLoader"), reason="needs isolate.DataLoader")
 
 
 def check(name, *words):
@@ -36,7 +33,6 @@ def test_a_sound_dataset_with_random_augmentation_raises_no_alarm():
     assert result["rows"]["threads", None]["samples_per_second"] > 0
 
 
-@needs_loader
 def test_a_silent_race_is_cured_by_the_lock():
     done = command("check", "check_datasets:Racy", "--seconds", 4, "--way", "threads")
     rows = [line.split() for line in done.stdout.splitlines()]
@@ -60,7 +56,6 @@ def test_a_shared_file_offset_is_cured_by_the_sandbox():
     assert outcomes(result, "sandbox") == {"fork, before use": "right", "fork, after use": "right"}
 
 
-@needs_loader
 def test_a_pool_that_neither_forks_nor_pickles_needs_the_decorator():
     status, result = check("Pooled", "--way", "fork")
     assert (status, result["line"]) == (1, "@isolate.sandboxed  # on Pooled.__getitem__")

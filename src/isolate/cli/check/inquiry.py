@@ -34,6 +34,8 @@ _START_UP = 10
 # A race gets more time than the rest, and its cure must outlast it by a wide margin.
 _RACE_TIME = 3
 _OUTLAST = 10
+# Workers that share a file clash only now and then, and less often when they take turns on a busy core.
+_FORKED_LOADS = 500
 _CONDITIONS = {
     "process": "in a new process, so something in it is unseeded, uninitialised or tied to the clock",
     "order": "when it is loaded again, so it keeps state, such as a random generator of its own",
@@ -161,6 +163,8 @@ class Inquiry:
         elif way == THREADS and not cure:
             passes = _OUTLAST * self._result.samples
             orders = dataclasses.replace(orders, seconds=_RACE_TIME * orders.seconds, fewest_loads=passes)
+        elif way in (FORK, USED_FORK) and not cure:
+            orders = dataclasses.replace(orders, fewest_loads=_FORKED_LOADS)
         row = judge(orders, self._child(orders))
         self._result.rows.append(row)
         return row.outcome == RIGHT
