@@ -45,7 +45,9 @@ def private_memory():
 def main():
     kinds = {**WORKLOADS, "names": ManyNames}
     arguments = read_arguments(__doc__, rounds=7, choices=kinds)
-    print(f"\n{'':8}{'plain':>22}{'sandboxed':>22}\n{'':8}{'samples/s  CPU µs':>22}{'samples/s  CPU µs':>22}{'ratio':>8}")
+    print(
+        f"\n{'':8}{'plain':>22}{'sandboxed':>22}\n{'':8}{'samples/s  CPU µs':>22}{'samples/s  CPU µs':>22}{'ratio':>8}"
+    )
     for name in arguments.only:
         datasets = {"plain": kinds[name](), "sandboxed": decorated(kinds[name])()}
         times = interleaved({way: partial(epoch, dataset) for way, dataset in datasets.items()}, arguments.rounds)

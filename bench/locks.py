@@ -3,20 +3,18 @@
 The contenders take turns within each round. Each ratio is the median of the rounds' ratios.
 """
 
-import argparse
 import ctypes
 import os
-import platform
 import statistics
 import tempfile
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyfftw
+from measure import interleaved, read_arguments
 
 import isolate
 
@@ -24,17 +22,6 @@ CALLS = 50_000
 FFT_SIZE = 1 << 18
 TRANSFORMS = 40
 FORWARD, ESTIMATE = -1, 64
-
-
-def interleaved(contenders, rounds):
-    """Each contender's (wall, CPU) seconds in each round, after a round of warming up."""
-    times = {name: [] for name in contenders}
-    for turn in range(rounds + 1):
-        for name in list(contenders)[:: 1 if turn % 2 else -1]:
-            wall, cpu = time.perf_counter(), time.process_time()
-            contenders[name]()
-            times[name].append((time.perf_counter() - wall, time.process_time() - cpu))
-    return {name: np.array(taken[1:]) for name, taken in times.items()}
 
 
 def sample(index):
@@ -130,12 +117,7 @@ def large_transforms(rounds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
-    rounds = parser.parse_args().rounds
-    if rounds < 1:
-        parser.error("--rounds must be at least 1")
-    print(f"Python {platform.python_version()}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, {rounds} rounds")
+    rounds = read_arguments(__doc__, rounds=15).rounds
     with tempfile.TemporaryDirectory() as folder:
         os.environ["ISOLATE_LOCK_DIR"] = folder
         uncontended_calls(rounds)

@@ -20,16 +20,16 @@ def cpu_seconds():
     return total
 
 
-def interleaved(contenders, rounds):
+def interleaved(contenders, rounds, warm_up=True):
     """Each contender's (wall, CPU) seconds in each round, after a round of warming up."""
     times = {name: [] for name in contenders}
-    for turn in range(rounds + 1):
+    for turn in range(rounds + warm_up):
         for name in list(contenders)[:: 1 if turn % 2 else -1]:
             cpu, wall = cpu_seconds(), time.perf_counter()
             contenders[name]()
             wall = time.perf_counter() - wall
             times[name].append((wall, cpu_seconds() - cpu))
-    return {name: np.array(taken[1:]) for name, taken in times.items()}
+    return {name: np.array(taken[warm_up:]) for name, taken in times.items()}
 
 
 def speed_up(taken, baseline):

@@ -13,6 +13,7 @@ class Workload(torch.utils.data.Dataset):
     #: About two seconds of an epoch under the stock loader, on two cores.
     length = 0
     batch_size = 32
+    shape = ()
 
     def __init__(self, length=None):
         self.length = length or self.length
@@ -27,7 +28,8 @@ class Workload(torch.utils.data.Dataset):
 class Tiny(Workload):
     """784 floats, and no work."""
 
-    length = 80_000
+    length = 64_000
+    shape = (784,)
 
     def __init__(self, length=None):
         super().__init__(length)
@@ -40,7 +42,8 @@ class Tiny(Workload):
 class Spectrogram(Workload):
     """250 kB, through pyFFTW."""
 
-    length = 6400
+    length = 3200
+    shape = (244, 257)
 
     def __init__(self, length=None):
         super().__init__(length)
@@ -56,7 +59,8 @@ class Spectrogram(Workload):
 class Cloud(Workload):
     """25 kB: Open3D thins out 20,000 points and estimates their normals."""
 
-    length = 640
+    length = 384
+    shape = (1024, 6)
 
     def __init__(self, length=None, points=20_000):
         super().__init__(length)
@@ -73,6 +77,7 @@ class Photo(Workload):
     """A JPEG, decoded to 3 x 224 x 224 floats."""
 
     length = 1920
+    shape = (3, 224, 224)
 
     def __init__(self, length=None):
         super().__init__(length)
@@ -91,6 +96,7 @@ class Volume(Workload):
     """8 MB, scaled."""
 
     length = 320
+    shape = (128, 128, 128)
     batch_size = 2
 
     def __init__(self, length=None):

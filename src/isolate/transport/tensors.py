@@ -8,47 +8,93 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
+import numpy as np
 import torch
 
 from isolate.transport.arrays import Reduction
 
-_NUMPY_DTYPES = {
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+_NUMPY_TYPES = {
+    getattr(torch, name): np.dtype(name).str
+    for name in (
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "float16",
+        "float32",
+        "float64",
+        "complex64",
+        "complex128",
+    )
 }
-_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ROW_COMPRESSED = (torch.sparse_csr, torch.sparse_bsr)
 _COLUMN_COMPRESSED = (torch.sparse_csc, torch.sparse_bsc)
 
 
+class _Memory:
+    """Shows NumPy a tensor's memory, and keeps the tensor for as long as NumPy looks at it."""
+
+    __slots__ = ("__array_interface__", "tensor")
+
+
+def array_view(tensor: torch.Tensor) -> Any:
+    """A dense CPU tensor's memory; as integers, if NumPy lacks its type.
+
+    Tensor.numpy() would make the user's tensor refuse resize_() from then on.
+    """
+    size, strides = tensor.element_size(), None
+    kind = _NUMPY_TYPES.get(tensor.dtype) or np.dtype(f"i{size}").str
+    if not (address := tensor.data_ptr()):  # It is empty, or one of torch's zeros that have no memory.
+        return np.zeros(tensor.shape, kind)
+    if not tensor.is_contiguous():
+        strides = tuple(stride * size for stride in tensor.stride())
+    memory: Any = _Memory()
+    memory.tensor = tensor
+    memory.__array_interface__ = {
+        "data": (address, False),
+        "shape": tensor.shape,
+        "strides": strides,
+        "typestr": kind,
+        "version": 3,
+    }
+    return np.asarray(memory)
+
+
 def reduce_tensor(tensor: torch.Tensor) -> Reduction:
     kind = type(tensor)
-    if kind is torch.Tensor and not tensor.requires_grad and not tensor.__dict__:
-        try:
-            return _from_numpy, (tensor.numpy(),)
-        except (TypeError, RuntimeError):  # NumPy has no such type or layout.
-            pass
     if tensor.grad_fn is not None:
         raise pickle.PicklingError(
             "it has a grad_fn, and an autograd graph cannot leave its process. Call .detach() on it"
         )
-    if not tensor.is_cpu or tensor.is_quantized or tensor.is_nested or _pickles_itself(kind):
+    if (
+        not tensor.is_cpu
+        or tensor.is_quantized
+        or tensor.is_nested
+        or (kind is not torch.Tensor and _pickles_itself(kind))
+    ):
         return NotImplemented
     if kind is not torch.Tensor or tensor.requires_grad or tensor.__dict__:
         plain = torch.Tensor.as_subclass(tensor, torch.Tensor).detach()
         return _dressed, (plain, kind, tensor.requires_grad, tensor.__dict__)
+    if tensor.layout is not torch.strided:
+        return _reduce_sparse(tensor)
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    if tensor.dtype in _NUMPY_TYPES:
+        return _from_numpy, (array_view(tensor),)
+    return _viewed_as, (array_view(tensor), tensor.dtype)
+
+
+def _reduce_sparse(tensor: torch.Tensor) -> Reduction:
     if tensor.layout is torch.sparse_coo:
         return _sparse, (tensor._indices(), tensor._values(), tuple(tensor.shape), tensor.is_coalesced())
     if tensor.layout in _ROW_COMPRESSED:
         return _compressed, (tensor.crow_indices(), tensor.col_indices(), *_rest(tensor))
     if tensor.layout in _COLUMN_COMPRESSED:
         return _compressed, (tensor.ccol_indices(), tensor.row_indices(), *_rest(tensor))
-    if tensor.layout is not torch.strided:
-        return NotImplemented
-    tensor = tensor.resolve_conj().resolve_neg()
-    if tensor.dtype in _NUMPY_DTYPES:
-        return _from_numpy, (tensor.numpy(),)
-    return _viewed_as, (tensor.view(_SAME_SIZE[tensor.element_size()]).numpy(), tensor.dtype)
+    return NotImplemented
 
 
 def _pickles_itself(kind: type) -> bool:

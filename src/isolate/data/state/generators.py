@@ -24,7 +24,7 @@ from isolate.data.state.nodes import KEYS, POLL, REGION, Node
 
 
 class _Family(NamedTuple):
-    """How to handle one class of generator."""
+    """How to handle one class of generator. Reports store what `get` returns, so `put` must always take that form."""
 
     get: Callable[[Any], Any]
     put: Callable[[Any, Any], object]
@@ -48,6 +48,19 @@ def _get_python(generator: random.Random) -> Any:
 
 def _put_python(generator: random.Random, state: Any) -> None:
     random.Random.setstate(generator, (state[0], tuple(array.array("I", state[1])), state[2]))
+
+
+def _get_legacy(generator: Any) -> Any:
+    state = generator.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":  # NumPy sets its words one by one, which is far quicker from a list.
+        state["state"]["key"] = state["state"]["key"].tobytes()
+    return state
+
+
+def _put_legacy(generator: Any, state: Any) -> None:
+    if state["bit_generator"] == "MT19937":
+        state["state"]["key"] = np.frombuffer(state["state"]["key"], np.uint32).tolist()
+    generator.set_state(state)
 
 
 def _seed_bits(bits: Any, seed: int) -> None:
@@ -84,8 +97,8 @@ _BITS = _Family(
     (lambda bits: np.random.Generator(bits).random(dtype=np.float32),) * 3,
 )
 _LEGACY = _Family(
-    lambda generator: generator.get_state(legacy=False),
-    lambda generator, state: generator.set_state(state),
+    _get_legacy,
+    _put_legacy,
     _seed_legacy,
     lambda generator: [_body(generator), _body(generator._bit_generator)],
     lambda generator: np.random.RandomState(type(generator._bit_generator)(0)),

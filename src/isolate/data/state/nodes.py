@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -130,7 +131,12 @@ class Array(Polled):
             values = _as_array(subject)
             return values.shape, probes.digest(values.ravel("K").view(np.uint8))
 
-        super().__init__(subject, mark, 100 + _as_array(subject).nbytes // 64)
+        values = _as_array(subject)
+        if isinstance(subject, np.ndarray) and values.flags.c_contiguous:  # Its memory stays put while we view it.
+            flat = values.reshape(-1).view(np.uint8).data
+            super().__init__(subject, functools.partial(probes.digest, flat), 10 + values.nbytes // 64)
+        else:
+            super().__init__(subject, mark, 200 + values.nbytes // 16)
 
     def read(self) -> Any:
         return np.array(_as_array(self.subject))
@@ -145,4 +151,8 @@ class Array(Polled):
 def _as_array(subject: Any) -> Any:
     if isinstance(subject, np.ndarray):
         return subject.view(np.ndarray)
-    return np.frombuffer(subject, np.uint8) if isinstance(subject, bytearray) else subject.detach().numpy()
+    if isinstance(subject, bytearray):
+        return np.frombuffer(subject, np.uint8)
+    from isolate.transport.tensors import array_view
+
+    return array_view(subject)

@@ -146,7 +146,8 @@ def _is_private_array(thing: Any) -> bool:
         return len(thing) <= MAX_ARRAY_BYTES
     if not isinstance(thing, np.ndarray):
         try:
-            return not thing.is_shared() and thing.detach().numpy().nbytes <= MAX_ARRAY_BYTES
+            dense = thing.is_cpu and not (thing.is_quantized or thing.is_nested)
+            return bool(dense and not thing.is_shared() and thing.data_ptr() and thing.nbytes <= MAX_ARRAY_BYTES)
         except (TypeError, RuntimeError):
             return False
     base: Any = thing
