@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import threading
 
@@ -30,9 +31,15 @@ def _was_forked() -> bool:
     return len(fields) < 7 or bool(int(fields[6]) & _PF_FORKNOEXEC)
 
 
+@functools.lru_cache(maxsize=1)
+def _copies(code_size: object) -> list[str]:
+    """Reading the mappings takes milliseconds, so it is done only when the size of the loaded code has changed."""
+    return loaded_libraries("libgomp")
+
+
 def _pause() -> None:
     # Only the calling thread's pool is ended, which is the only one that the child will miss.
-    for path in loaded_libraries("libgomp"):
+    for path in _copies(procfs.status("/proc/self").get("VmLib") or object()):
         if path not in _spoiled:
             with contextlib.suppress(OSError, AttributeError):  # Before GCC 9 there is no pause.
                 ctypes.CDLL(path, mode=os.RTLD_NOLOAD).omp_pause_resource_all(_PAUSE_SOFT)
