@@ -10,6 +10,7 @@ import pytest
 from test_cli import command
 
 pytest.importorskip("torch")
+pytestmark = pytest.mark.timeout(600)  # One check starts a dozen interpreters that import torch.
 
 
 def check(name, *words):

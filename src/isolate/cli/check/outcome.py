@@ -51,9 +51,8 @@ def judge(orders: Orders, ending: Ending) -> Row:
         death = f"got {name}" if name else done["died"]
         return row(CRASHED, _located(f"a worker {death}", ending))
     if "raised" in done:
-        return row(
-            {"CrashError": CRASHED, "HangError": HUNG}.get(done["raised"].partition(":")[0], RAISED), done["raised"]
-        )
+        cause = done["raised"].replace("Error: Seeded[", "Error: dataset[")  # The loader names our wrapper.
+        return row({"CrashError": CRASHED, "HangError": HUNG}.get(cause.partition(":")[0], RAISED), cause)
     if "refusal" in done:
         return row(RAISED, done["refusal"])
     if "unpicklable" in done:
