@@ -1,5 +1,6 @@
 """Datasets with bad samples, in a module that spawned workers and the commands can import. It needs no torch."""
 
+import ctypes
 import os
 import random
 import signal
@@ -12,9 +13,20 @@ import numpy as np
 import isolate
 
 
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+damaged = []
+
+
 def misbehave(fault):
     library = faults.library()
-    if fault == "exit":
+    if fault == "damage":
+        # So large a block is mapped by itself, and nothing but its own free() reads its header.
+        damaged.append(libc.malloc(100 << 20))
+        ctypes.c_size_t.from_address(damaged[-1] - 8).value += 16
+    elif fault == "trip":
+        libc.free(ctypes.c_void_p(damaged.pop() if damaged else None))
+    elif fault == "exit":
         library.exit_with(3)
     elif fault == "runaway":
         while True:
@@ -131,4 +143,4 @@ class Gated(Plain):
 
 
 def gated():
-    return Gated(300, {7: "segfault", 250: "segfault"}, diary="diary")
+    return isolate.sandboxed(Gated(300, {7: "segfault", 250: "segfault"}, diary="diary"), start="fork")

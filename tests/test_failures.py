@@ -98,11 +98,11 @@ def test_a_known_site_skips_the_fresh_interpreter():
 
 
 def test_the_victim_of_heap_damage_is_delivered(caplog, new_failures):  # noqa: F811
-    dataset = boxed(Plain(9, {3: "damage_heap", 6: "use_heap"}), on_crash="replace")
+    dataset = boxed(Plain(9, {3: "damage", 6: "trip"}), on_crash="replace")
     assert [dataset[index] for index in range(9)] == list(range(9))
     assert new_failures() == []
     (message,) = caplog.messages
-    assert "Plain[6] crashed, heap corruption noticed in" in message
+    assert "Plain[6] crashed, heap corruption noticed" in message
     assert "the latest were 0, 1, 2, 3, 4, 5" in message
 
 
@@ -257,7 +257,7 @@ def test_getitems_blames_one_sample_of_its_batch(tmp_path):
 
 
 def test_getitems_tells_of_a_batch_whose_samples_pass_alone(caplog, new_failures):  # noqa: F811
-    dataset = boxed(Batched(9, {1: "damage_heap", 4: "use_heap"}), on_crash="replace")
+    dataset = boxed(Batched(9, {1: "damage", 4: "trip"}), on_crash="replace")
     assert dataset.__getitems__([0, 1, 2]) + dataset.__getitems__([3, 4, 5]) == list(range(6))
     assert new_failures() == []
     (message,) = caplog.messages

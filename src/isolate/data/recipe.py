@@ -94,7 +94,8 @@ def encode(value: Any) -> Any:
         kind = type(value)
         values -= 1
         size -= len(value) if kind in (str, bytes) else value.nbytes if kind is np.ndarray else 0
-        if values < 0 or size < 0 or depth > _MAX_DEPTH or (kind is int and value.bit_length() > 4096):
+        width = len(value) if kind in (list, tuple, set, dict) else 0
+        if values < width or size < 0 or depth > _MAX_DEPTH or (kind is int and value.bit_length() > 4096):
             raise NotKept("is too large to keep")
         if kind is str and "://" in value and _SECRET_TEXT.search(value):
             raise NotKept("may hold a secret")
@@ -181,6 +182,8 @@ _script = functools.cache(importable_script)
 
 
 def _constructor(kind: type, construction: Construction | None) -> dict[str, Any]:
+    if kind.__init__ is object.__init__ and getattr(kind.__new__, "__wrapped__", None) is object.__init__:  # type: ignore[misc]
+        return {"args": [], "kwargs": {}}
     if construction is None:
         return {"missing": "its constructor's arguments were not recorded"}
     kept = _arguments(kind, construction.args, construction.kwargs)

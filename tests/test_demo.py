@@ -1,0 +1,24 @@
+"""`python -m isolate demo`."""
+
+from failure_support import command, needs, variables
+
+
+@needs("torch", "pyfftw", "open3d", "numba")
+def test_every_fault_strikes_without_isolate_and_is_cured_with_it(tmp_path):
+    result = command(tmp_path, "demo")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.endswith("3 of 3 protected runs are right.\n")
+    assert result.stdout.count("RuntimeError: DataLoader worker") == 2
+    assert result.stdout.count("samples/s") == 3
+    assert "Scans[57] (scans/0057.ply) crashed in open3d" in result.stdout
+    assert result.stdout.count("your code    scenes.py") == 2
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_missing_library_is_named(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['pyfftw'] = None")
+    hidden = variables(tmp_path)
+    hidden["PYTHONPATH"] += f":{tmp_path}"
+    result = command(tmp_path, "demo", "--only", "fftw", env=hidden)
+    assert result.returncode == 2
+    assert "pip install pyfftw" in result.stdout
