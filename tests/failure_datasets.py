@@ -12,7 +12,6 @@ import numpy as np
 
 import isolate
 
-
 libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
 damaged = []

@@ -22,7 +22,8 @@ def needs(*modules):
 
 def variables(folder):
     path = os.pathsep.join([str(TESTS), str(Path(isolate.__file__).parent.parent)])
-    return {**os.environ, "PYTHONPATH": path, "XDG_CACHE_HOME": str(folder / "cache")}
+    # OpenMP's threads spin while they wait, which on a busy machine slows Open3D a hundredfold.
+    return {**os.environ, "OMP_WAIT_POLICY": "passive", "PYTHONPATH": path, "XDG_CACHE_HOME": str(folder / "cache")}
 
 
 def python(folder, *words, **options):

@@ -8,7 +8,7 @@ def test_every_fault_strikes_without_isolate_and_is_cured_with_it(tmp_path):
     result = command(tmp_path, "demo")
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.endswith("3 of 3 protected runs are right.\n")
-    assert result.stdout.count("RuntimeError: DataLoader worker") == 2
+    assert result.stdout.count("without isolate  the epoch ends in") == 2
     assert result.stdout.count("samples/s") == 3
     assert "Scans[57] (scans/0057.ply) crashed in open3d" in result.stdout
     assert result.stdout.count("your code    scenes.py") == 2

@@ -28,7 +28,7 @@ def epoch(folder, dataset, options=""):
 
 @needs("open3d", "torch")
 def test_open3d_on_an_empty_cloud_and_on_identical_points(tmp_path):
-    replaced, failures = epoch(tmp_path, "Clouds()")
+    replaced, failures = epoch(tmp_path, "Clouds()", "start='fork'")
     assert replaced == [failure.index for failure in failures] == [1, 2]
     for failure, line in zip(failures, ["select_by_index([0])", "create_from_point_cloud_poisson"], strict=True):
         assert failure.library.startswith("open3d")

@@ -104,10 +104,9 @@ def _show(number: int, name: str, folder: str) -> bool | None:
         _row("", *(line for line in report.split("\n") if not line.startswith("  reproduce")))
     is_right = "right" in protected and "wrong" not in protected
     _row("result", protected["right"] if is_right else f"WRONG: {protected.get('wrong') or protected.get('missing')}")
-    if is_right and "rate" in plain:
-        _row(
-            "throughput", f"{protected['rate']:,.0f} samples/s; without isolate, {plain['rate']:,.0f} {scene.baseline}"
-        )
+    if is_right:
+        rates = f"{protected['rate']:,.0f} samples/s, against {protected['plain_rate']:,.0f}"
+        _row("throughput", f"{rates} without isolate, {scene.baseline}")
     return is_right
 
 

@@ -116,8 +116,6 @@ def timed(load: Callable[[], Iterable[Any]]) -> tuple[list[Any], float]:
 
 def from_threads(protect: bool) -> None:
     dataset, indices = Spectra(protect), range(3000)
-    if not protect:
-        tell(rate=len(indices) / timed(lambda: map(dataset.__getitem__, indices))[1])
     for _ in range(1 if protect else 20):  # A race may need several epochs.
         with ThreadPoolExecutor(4) as threads:
             spectra, seconds = timed(lambda: threads.map(dataset.__getitem__, indices))
@@ -125,41 +123,47 @@ def from_threads(protect: bool) -> None:
         if wrong := sum(not np.allclose(*pair, atol=1e-6) for pair in zip(spectra, wanted, strict=True)):
             return tell(wrong=f"{wrong} of {len(indices)} spectra differ from NumPy's")
     if protect:
-        tell(rate=len(indices) / seconds)
+        plain_seconds = timed(lambda: map(Spectra().__getitem__, indices))[1]
+        tell(rate=len(indices) / seconds, plain_rate=len(indices) / plain_seconds)
     return tell(right=f"all {len(indices)} spectra equal NumPy's")
 
 
 def from_workers(kind: Any, protect: bool) -> None:
     from torch.utils.data import DataLoader
 
-    def epoch(dataset: Any, indices: Iterable[int]) -> list[Any]:
-        batches = DataLoader(dataset, batch_size=16, sampler=list(indices), num_workers=2)
-        return [(int(index), data) for batch in batches for index, data in zip(*batch, strict=True)]
+    def two_epochs(dataset: Any, indices: Iterable[int]) -> tuple[list[Any], list[Any], float]:
+        """Their samples, and the seconds that the second took."""
+        loader = DataLoader(dataset, batch_size=16, sampler=list(indices), num_workers=2, persistent_workers=True)
+
+        def epoch() -> list[Any]:
+            return [(int(index), data) for batch in loader for index, data in zip(*batch, strict=True)]
+
+        return epoch(), *timed(epoch)
 
     original = kind()
     everything = range(len(original))
     good = [index for index in everything if index != BAD_SAMPLE]
     if not protect:
-        epoch(original, good[:64])  # The first epoch of a process is slow.
-        tell(rate=len(good) / timed(lambda: epoch(original, good))[1])
         try:
-            epoch(original, everything)
-        except RuntimeError as error:
-            return tell(wrong=f"RuntimeError: {str(error).strip()}")
+            two_epochs(original, everything)
+        except (RuntimeError, OSError, EOFError) as error:  # which one depends on how the loader notices
+            return tell(wrong=f"the epoch ends in {type(error).__name__}: {str(error).strip()}")
         return tell(right="it loads")
 
     dataset = isolate.sandboxed(original, on_crash="replace", describe=file_of, report_dir="reports")
-    first = epoch(dataset, everything)
-    second, seconds = timed(lambda: epoch(dataset, everything))
-    tell(rate=len(second) / seconds, reports=[str(failure) for failure in isolate.failures()])
+    first, second, seconds = two_epochs(dataset, everything)
+    _, plain, plain_seconds = two_epochs(original, good)
+    tell(rate=len(second) / seconds, plain_rate=len(plain) / plain_seconds)
+    tell(reports=[str(failure) for failure in isolate.failures()])
     if [failure.index for failure in isolate.failures()] != [BAD_SAMPLE]:
         return tell(wrong=f"sample {BAD_SAMPLE} is not the one bad sample that was found")
+    wanted = dict(plain)
     for samples in (first, second):
         kept = [index for place, (index, _) in enumerate(samples) if place != BAD_SAMPLE]
         if kept != good or samples[BAD_SAMPLE][0] == BAD_SAMPLE:
             return tell(wrong="samples are missing or out of order")
-        if not all(np.array_equal(data.numpy(), original[index][1]) for index, data in samples):
-            return tell(wrong="samples differ from those that are loaded directly")
+        if not all(data.equal(wanted[index]) for index, data in samples):
+            return tell(wrong="samples differ from those that are loaded without isolate")
     return tell(right=f"two whole epochs; {len(good)} samples are unchanged, and another stands in for the bad one")
 
 
