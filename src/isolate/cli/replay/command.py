@@ -7,6 +7,7 @@ import dataclasses
 import os
 import shutil
 import sys
+from typing import Any
 
 from isolate.data.fingerprint import description_of
 from isolate.diagnosis import reportfile
@@ -86,7 +87,7 @@ def _read(path: str) -> Failure:
 def _steps(failure: Failure, subject: Subject) -> tuple[list[Step], list[Step]]:
     """The samples that may have done damage earlier, and the sample or batch that failed."""
     is_batch = subject.method == "__getitems__" and isinstance(failure.index, list)
-    index = 0 if failure.index is None and failure.stage else failure.index  # Any sample has the sandbox start.
+    index: Any = 0 if failure.index is None and failure.stage else failure.index  # Any sample has the sandbox start.
     last = [Step(each) for each in (index if is_batch and index else [index])]
     recent = () if failure.confirmed or subject.call else failure.recent
     history = [Step(each) for each in recent if not isinstance(each, Unrestored)]

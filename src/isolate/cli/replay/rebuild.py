@@ -92,7 +92,9 @@ def _checked(failure: Failure) -> Iterator[None]:
 
 
 def _call_in(recipe: dict[str, Any], method: str | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    call = recipe.get("call", {"args": [], "kwargs": {}} if method == "__iter__" else {"missing": "they were lost"})
+    if "call" not in recipe and method == "__iter__":
+        return (), {}
+    call = recipe.get("call", {"missing": "they were not kept"})
     if "missing" in call:
         raise CannotRun(f"the report does not hold the arguments of the call: {call['missing']}")
     return _decode_call(call)
