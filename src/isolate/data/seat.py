@@ -86,9 +86,11 @@ class Seat:
             except _OutOfStep as error:
                 self.stop()
                 raise SandboxError(f"the sandbox cannot load the arguments of {name()}: {error}") from None
-        except BaseException:
+        except BaseException as error:
             sandbox = self.sandbox
-            if sandbox and not (sandbox.is_open and sandbox.sent == sandbox.answered):  # It died, or Ctrl-C came.
+            # A signal handler may raise at any line, and leave a change unsent or a message half staged.
+            is_ours = isinstance(error, Raised | SandboxError | pickle.PicklingError)
+            if sandbox and not (is_ours and sandbox.is_open and sandbox.sent == sandbox.answered):
                 self.stop()
             raise
 
