@@ -114,6 +114,8 @@ def _accepts(function: Callable[..., object], count: int) -> bool:
 def _function(name: str, value: Any, form: str, *counts: int) -> Any:
     if not callable(value) or not any(_accepts(value, count) for count in counts):
         raise TypeError(f"{name} must be a function of the form {form}, not {value!r}")
+    if inspect.iscoroutinefunction(value) or inspect.isgeneratorfunction(value):
+        raise TypeError(f"{name} must be a plain function: a call of a coroutine or a generator would not run it")
     return value
 
 
@@ -148,6 +150,8 @@ def _size(name: str, value: Any) -> int:
         raise ValueError(
             f'{name} is in bytes, and {size} is less than any sample needs. Write "{size}MB" for megabytes.'
         )
+    if size > 2**60:
+        raise ValueError(f"{name} is more than any machine has. None means no limit.")
     return size
 
 
@@ -167,7 +171,10 @@ def _variables(name: str, value: Any) -> tuple[tuple[str, str | None], ...]:
 def _path(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a path, not {value!r}")
-    return os.path.abspath(os.path.expanduser(value))
+    path = os.fsdecode(value)
+    if "\0" in path:
+        raise ValueError(f"{name} has a null character, which no path can have")
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def _interpreter(name: str, value: Any) -> str:
