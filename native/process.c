@@ -14,6 +14,54 @@
 
 int isolate_die_with_parent(void) { return prctl(PR_SET_PDEATHSIG, SIGKILL) ? -errno : 0; }
 
+static int handle(int signal, void (*handler)(int)) {
+    struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
+    return sigaction(signal, &action, NULL) ? -errno : 0;
+}
+
+static void end_group(int signal) {
+    (void)signal;
+    kill(-getpid(), SIGKILL);
+}
+
+int isolate_lead_group(int signal) {
+    int on_parent_death = 0;
+    if (getpgrp() != getpid() && setpgid(0, 0)) return -errno;
+    if (prctl(PR_GET_PDEATHSIG, &on_parent_death) || !on_parent_death) return 0;
+    int error = handle(signal, end_group);
+    return error ? error : prctl(PR_SET_PDEATHSIG, signal) ? -errno : 0;
+}
+
+static pid_t survivor;
+
+static void survive(int signal) {
+    if (getpid() == survivor) return;
+    handle(signal, SIG_DFL); /* This is a fork of it. */
+    raise(signal);
+}
+
+int isolate_survive(int signal) {
+    survivor = getpid();
+    return handle(signal, survive);
+}
+
+static struct {
+    int descriptor, stand_in, is_hooked;
+} withheld;
+
+static void withhold(void) {
+    if (withheld.descriptor >= 0) dup3(withheld.stand_in, withheld.descriptor, O_CLOEXEC);
+    withheld.descriptor = -1; /* The child may come to use the number for something else. */
+}
+
+int isolate_withhold_from_forks(int descriptor, int stand_in) {
+    withheld.descriptor = descriptor;
+    withheld.stand_in = stand_in;
+    if (withheld.is_hooked) return 0;
+    withheld.is_hooked = 1;
+    return -pthread_atfork(NULL, NULL, withhold);
+}
+
 void isolate_flush_stdio(void) { fflush(NULL); }
 
 void isolate_unbuffer_stdout(void) { setvbuf(stdout, NULL, _IONBF, 0); }
@@ -33,8 +81,7 @@ static void answer_question(int signal) {
 
 int isolate_answer_questions(int signal, uintptr_t answer) {
     answer_slot = (volatile int64_t *)answer;
-    struct sigaction action = {.sa_handler = answer_question, .sa_flags = SA_RESTART};
-    return sigaction(signal, &action, NULL) ? -errno : 0;
+    return handle(signal, answer_question);
 }
 
 int64_t isolate_private_memory(void) {

@@ -24,19 +24,38 @@ def pack(error: BaseException, side: Side) -> Packed:
     text = "".join(traceback.format_exception(type(error), error, first))
     kind = type(error)
     builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-    message = traceback.format_exception_only(kind, error)[-1].strip()
+    message = _text_of(error)
     encoder = Encoder(side)
+    attributes = {name: value for name, value in vars(error).items() if _pickles(value, encoder)}
     ways = []
     way: tuple[Any, ...]
     for way in (
         (error, error.args),
-        (kind, error.args, vars(error)),  # for a constructor whose arguments are not `args`
-        (kind, (message.partition(": ")[2],), {}),
-        (builtin if builtin is not Exception else RuntimeError, (message,), {}),
+        (kind, error.args, attributes),  # for a constructor whose arguments are not `args`
+        (kind, (message,), attributes),
+        (builtin if builtin is not Exception else RuntimeError, (f"{kind.__qualname__}: {message}",), {}),
     ):
         with contextlib.suppress(Exception):
             ways.append(encoder.encode(way))
     return ways, text
+
+
+def _text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<its __str__ failed>"
+
+
+def _pickles(value: Any, encoder: Encoder) -> bool:
+    try:
+        return bool(encoder.encode(value))
+    except Exception:
+        return False
+
+
+def is_packed(thing: Any) -> bool:
+    return type(thing) is tuple and [type(part) for part in thing] == [list, str]
 
 
 def unpack(packed: Packed) -> BaseException:

@@ -14,6 +14,8 @@ REQUESTS, ANSWER, OVER_MEMORY, STEP, STAGE, POSITION = range(6)
 
 #: Asks a sandbox whose threads all wait whether a timer or a child could still wake it.
 QUESTION = signal.SIGRTMAX - 6
+#: Tells a forked sandbox that its caller is dead.
+ORPHANED = signal.SIGRTMAX - 7
 
 
 @dataclass(frozen=True)

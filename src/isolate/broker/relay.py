@@ -31,15 +31,22 @@ def divert(stdout: int, stderr: int, channel: Channel) -> None:
     """In the sandbox: sends output to the two files, and warnings and dying threads to the channel."""
     for source, target, name in ((stdout, 1, "stdout"), (stderr, 2, "stderr")):
         os.dup2(source, target)
-        raw = io.FileIO(target, "w", closefd=False)
         _replaced.append(getattr(sys, name))
-        setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
+        # Code may have kept the original stream, so that one is set up anew. This drops the caller's unwritten text,
+        # and takes no lock that a thread of the caller's might have held.
+        stream: Any = getattr(sys, f"__{name}__")
+        if type(stream) is not io.TextIOWrapper:
+            stream = io.TextIOWrapper.__new__(io.TextIOWrapper)
+        with contextlib.suppress(ValueError):
+            _replaced.append(stream.buffer)
+        stream.__init__(io.FileIO(target, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
+        setattr(sys, name, stream)
     lib.isolate_unbuffer_stdout()
 
     def show_warning(
         message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None
     ) -> None:
-        text = str(message)[:_LONGEST_TEXT]
+        text = _shortened(str(message))
         if not _try_to_send(channel, ("warning", text, category, filename, lineno)):
             sys.stderr.write(warnings.formatwarning(text, category, filename, lineno))
 
@@ -79,10 +86,18 @@ def divert_logging(channel: Channel) -> None:
         except (TypeError, ValueError, KeyError):  # A faulty logging call is no reason to lose a sample.
             message = f"{record.msg} {record.args}"
         fields.update(msg=message, args=None, exc_info=None, exc_text=trace or None)
+        if _try_to_send(channel, ("log", fields, handled)):
+            return
+        fields = {name: _shortened(value) if type(value) is str else value for name, value in fields.items()}
         if not _try_to_send(channel, ("log", fields, handled)):
             print(message, trace or "", file=sys.stderr)
 
     logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign, assignment]
+
+
+def _shortened(text: str) -> str:
+    excess, half = len(text) - _LONGEST_TEXT, _LONGEST_TEXT // 2
+    return f"{text[:half]} [{excess:,} characters left out] {text[-half:]}" if excess > 0 else text
 
 
 def _loggers() -> list[logging.Logger]:

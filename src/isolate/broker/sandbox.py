@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import errno
 import fcntl
 import multiprocessing.util
 import os
@@ -18,10 +17,11 @@ from typing import Any, NoReturn
 
 from isolate._files import nameless_file
 from isolate.broker import exceptions, forking, fresh, relay
-from isolate.broker.protocol import OVER_MEMORY, REQUESTS, Launch, Tenant
+from isolate.broker.protocol import OVER_MEMORY, RAISED, REQUESTS, RETURNED, UNREADABLE, Launch, Tenant
 from isolate.broker.script import importable_script
 from isolate.broker.serve import Ends, Server, survived_signals
 from isolate.broker.vigil import TICK, Vigil
+from isolate.diagnosis import procfs
 from isolate.diagnosis.autopsy import examine_exit, examine_stuck
 from isolate.diagnosis.blackbox import BlackBox
 from isolate.diagnosis.errors import SandboxError
@@ -31,17 +31,12 @@ from isolate.transport.blocks import Garbled
 from isolate.transport.channel import EVENT, Channel, Packet, Unreadable, socket_pair
 from isolate.transport.codec import Side
 from isolate.transport.descriptors import close_private, open_private
+from isolate.transport.limits import limit_behind
 
 #: A reply's status, value and changes.
 Reply = tuple[int, Any, Any]
 
 _EXIT_SECONDS = 5.0
-_LIMITS = {
-    errno.EMFILE: "open files (ulimit -n); a sandbox needs 6",
-    errno.ENFILE: "open files on this machine (fs.file-max)",
-    errno.EAGAIN: "processes (ulimit -u, or the cgroup's pids.max)",
-    errno.ENOMEM: "memory (ulimit -v, or vm.overcommit_memory)",
-}
 
 
 class Died(Exception):
@@ -74,28 +69,34 @@ class Sandbox:
         self._tail = b""
         self._exit_stack: tuple[str, ...] = ()
         self._thread_error: BaseException | None = None
+        # A Ctrl-C in the middle would lose the child's id, and leave a zombie.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
         try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, forking.JOB_SIGNALS)
             self._start(make_tenant)
         except OSError as error:
-            if error.errno not in _LIMITS:
+            if not (limit := limit_behind(error)):
                 raise
-            raise SandboxError(f"a sandbox cannot start: the limit on {_LIMITS[error.errno]} is reached") from error
+            raise SandboxError(f"a sandbox cannot start: {limit}") from error
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         _stop_at_exit(self)
 
     def _start(self, make_tenant: Callable[[], Tenant]) -> None:
         with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
-            socket, their_socket = open_private(lambda: socket_pair(TICK))
-            on_failure.callback(close_private, socket)
-            always.callback(close_private, their_socket)
-            their_lifeline, self._lifeline = open_private(os.pipe)
-            on_failure.callback(close_private, self._lifeline)
-            always.callback(close_private, their_lifeline)
             self._spools = []
             for stream in (lambda: sys.stdout, lambda: sys.stderr):
                 (spool,) = open_private(lambda: [nameless_file("output")])
                 on_failure.callback(close_private, spool)
                 fcntl.fcntl(spool, fcntl.F_SETFL, os.O_APPEND)
                 self._spools.append(relay.Spool(spool, stream))
+            socket, their_socket = open_private(lambda: socket_pair(TICK))
+            on_failure.callback(close_private, socket)
+            always.callback(close_private, their_socket)
+            # We keep their end open too, so that closing ours kills the sandbox's group even once its leader is dead.
+            their_lifeline, lifeline = open_private(os.pipe)
+            self._lifeline = lifeline, their_lifeline
+            on_failure.callback(close_private, *self._lifeline)
             self.box = box = BlackBox()
             on_failure.callback(box.close)
             ends = Ends(their_socket, their_lifeline, *(spool.descriptor for spool in self._spools))
@@ -155,6 +156,8 @@ class Sandbox:
             message = self.channel.open(packet)
             if type(message) is not tuple or len(message) != 5 or self.answered == self.sent:
                 raise Garbled("it sent something that is no reply")
+            if message[0] != RETURNED and not _is_refusal(*message[:2]):
+                raise Garbled("its reply made no sense")
         except Garbled as error:
             self._give_up("garbled", str(error))
         except Unreadable:
@@ -198,18 +201,26 @@ class Sandbox:
 
     def _on_event(self, packet: Packet) -> None:
         try:
-            kind, *facts = self.channel.open(packet)
+            event = self.channel.open(packet)
         except Unreadable:  # as for a warning of a class that only the sandbox has
             return
-        if kind == "ready":
-            self.ready, self.pid = True, facts[0]
-        elif kind == "exit":
-            self._exit_stack = tuple(facts[0])
-        elif kind == "thread":
-            self._thread_error = self._thread_error or exceptions.unpack(facts[0])
-        else:
-            self._forward_output()
-            (relay.show_warning if kind == "warning" else relay.show_record)(*facts)
+        match event:
+            case ("ready", int(pid)):
+                self.ready = True
+                if _descends_from(pid, self._child):  # We signal it, and its id may be from another namespace.
+                    self.pid = pid
+            case ("exit", list(frames)):
+                self._exit_stack = tuple(map(str, frames))
+            case ("thread", packed) if exceptions.is_packed(packed):
+                self._thread_error = self._thread_error or exceptions.unpack(packed)
+            case ("warning", str(text), type() as category, str(filename), int(line)):
+                self._forward_output()
+                relay.show_warning(text, category, filename, line)
+            case ("log", {"name": str(), "levelno": int()} as fields, bool(handled)):
+                self._forward_output()
+                relay.show_record(fields, handled)
+            case _:
+                raise Garbled("it told of an event that made no sense")
 
     def _forward_output(self) -> None:
         for spool in self._spools:
@@ -279,9 +290,19 @@ class Sandbox:
 
     def _close(self) -> None:
         self.is_open = False
-        close_private(self.channel.descriptor, self._lifeline, *(spool.descriptor for spool in self._spools))
+        close_private(self.channel.descriptor, *self._lifeline, *(spool.descriptor for spool in self._spools))
         self.channel.close()
         self.box.close()
+
+
+def _is_refusal(status: Any, value: Any) -> bool:
+    return exceptions.is_packed(value) if status == RAISED else status == UNREADABLE and type(value) is str
+
+
+def _descends_from(pid: int, ancestor: int) -> bool:
+    while pid > 1 and pid != ancestor:
+        pid = int(procfs.status(f"/proc/{pid}").get("PPid", 0))
+    return pid == ancestor
 
 
 _running: weakref.WeakSet[Sandbox] = weakref.WeakSet()

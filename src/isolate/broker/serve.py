@@ -21,6 +21,7 @@ from isolate.broker import exceptions, relay
 from isolate.broker.forking import JOB_SIGNALS
 from isolate.broker.protocol import (
     ANSWER,
+    ORPHANED,
     OVER_MEMORY,
     QUESTION,
     RAISED,
@@ -33,6 +34,7 @@ from isolate.broker.protocol import (
 from isolate.diagnosis.blackbox import BlackBox
 from isolate.diagnosis.errors import SandboxError
 from isolate.transport import classes
+from isolate.transport.blocks import Garbled
 from isolate.transport.channel import Channel, Unreadable
 from isolate.transport.codec import Encoder, Side, explain
 from isolate.transport.descriptors import open_private
@@ -68,10 +70,13 @@ class Server:
         self._memory_at_start: int | None = None
         open_private(lambda: ends)
         _die_with(ends.lifeline)
+        # A child that returns instead of leaving would answer too, and its reply would pass for the next sample.
+        checked(lib.isolate_withhold_from_forks(ends.channel, ends.lifeline))
         self.channel = Channel(ends.channel, side)
         relay.divert(ends.stdout, ends.stderr, self.channel)
         classes.forget_caller()
-        _reset_signals(survived)
+        self._survived = list(survived)
+        _reset_signals(self._survived)
         _yield_to_the_trainer()
         for name, value in launch.env:
             if value is None:
@@ -84,6 +89,8 @@ class Server:
     def serve(self, tenant: Tenant) -> NoReturn:
         channel, progress = self.channel, self.box.progress
         relay.divert_logging(channel)
+        if not channel.side.forked:  # It has imported the caller's script, which may have set the same handlers.
+            _reset_signals(self._survived)
         limited = self._launch.max_calls is not None or self._launch.max_memory is not None
         modules = 0
         try:
@@ -104,9 +111,11 @@ class Server:
         """Call it when start-up is over."""
         limit = self._launch.max_memory
         if limit is not None and self._memory_at_start is None:
-            self._memory_at_start = checked(lib.isolate_private_memory())
+            if (memory := lib.isolate_private_memory()) < 0:
+                raise SandboxError(f"max_memory= needs to read /proc/self/statm: {os.strerror(-memory)}")
+            self._memory_at_start = memory
             flag = address_of(self.box.progress) + 8 * OVER_MEMORY
-            checked(lib.isolate_guard_memory(self._memory_at_start + 2 * limit, flag))
+            checked(lib.isolate_guard_memory(memory + 2 * limit, flag))
 
     def is_worn_out(self) -> bool:
         max_calls, max_memory = self._launch.max_calls, self._launch.max_memory
@@ -120,7 +129,7 @@ class Server:
         channel = self.channel
         try:
             status, value = RETURNED, tenant.answer(channel.open(packet))
-        except Unreadable as error:
+        except (Unreadable, Garbled) as error:
             status, value = UNREADABLE, str(error)
         except SystemExit as error:
             self._exit_as_asked(error)
@@ -159,9 +168,13 @@ class Server:
 
 
 def _die_with(lifeline: int) -> None:
-    """Has the kernel send SIGKILL when the pipe's other end closes, even to a sandbox that is stuck in C."""
+    """Has the kernel send SIGKILL when the pipe's other end closes, even to a sandbox that is stuck in C.
+
+    It goes to the sandbox's own process group, and so also to the programs that a sample has started.
+    """
+    leads = lib.isolate_lead_group(ORPHANED) == 0
     with contextlib.suppress(OSError):
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid() if leads else os.getpid())
         fcntl.fcntl(lifeline, getattr(fcntl, "F_SETSIG", 10), signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     poller = select.poll()
@@ -173,9 +186,13 @@ def _die_with(lifeline: int) -> None:
 def _reset_signals(survived: Iterable[int]) -> None:
     """The caller's handlers, which may save a checkpoint, must not run here too."""
     signal.set_wakeup_fd(-1)
-    ignored = {signal.SIGINT, *survived}
-    for number in {*JOB_SIGNALS, signal.SIGCHLD, signal.SIGQUIT, signal.SIGCONT, signal.SIGWINCH}:
-        signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
+    ignored: set[int] = {signal.SIGINT, *survived}
+    for known in {*JOB_SIGNALS, signal.SIGCHLD, signal.SIGQUIT, signal.SIGCONT, signal.SIGWINCH}:
+        signal.signal(known, signal.SIG_IGN if known in ignored else signal.SIG_DFL)
+    for number in ignored:
+        checked(lib.isolate_survive(number))
+    for stop in (signal.SIGTTIN, signal.SIGTTOU):  # Its group is in the background, where a terminal would stop it.
+        signal.signal(stop, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 

@@ -43,13 +43,15 @@ class Vigil:
             return None
         elapsed, self._last = min(now - self._last, _LONGEST_TICK), now
         _end_if_orphaned()
-        if procfs.read(f"/proc/{pid}/stat").rpartition(")")[2][1:2] in ("T", "t"):
+        state = _state_of(pid)
+        if state in ("T", "t", ""):  # Where /proc is hidden it may be stopped, and SIGCONT is harmless if not.
             self._stopped += elapsed
             if self._stopped >= _STOPPED_SECONDS:  # We run, so it is not the job that was suspended.
                 self._stopped = 0.0
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGCONT)
-            return None
+            if state:
+                return None
         if self._deadlock.is_stuck(pid, elapsed, a_thread_died, can_answer=ready):
             return "deadlock", "every thread waits for another"
         if ready:
@@ -67,12 +69,16 @@ class Vigil:
         return None
 
 
+def _state_of(pid: int | None) -> str:
+    return procfs.read(f"/proc/{pid}/stat").rpartition(")")[2][1:2]
+
+
 def _end_if_orphaned() -> None:
     """A stock worker looks for its trainer only between samples, so one that waits for us would outlive it."""
     parent = multiprocessing.parent_process()
     if parent is None or not multiprocessing.current_process().daemon:
         return
     # Later workers hold the pipe that is_alive() reads, so it is not enough alone.
-    state = procfs.read(f"/proc/{parent.pid}/stat").rpartition(")")[2][1:2]
+    state = _state_of(parent.pid)
     if not parent.is_alive() or state == "Z" or (not state and os.path.exists("/proc/self/stat")):
         os._exit(1)

@@ -21,7 +21,7 @@ def reduce_array(array: NDArray[Any], allocate: Allocator, read_only: bool) -> R
     dtype = array.dtype
     plain = dtype.isbuiltin == 1 and dtype.kind in _PLAIN_KINDS
     if not plain and (dtype.hasobject or not dtype.itemsize):
-        return NotImplemented
+        return (*array.__reduce__(), None, None, _fill_and_freeze) if read_only else NotImplemented
     flags = array.flags
     strides = None
     dense: Any
@@ -51,6 +51,11 @@ def reduce_subclass(array: NDArray[Any]) -> Reduction:
         return NotImplemented
     attributes = None if isinstance(array, np.memmap) else getattr(array, "__dict__", None)
     return _viewed_as, (array.view(np.ndarray), kind, attributes)
+
+
+def _fill_and_freeze(array: NDArray[Any], state: Any) -> None:
+    array.__setstate__(state)
+    array.flags.writeable = False
 
 
 def _masked(data: Any, mask: Any, fill_value: Any, hard: bool) -> Any:

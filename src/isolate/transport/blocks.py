@@ -6,11 +6,11 @@ view of it is gone. No descriptor is kept: a held result costs mappings only.
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import fcntl
 import mmap
 import os
+import tempfile
 import threading
 import weakref
 from collections import deque
@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from isolate._files import nameless_file
 from isolate._native import checked, lib
+from isolate.transport.limits import limit_behind
 
 Bytes = NDArray[np.uint8]
 
@@ -91,6 +92,19 @@ def _map(descriptor: int, size: int, shared: bool) -> int:
             "The limit on address space (ulimit -v) or on mappings (vm.max_map_count) is reached."
         )
     return checked(address)
+
+
+def _guard_against_sigbus(descriptor: int, size: int) -> None:
+    """It strikes in a mapped file that has shrunk, or whose disk is full. Only a memfd takes seals, and has no disk."""
+    try:
+        fcntl.fcntl(descriptor, _ADD_SEALS, _NO_SHRINKING_OR_SEALING)
+    except OSError:
+        try:
+            os.posix_fallocate(descriptor, 0, size)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                reason = f"memfd is refused here, and {tempfile.gettempdir()} has no room for {size:,} bytes"
+                raise OSError(error.errno, f"{reason}. Set TMPDIR to a larger folder") from None
 
 
 def _size_class(size: int) -> int:
@@ -186,14 +200,18 @@ class Outbox:
                 stack[-1].reopen()
                 return stack.pop()
             fitting = _size_class(fitting + 1)
+        try:
+            return self._create(wanted)
+        except OSError as error:
+            raise OSError(error.errno, limit_behind(error) or error.strerror) from None
+
+    def _create(self, size: int) -> Block:
         descriptor = nameless_file("block")
         try:
-            os.ftruncate(descriptor, wanted)
-            # A reader would get SIGBUS from a block that shrank. Only a memfd takes seals.
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(descriptor, _ADD_SEALS, _NO_SHRINKING_OR_SEALING)
+            os.ftruncate(descriptor, size)
+            _guard_against_sigbus(descriptor, size)
             self._count += 1
-            block = self.blocks[self._count] = Block(self._count, descriptor, wanted)
+            block = self.blocks[self._count] = Block(self._count, descriptor, size)
         except BaseException:
             os.close(descriptor)
             raise

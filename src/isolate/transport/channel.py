@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
 import pickle
+import resource
 import select
 import socket
 import struct
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,7 @@ import numpy as np
 from isolate._native import address_of, packets
 from isolate.transport.blocks import Block, Bytes, Garbled, Inbox, Outbox
 from isolate.transport.codec import Encoder, Side
+from isolate.transport.limits import limit_behind
 
 #: Buffers from this size on get a block of their own; smaller ones are quicker to copy through the socket.
 BLOCK_THRESHOLD = 48 << 10
@@ -127,6 +131,13 @@ class Channel:
             while not packets.send(self.descriptor, *packet):
                 if tick:
                     tick()
+        except OSError as error:
+            if error.errno != errno.ETOOMANYREFS:
+                raise
+            with _most_descriptors():
+                while not packets.send(self.descriptor, *packet):
+                    if tick:
+                        tick()
         finally:
             for descriptor in packet[2]:
                 os.close(descriptor)
@@ -162,6 +173,8 @@ class Channel:
         """Unmaps every block that no result refers to, and forgets the descriptor."""
         self.outbox.close()
         self._inbox.close()
+        self._parts.clear()
+        self._views.clear()
         self.descriptor = -1
 
     def _gather(self, chunks: list[memoryview]) -> bytes | _Part:
@@ -180,7 +193,7 @@ class Channel:
         kind, payload, descriptors = packet
         try:
             if kind == NO_ROOM:
-                raise OSError(24, "isolate has no descriptor left to receive shared memory. Raise `ulimit -n`")
+                raise Unreadable("the limit on open files (ulimit -n) leaves no room to receive shared memory")
             if kind != ENVELOPE:
                 raise Garbled("it wrote something that is no message")
             try:
@@ -193,8 +206,10 @@ class Channel:
                     del self._inbox.blocks[number]
                 buffers = self._lend(spans)
                 return (buffers.pop() if body is None else body), buffers
-            except (Garbled, MemoryError):
+            except Garbled:
                 raise
+            except MemoryError as error:
+                raise Unreadable(str(error)) from error
             except Exception as error:
                 raise Garbled(f"its message made no sense ({type(error).__name__})") from error
         finally:
@@ -211,6 +226,21 @@ class Channel:
                 raise Garbled("it named bytes outside a block")
             buffers.append(views[number][offset : offset + size])
         return buffers
+
+
+@contextlib.contextmanager
+def _most_descriptors() -> Iterator[None]:
+    """Descriptors that all of a user's processes have sent, and nobody has read, count against the sender's limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ETOOMANYREFS:
+            raise
+        raise OSError(error.errno, limit_behind(error)) from None
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 _channels: weakref.WeakSet[Channel] = weakref.WeakSet()

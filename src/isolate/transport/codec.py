@@ -6,7 +6,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import FunctionType, SimpleNamespace
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -92,6 +92,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _reducer_for(kind: type) -> Callable[[Any], Reduction] | None:
+    if kind is CodeType:
+        return _reduce_code
     if issubclass(kind, np.ndarray):
         return reduce_subclass
     if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
@@ -99,6 +101,15 @@ def _reducer_for(kind: type) -> Callable[[Any], Reduction] | None:
 
         return reduce_tensor
     return reduce_geometry if is_geometry(kind) else None
+
+
+def _reduce_code(code: CodeType) -> Reduction:
+    """Newer versions of cloudpickle drop the file's name, and with it the lines in tracebacks and reports."""
+    return _code_in_file, (code.co_filename, *cloudpickle.Pickler.dispatch_table[CodeType](code))
+
+
+def _code_in_file(filename: str, make: Callable[..., CodeType], arguments: tuple[Any, ...]) -> CodeType:
+    return make(*arguments).replace(co_filename=filename)
 
 
 def explain(value: Any, name: str, error: Exception, encode: Callable[[Any], object]) -> str:

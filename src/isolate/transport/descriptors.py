@@ -40,12 +40,10 @@ def passing(descriptors: Iterable[int]) -> Iterator[None]:
 
 
 def _close_in_child() -> None:
-    global _lock
-    _lock = threading.RLock()
+    _lock._at_fork_reinit()  # type: ignore[attr-defined]
     with contextlib.suppress(OSError):
         close_private(*(_private - getattr(_passed, "descriptors", set())))
 
 
-os.register_at_fork(
-    before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_close_in_child
-)
+# Not wrapped in Python functions: a Ctrl-C that came during the fork would be raised in one, and keep the lock held.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_close_in_child)

@@ -76,7 +76,7 @@ def reduce_tensor(tensor: torch.Tensor) -> Reduction:
     ):
         return NotImplemented
     if kind is not torch.Tensor or tensor.requires_grad or tensor.__dict__:
-        plain = torch.Tensor.as_subclass(tensor, torch.Tensor).detach()
+        plain = (tensor if kind is torch.Tensor else torch.Tensor.as_subclass(tensor, torch.Tensor)).detach()
         return _dressed, (plain, kind, tensor.requires_grad, tensor.__dict__)
     if tensor.layout is not torch.strided:
         return _reduce_sparse(tensor)
@@ -116,7 +116,7 @@ def _viewed_as(array: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _dressed(plain: torch.Tensor, kind: type[torch.Tensor], requires_grad: bool, attributes: dict[str, Any]) -> Any:
-    tensor = plain.as_subclass(kind)
+    tensor = plain if kind is torch.Tensor else plain.as_subclass(kind)
     if requires_grad:
         tensor.requires_grad = True
     tensor.__dict__.update(attributes)
