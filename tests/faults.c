@@ -88,4 +88,7 @@ int race(int value) {
     return shared;
 }
 
+/* Returns in both processes, as a library does that forgets to exit when its exec fails. */
+int fork_and_return(void) { return fork(); }
+
 void scribble(void *start, size_t size) { memset(start, 0xA5, size); }

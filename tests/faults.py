@@ -26,6 +26,7 @@ SIGNATURES = {
     "poll_ms": (ctypes.c_int, [ctypes.c_int]),
     "leak": (None, [ctypes.c_size_t]),
     "race": (ctypes.c_int, [ctypes.c_int]),
+    "fork_and_return": (ctypes.c_int, []),
     "scribble": (None, [ctypes.c_void_p, ctypes.c_size_t]),
 }
 
