@@ -60,9 +60,8 @@ def recovery(rounds, options):
             "pebble, spawned": partial(with_pebble, spawned),
         }
         times = interleaved(contenders, rounds)
-    print(
-        f"\nFrom a crash to the next good sample, for a caller of {psutil.Process().memory_info().rss / 1e6:.0f} MB (bar: 50 ms)"
-    )
+    size = psutil.Process().memory_info().rss / 1e6
+    print(f"\nFrom a crash to the next good sample, for a caller of {size:.0f} MB (bar: 50 ms)")
     for name, taken in times.items():
         wall, cpu = np.median(taken, axis=0) * 1e3
         print(f"  {name:30}{wall:8.0f} ms{cpu:8.0f} ms of CPU")
