@@ -47,7 +47,7 @@ def imports_of(path):
 
 
 def test_the_public_names_are_these():
-    assert PUBLIC == isolate.__all__
+    assert isolate.__all__ == PUBLIC
     assert [name for name in dir(isolate) if not name.startswith("_") and name not in MAY_IMPORT] == PUBLIC
 
 
