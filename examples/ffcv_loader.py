@@ -8,7 +8,7 @@ sound    A working loader gives the same batches in a sandbox, over two shuffled
 
 --plain leaves isolate out, so that `beside` dies and `typing` hangs until you press Ctrl-C.
 
-FFCV 1.0.2 builds against Debian's libopencv-core-dev, libopencv-imgproc-dev, libturbojpeg0-dev and pkg-config:
+FFCV 1.0.2 builds against Debian's libopencv-dev, libturbojpeg0-dev and pkg-config:
 
     pip install numba opencv-python-headless pytorch_pfn_extras terminaltables assertpy fastargs tqdm psutil
     pip install --no-deps ffcv==1.0.2
