@@ -190,3 +190,21 @@ def test_a_workers_report_is_replayed_with_torchs_generator(tmp_path):
         list(torch.utils.data.DataLoader(torch.utils.data.Subset(Own(), torch.randperm(4000)), num_workers=1))
     """
     assert "fails alone" in replay(tmp_path, report_named_in(script(tmp_path, code, status=1).stderr))
+
+
+@needs("torch")
+def test_a_batchers_processor_is_replayed_and_scanned(tmp_path):
+    code = """
+    import faults, isolate
+    def processor(record, options, out):
+        if record == 5:
+            faults.library().segfault()
+    def make():
+        return isolate.Batcher(list(range(8)), processor, shape=(2,), batch_size=4, start="fork")
+    if __name__ == "__main__":
+        list(make())
+    """
+    report = report_named_in(script(tmp_path, code, status=1).stderr)
+    assert "returns the Batcher" in replay(tmp_path, report, status=2)
+    assert "list[5] fails alone" in replay(tmp_path, report, "train.py:make")
+    assert "1 x SIGSEGV in libfaults.so: 5" in command(tmp_path, "scan", "train.py:make").stdout

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -29,6 +30,20 @@ def build(make: Callable[[], Any], name: str) -> Any:
         return make()
     except (Exception, SystemExit) as error:
         raise CannotRun(f"{name} raised {type(error).__name__}: {error}") from error
+
+
+def is_batcher(thing: Any) -> bool:
+    module = sys.modules.get("isolate.data.loading.batcher")
+    return module is not None and isinstance(thing, module.Batcher)
+
+
+def processing_of(batcher: Any) -> tuple[Callable[[Any, Any], Any], Options]:
+    """What stands for load_sample() in a Batcher, and its options."""
+    job = batcher._job
+    if job._layout is None:
+        raise CannotRun("a Batcher whose shape= is a function cannot be run by sample. Give this one a fixed shape.")
+    options = dataclasses.replace(job.options, on_crash="raise", avoid=None)
+    return functools.partial(job.sample_function(), layout=job._layout), options
 
 
 def parts_of(dataset: Any) -> Iterator[Any]:

@@ -31,7 +31,16 @@ from . import CannotRun, printable
 from .doctor.options import at_least, seconds
 from .factory import load_factory, split_factory
 from .progress import Progress
-from .samples import build, declared_options, load_sample, parts_of, prepare_process, with_heap_checks
+from .samples import (
+    build,
+    declared_options,
+    is_batcher,
+    load_sample,
+    parts_of,
+    prepare_process,
+    processing_of,
+    with_heap_checks,
+)
 
 _DEFAULT_TIMEOUT = 60.0
 _SECONDS_BETWEEN_SAVES = 5.0
@@ -58,12 +67,13 @@ def run(arguments: argparse.Namespace) -> int:
     prepare_process()
     source, name = split_factory(arguments.factory)
     recipe.factory = f"{os.path.abspath(source) if source.endswith('.py') else source}:{name}"
-    dataset = _dataset_in(build(load_factory(arguments.factory), arguments.factory), arguments.factory)
-    options = _options(dataset, arguments)
-    dataset = unwrap(dataset)
+    made = build(load_factory(arguments.factory), arguments.factory)
+    dataset = _dataset_in(made.dataset if is_batcher(made) else made, arguments.factory)
+    load, own = processing_of(made) if is_batcher(made) else (load_sample, declared_options(dataset) or Options())
+    options = _options(own, arguments)
     is_resumed = os.path.exists(partial) and not arguments.restart
     try:
-        scan = Scan(dataset, options, Quarantine.load(partial) if is_resumed else None)
+        scan = Scan(unwrap(dataset), load, options, Quarantine.load(partial) if is_resumed else None)
     except ValueError as error:
         raise CannotRun(f"{error}\nTo start again, pass --restart.") from None
     if is_resumed:
@@ -85,7 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 class Scan:
-    def __init__(self, dataset: Any, options: Options, earlier: Quarantine | None) -> None:
+    def __init__(self, dataset: Any, load: Any, options: Options, earlier: Quarantine | None) -> None:
         self.found = earlier or Quarantine.for_dataset(dataset)
         self.found.check_belongs_to(dataset, options.describe)
         self.length = len(dataset)
@@ -94,7 +104,7 @@ class Scan:
         self._again = sorted(self._pending, reverse=True)
         self._dataset = dataset
         self._describe = options.describe
-        self._load = Sandboxed(_load_and_drop, options, "__getitem__")
+        self._load = Sandboxed(_dropping(load), options, "__getitem__")
         self._has_hope = earlier is not None
         self._sites: set[str | None] = set()
         self._lock = threading.Lock()
@@ -205,8 +215,13 @@ class Scan:
                 raise CannotRun(f"the first {_HOPELESS} samples have all failed, so the fault is hardly theirs")
 
 
-def _load_and_drop(dataset: Any, index: int) -> None:
-    load_sample(dataset, index)
+def _dropping(load: Any) -> Any:
+    """The sample is freed in the sandbox, and not sent."""
+
+    def load_and_drop(dataset: Any, index: int) -> None:
+        load(dataset, index)
+
+    return load_and_drop
 
 
 def _position(earlier: Quarantine) -> tuple[int, set[int], int]:
@@ -232,8 +247,7 @@ def _dataset_in(made: Any, factory: str) -> Any:
     return dataset
 
 
-def _options(dataset: Any, arguments: argparse.Namespace) -> Options:
-    own = declared_options(dataset) or Options()
+def _options(own: Options, arguments: argparse.Namespace) -> Options:
     given = {"timeout": arguments.timeout or own.timeout or _DEFAULT_TIMEOUT, "retries": max(own.retries, 1)}
     try:
         options = read_options({**given, "max_memory": arguments.max_memory or own.max_memory}, own)

@@ -80,6 +80,10 @@ def recipe_for(
         recipe |= {"length": length_of(thing), "record": record_mark(thing, index)}
         recipe |= _state_of(thing, subject.construction, self_changing)
         recipe["constructor"] = _constructor(type(thing), subject.construction)
+        # Only a Batcher loads its samples through a function that has the user's code bound to it.
+        recipe["batcher"] = recipe["method"] == "__getitem__" and isinstance(
+            getattr(function, "function", None), functools.partial
+        )
     if recipe["method"] != "__getitem__" and moment.arguments:
         recipe["call"] = _arguments(getattr(function, "function", function), *moment.arguments, skip=is_dataset)
     return recipe

@@ -8,7 +8,7 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from isolate.broker.script import Script, import_script, is_guard
@@ -23,7 +23,7 @@ from isolate.diagnosis.text import quote_path
 
 from .. import CannotRun
 from ..factory import load_factory
-from ..samples import build, declared_options, parts_of
+from ..samples import build, declared_options, is_batcher, load_sample, parts_of, processing_of
 
 
 class Subject(NamedTuple):
@@ -32,6 +32,8 @@ class Subject(NamedTuple):
     #: Of the dataset; None for a function.
     method: str | None
     options: Options
+    #: Takes the dataset and an index.
+    load: Callable[[Any, Any], Any]
     #: The args and kwargs, if the failure was in a call and not at an index.
     call: tuple[tuple[Any, ...], dict[str, Any]] | None
     random_states: dict[str, bytes]
@@ -56,23 +58,29 @@ def rebuild(failure: Failure, factory: str | None) -> Subject:
     recipe = failure.recipe
     with _checked(failure):
         method = recipe.get("method", "__getitem__")
+        method = "__iter__" if failure.stage == "iteration" and method == "__getitem__" else method
+        factory = factory or _factory_in(recipe)
         call = None if method in ("__getitem__", "__getitems__") else _call_in(recipe, method)
         states = decode_states(recipe.get("random", {}))
         first_states = decode_states(recipe.get("first_random", {})) or states
         for each in (first_states, states):
             set_global_states(each)
     try:
-        target = _from_factory(factory, failure) if factory else _from_report(failure)
+        made = build(load_factory(factory), factory) if factory else _from_report(failure)
+        if recipe.get("batcher") and not is_batcher(made):
+            raise _NeedsFactory("it failed under a Batcher, whose processor a report cannot keep")
     except _NeedsFactory as reason:
-        what = "dataset" if method else "function"
+        what = "Batcher" if recipe.get("batcher") else "dataset" if method else "function"
         raise CannotRun(
             f"{failure.target.partition('(')[0]} cannot be rebuilt from the report alone: {reason}.\n"
             f"Name a function that takes no arguments and returns the {what}:\n"
             f"  python -m isolate replay {quote_path(failure.report or 'REPORT')} module:factory"
         ) from None
+    load, batchers_options = processing_of(made) if is_batcher(made) else (load_sample, None)
+    target = _target_in(made.dataset if is_batcher(made) else made, factory, failure) if factory else made
     thing = target.function if isinstance(target, Sandboxed) else unwrap(target)
     with _checked(failure):
-        own = declared_options(target, method or "") or Options(start="fresh" if recipe.get("fresh") else "auto")
+        own = batchers_options or declared_options(target, method or "")
         limits = {name: recipe[name] for name in ("timeout", "max_memory") if recipe.get(name)}
         options = read_options(
             {**limits, "max_calls": None, **({"start": "fresh"} if recipe.get("fresh") else {})}, own
@@ -80,7 +88,7 @@ def rebuild(failure: Failure, factory: str | None) -> Subject:
         for name, value in recipe.get("numbers", {}).items():
             getattr(thing, "__dict__", {})[name] = decode(value)
         generators = {name: decode(state) for name, state in recipe.get("generators", {}).items()}
-    return Subject(thing, method, options, call, states, first_states, generators)
+    return Subject(thing, method, options, load, call, states, first_states, generators)
 
 
 @contextlib.contextmanager
@@ -104,8 +112,15 @@ def _decode_call(call: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]
     return tuple(decode(call["args"])), {name: decode(value) for name, value in call["kwargs"].items()}
 
 
-def _from_factory(factory: str, failure: Failure) -> Any:
-    made = build(load_factory(factory), factory)
+def _factory_in(recipe: dict[str, Any]) -> str | None:
+    """Also goes to the folder of the run that failed, against which the recipe's paths are meant."""
+    with contextlib.suppress(OSError):
+        os.chdir(recipe.get("cwd", "."))
+    sys.path.insert(0, os.getcwd())
+    return str(recipe["factory"]) if recipe.get("factory") else None
+
+
+def _target_in(made: Any, factory: str, failure: Failure) -> Any:
     if failure.recipe.get("method", "__getitem__") is None:
         if not callable(made):
             raise CannotRun(f"{factory} returned a {type(made).__name__}, and the report is of a function")
@@ -123,20 +138,16 @@ def _from_factory(factory: str, failure: Failure) -> Any:
 def _from_report(failure: Failure) -> Any:
     recipe = failure.recipe
     with _checked(failure):
-        with contextlib.suppress(OSError):
-            os.chdir(recipe.get("cwd", "."))
-        sys.path.insert(0, os.getcwd())
-        factory, constructor = recipe.get("factory"), recipe.get("constructor", {})
-        if not factory:
-            if "module" not in recipe:
-                raise _NeedsFactory("it has no recipe")
-            if "missing" in constructor:
-                raise _NeedsFactory(constructor["missing"])
-            module, name, file = str(recipe["module"]), str(recipe["name"]), recipe["file"] and str(recipe["file"])
-            args, kwargs = _decode_call(constructor) if recipe["method"] else ((), {})
-            states = decode_states(constructor.get("random", {}))
-    if factory:
-        return _from_factory(str(factory), failure)
+        constructor = recipe.get("constructor", {})
+        if recipe.get("batcher"):
+            return None
+        if "module" not in recipe:
+            raise _NeedsFactory("it has no recipe")
+        if "missing" in constructor:
+            raise _NeedsFactory(constructor["missing"])
+        module, name, file = str(recipe["module"]), str(recipe["name"]), recipe["file"] and str(recipe["file"])
+        args, kwargs = _decode_call(constructor) if recipe["method"] else ((), {})
+        states = decode_states(constructor.get("random", {}))
     found = _find(module, name, file)
     if not recipe["method"]:
         if not isinstance(found, Sandboxed):

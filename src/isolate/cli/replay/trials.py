@@ -23,7 +23,6 @@ from isolate.diagnosis.errors import SandboxError
 from isolate.diagnosis.failure import Incident
 
 from .. import CannotRun, printable
-from ..samples import load_sample
 from .rebuild import Subject
 
 
@@ -103,7 +102,7 @@ class Trials:
         """A function of an index, and the dataset if that comes first among its arguments."""
         thing, method, call = self.subject.thing, self.subject.method, self.subject.call
         if call is None:
-            return load_sample, [thing]
+            return self.subject.load, [thing]
         if method is None:
             return functools.partial(_call_function, thing, call), []
         return functools.partial(_call_method, method, call), [thing]
