@@ -1,5 +1,6 @@
 """`python -m isolate replay`, and the recipe that a report keeps for it."""
 
+import ctypes.util
 import json
 import random
 import shutil
@@ -58,6 +59,14 @@ def test_late_damage_is_narrowed_to_its_sample(tmp_path, caplog):
     assert [dataset[index] for index in range(60)] == list(range(60))
     text = replay(tmp_path, report_named_in(caplog.messages[0]))
     assert text.endswith("The guilty sample is Scans[17]: Scans[50] fails after it, and passes without it.\n")
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("c_malloc_debug"), reason="needs glibc's heap checks")
+def test_an_overflow_is_caught_in_its_own_sample(tmp_path, caplog):
+    dataset = Scans(30, {4: "overflow", 20: "trip"})
+    assert [dataset[index] for index in range(30)] == list(range(30))
+    text = replay(tmp_path, report_named_in(caplog.messages[0]))
+    assert text.endswith("The guilty sample is Scans[4]: under glibc's heap checks, it fails alone.\n")
 
 
 def test_late_damage_in_batches_is_narrowed_too(tmp_path, caplog):
