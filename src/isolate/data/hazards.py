@@ -13,10 +13,11 @@ from typing import Any
 
 from isolate.data import torch_internals
 from isolate.data.ledger import ledger
+from isolate.data.state.attributes import Attributes
 from isolate.data.state.generators import Generator
 from isolate.data.state.graph import Graph
 from isolate.data.state.nodes import Node
-from isolate.data.state.tables import Attributes, Table
+from isolate.data.state.tables import Table
 
 
 def flush_writable_files(graph: Graph) -> list[Any]:

@@ -146,7 +146,7 @@ def _memory_shows_draws(family: _Family, generator: Any) -> bool:
 
 
 class Generator(Node):
-    returns = True
+    returns = reports = True
     cost = 10
 
     def __init__(self, subject: Any) -> None:
@@ -190,6 +190,9 @@ class Generator(Node):
         # Going back to the sandbox's state would repeat what another thread has drawn meanwhile.
         if not self.diverged and not probes.changed(tuple(self.probes)):
             self.apply(report)
+
+    def outline(self) -> Any:
+        return _state(self.subject)
 
     def seed_for(self, salt: int) -> int:
         """A seed that follows from the present state, which is left as it is."""

@@ -8,6 +8,7 @@ import types
 from typing import Any
 
 from isolate.data.state import ambient, tables
+from isolate.data.state.attributes import Attributes
 from isolate.data.state.nodes import Node, is_scalar
 from isolate.data.state.walk import facets_of, identity, is_users
 
@@ -85,7 +86,7 @@ class Graph:
         node.number = number
         if not node.returns:
             node.returns = parent is None or _is_own(thing, parent)
-        step = f".{key}" if isinstance(parent, tables.Attributes | tables.Slots) else f"[{key!r}]"
+        step = f".{key}" if isinstance(parent, Attributes | tables.Slots) else f"[{key!r}]"
         self.paths[number] = (
             self.paths.get(parent.number, "") + step * isinstance(parent, tables.Table) if parent else ""
         )

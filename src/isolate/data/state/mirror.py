@@ -34,6 +34,11 @@ class Mirror:
         self._reporting.difference_update(self.graph.nodes.get(number) for number in dropped)
         self.graph.follow(steps, dropped, self.roots)
 
+    def compare(self, outlines: dict[int, Any]) -> None:
+        for number, outline in outlines.items():
+            if number not in self.graph.nodes or self.graph.nodes[number].outline() != outline:
+                raise LookupError("new code reads a module's or class's variable that has changed since the start")
+
     def forget(self, token: int) -> None:
         self.roots.pop(token, None)
         self._views = {tokens: view for tokens, view in self._views.items() if token not in tokens}

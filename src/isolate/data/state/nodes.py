@@ -35,6 +35,8 @@ class Node:
     cost = 0
     #: Whether changes by the sandbox travel back. True in the user's own objects.
     returns = False
+    #: Whether it has any changes to send back.
+    reports = False
     #: Whether a delta may hold any object, and so may change which nodes there are.
     holds_objects = False
 
@@ -68,6 +70,9 @@ class Node:
 
     def take(self, report: Any) -> None:
         """In the caller."""
+
+    def outline(self) -> Any:
+        """Equal in two processes whose copies look alike."""
 
     def let_go(self) -> None:
         """The subject is a root, which could never be freed if it were held."""
@@ -115,6 +120,9 @@ class Bulk(Polled):
         else:
             super().__init__(subject, lambda: probes.identities(list(subject)), 20 + 2 * len(subject))
 
+    def outline(self) -> Any:
+        return len(self.subject)
+
     def read(self) -> Any:
         return dict(self.subject) if isinstance(self.subject, dict) else list(self.subject)
 
@@ -137,6 +145,9 @@ class Array(Polled):
             super().__init__(subject, functools.partial(probes.digest, flat), 10 + values.nbytes // 64)
         else:
             super().__init__(subject, mark, 200 + values.nbytes // 16)
+
+    def outline(self) -> Any:
+        return self.probes[0][3]
 
     def read(self) -> Any:
         return np.array(_as_array(self.subject))

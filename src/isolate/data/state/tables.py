@@ -8,15 +8,16 @@ from collections.abc import Iterable
 from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
+from isolate.data.state.emptying import Tripwire, tripwire_for
 from isolate.data.state.nodes import ATTRIBUTES, DICT, KEYS, LIST, UNBOUND, Node, is_scalar
 
-#: In an instance's __dict__: {attribute: (its own value, the value that a sandbox sent back)}. See Attributes.report().
-BORROWED = "__isolate_borrowed__"
+#: Larger lists and dicts are compared by a checksum, and their entries are not looked into.
+MAX_TABLE = 1024
 
 
 class Table(Node):
     kind: int = KEYS
-    holds_objects = True
+    holds_objects = reports = True
 
     def __init__(self, subject: Any, live: Any, keys: Iterable[Any] = ()) -> None:
         super().__init__(subject)
@@ -62,15 +63,19 @@ class Table(Node):
         now = self.read()
         for key, value in report.items():
             # If another thread has changed it meanwhile, that change goes to the sandbox instead.
-            if key in self.known and now.get(key, UNBOUND) is self.known[key]:
+            if (key in self.known or self.kind == DICT) and now.get(key, UNBOUND) is self.known.get(key, UNBOUND):
                 self.put(key, value)
                 self.known[key] = value
                 self.written.add(key)
         self._know(self.known)
 
+    def outline(self) -> Any:
+        named = [(repr(key), value) for key, value in self.known.items() if is_scalar(key)]
+        return {key: repr(value) if is_scalar(value) else type(value).__name__ for key, value in named}
+
     def _know(self, known: dict[Any, Any]) -> None:
         self.known = known
-        for probe in self.probes:
+        for probe in self.probes[:1]:
             probe[2:4] = tuple(known), tuple(known.values())
 
     def _differences(self) -> dict[Any, Any]:
@@ -82,14 +87,40 @@ class Table(Node):
 
     @staticmethod
     def _scalars_among(changes: dict[Any, Any], before: dict[Any, Any]) -> dict[Any, Any]:
-        return {key: new for key, new in changes.items() if is_scalar(new) and is_scalar(before.get(key, UNBOUND))}
+        """Flags stay: `have[index] = True` speaks of a row that the next sandbox would not have."""
+        return {
+            key: new
+            for key, new in changes.items()
+            if is_scalar(new) and not isinstance(new, bool) and is_scalar(before.get(key, UNBOUND))
+        }
 
 
-class Dict(Table):
-    kind = DICT
+class Container(Table):
+    """The sandbox may fill it, and the caller then empty it."""
 
-    def __init__(self, subject: dict[Any, Any]) -> None:
+    def __init__(self, subject: Any) -> None:
         super().__init__(subject, subject)
+        self._wire: Tripwire = tripwire_for(subject)
+        self._clearings = b""
+        self._was_cleared()
+
+    def start_reporting(self) -> None:
+        del self.probes[1:]
+        self.remember()
+
+    def _was_cleared(self) -> bool:
+        before, self._clearings = self._clearings, self._wire.clearings()
+        wired = [] if self.known else self._wire.probes(self, self._clearings)
+        if len(self.probes) - 1 == len(wired):  # Views hold these lists, and are made again only if the keys change.
+            for probe, renewed in zip(self.probes[1:], wired, strict=True):
+                probe[:] = renewed
+        else:
+            self.probes[1:] = wired
+        return before != self._clearings
+
+
+class Dict(Container):
+    kind = DICT
 
     def read(self) -> dict[Any, Any]:
         return dict(dict.items(self.live)) if self.kind == DICT else super().read()
@@ -97,16 +128,20 @@ class Dict(Table):
     def delta(self) -> Any:
         before = list(self.known)
         changes = self._differences()
+        if self._was_cleared():
+            return self.known, None
         expected = [key for key in before if key in self.known]
         reordered = expected != list(self.known)[: len(expected)]
         return (changes, list(self.known) if reordered else []) if changes or reordered else None
 
     def apply(self, delta: Any) -> None:
         changes, order = delta
+        if order is None:
+            self.live.clear()
         if self.kind == KEYS:
             self.known.update(changes)
         super().apply(changes)
-        for key in order:
+        for key in order or ():
             if key in self.live:
                 self.live[key] = self.live.pop(key)
 
@@ -114,14 +149,14 @@ class Dict(Table):
         """Only the keys that the caller has are watched here. A cache may grow to any size."""
         self.kind = self.probes[0][0] = KEYS
         self.known = {key: value for key, value in self.known.items() if is_scalar(value)}
-        self.remember()
+        super().start_reporting()
 
 
-class List(Table):
+class List(Container):
     kind = LIST
 
     def __init__(self, subject: list[Any]) -> None:
-        super().__init__(subject, subject)
+        super().__init__(subject)
         self.cost = 1 + len(subject) // 8
 
     def read(self) -> dict[Any, Any]:
@@ -133,7 +168,8 @@ class List(Table):
     def delta(self) -> Any:
         length = len(self.known)
         changes = self._differences()
-        return (changes or None) if len(self.known) == length else list(self.known.values())
+        whole = self._was_cleared() or len(self.known) != length
+        return list(self.known.values()) if whole else changes or None
 
     def apply(self, delta: Any) -> None:
         if isinstance(delta, list):
@@ -148,76 +184,13 @@ class List(Table):
         return None
 
 
-class Attributes(Table):
-    """An instance's __dict__."""
-
-    kind = DICT
-
-    def __init__(self, subject: Any) -> None:
-        super().__init__(subject, vars(subject))
-        self._class = type(subject)
-
-    def let_go(self) -> None:
-        self.subject = None
-
-    def read(self) -> dict[Any, Any]:
-        return self.live.copy()  # type: ignore[no-any-return]
-
-    def children(self) -> Iterable[tuple[Any, Any]]:
-        named = [(name, value) for name, value in super().children() if name != BORROWED]
-        if not self.returns:  # such as the dozen empty lists of hooks in each torch.nn.Module
-            named = [(name, value) for name, value in named if not (str(name)[:1] == "_" and _is_empty(value))]
-        return [*named, (type, self._class)]
-
-    def child(self, key: Any) -> Any:
-        return self._class if key is type else self.live[key]
-
-    def delta(self) -> Any:
-        changes = self._differences()
-        changes.pop(BORROWED, None)
-        borrowed = self.live.get(BORROWED, {})
-        return {name: new for name, new in changes.items() if borrowed.get(name, (0, UNBOUND))[1] is not new} or None
-
-    def start_reporting(self) -> None:
-        for name, (own, lent) in self.live.pop(BORROWED, {}).items():
-            if is_scalar(self.live.get(name)) and self.live.get(name) == lent:
-                self.live[name] = own
-        self.remember()
-
-    def report(self) -> Any:
-        """A scalar that changes together with a handle or a cache may describe it: `opened`, or `current_shard`.
-
-        The handle stays here, so the scalar would mislead the next sandbox. It stays too, unless it may be a counter.
-        Then the caller sees it, but keeps its own value for the next sandbox, until it has changed by itself.
-        """
-        before = self.known
-        changes = self._differences()
-        scalars = self._scalars_among(changes, before)
-        entangled = any(not is_scalar(value) for value in changes.values())
-        if entangled:
-            counted = {name for name, new in scalars.items() if type(new) is type(before[name]) is int}
-            scalars = {name: scalars[name] for name in counted if scalars[name] == before[name] + 1}
-        return (scalars, entangled) if scalars else None
-
-    def take(self, report: Any) -> None:
-        scalars, entangled = report
-        borrowed = dict(self.live.get(BORROWED, {}))
-        for name, value in scalars.items():
-            own, lent = borrowed.pop(name, (None, UNBOUND))
-            if entangled and name in self.known:
-                borrowed[name] = own if lent is self.known[name] else self.known[name], value
-        if borrowed:
-            self.live[BORROWED] = self.known[BORROWED] = borrowed
-        elif self.live.pop(BORROWED, None):
-            self.known.pop(BORROWED, None)
-        super().take(scalars)
-
-
 class Namespace(NamedTuple):
     """Some of a module's globals."""
 
     variables: dict[str, Any]
     names: tuple[str, ...]
+    #: The id() of the function that names them. One that came by value has a copy of its own.
+    reader: int
 
 
 class Globals(Table):
@@ -286,7 +259,3 @@ def slot_names(kind: type) -> list[str]:
         for name, member in vars(base).items()
         if isinstance(member, MemberDescriptorType)
     ]
-
-
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, dict | list | set) and not value

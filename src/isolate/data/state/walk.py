@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from isolate.data.state import tables
+from isolate.data.state.attributes import Attributes
 from isolate.data.state.generators import Generator, family_of
 from isolate.data.state.nodes import Array, Bulk, Node
+from isolate.data.state.tables import MAX_TABLE
 
-#: Larger lists and dicts are compared by a checksum, and their entries are not looked into.
-MAX_TABLE = 1024
 #: Larger arrays are not watched.
 MAX_ARRAY_BYTES = 64 << 20
 
@@ -67,10 +67,12 @@ class Function(Node):
         named, attributes = _names_in(function.__code__)
         names = [name for name in named if name in variables or name not in vars(builtins)]
         modules = {name: variables[name] for name in names if isinstance(variables.get(name), types.ModuleType)}
-        found.append(("", tables.Namespace(variables, tuple(name for name in names if name not in modules))))
+        own = tuple(name for name in names if name not in modules)
+        found.append(("", tables.Namespace(variables, own, id(function))))
         for name, module in modules.items():  # as in `config.level`
             if not is_library_module(vars(module)):
-                found.append((name, tables.Namespace(vars(module), tuple(n for n in attributes if n in vars(module)))))
+                used = tuple(attribute for attribute in attributes if attribute in vars(module))
+                found.append((name, tables.Namespace(vars(module), used, 0)))
         return [*found, *enumerate(function.__closure__ or ()), (-1, function.__defaults__)]
 
 
@@ -115,14 +117,14 @@ def facets_of(thing: Any) -> list[type[Node]]:
     elif issubclass(kind, set | collections.deque):
         facets.append(Bulk)
     if kind.__dictoffset__ and kind is not collections.OrderedDict:
-        facets.append(tables.Attributes)
+        facets.append(Attributes)
     if tables.slot_names(kind):
         facets.append(tables.Slots)
     return facets
 
 
 def identity(thing: Any, facet: type[Node]) -> tuple[Any, ...]:
-    return (id(thing.variables), thing.names) if facet is tables.Globals else (id(thing), facet)
+    return (id(thing.variables), *thing[1:]) if facet is tables.Globals else (id(thing), facet)
 
 
 def is_users(kind: type) -> bool:

@@ -11,9 +11,9 @@ from typing import Any
 
 from isolate._native import probes
 from isolate.data.state.generators import Generator
-from isolate.data.state.graph import MAX_NODES, Graph
+from isolate.data.state.graph import MAX_NODES, Graph, Step
 from isolate.data.state.nodes import Node, is_scalar
-from isolate.data.state.tables import Table
+from isolate.data.state.tables import ClassAttributes, Globals, Table
 
 #: An instruction for the sandbox's Mirror: the name of its method, and the arguments.
 Order = tuple[Any, ...]
@@ -43,7 +43,8 @@ class View:
                 far.append(node)
         self.near = tuple(probe for node in near for probe in node.probes)
         self.far = tuple(probe for node in (*far, *graph.occasional.values()) for probe in node.probes)
-        self.returning = [node.number for node in near + [one for one in far if one.cost <= _BUDGET] if node.returns]
+        cheap = near + [node for node in far if node.cost <= _BUDGET]
+        self.returning = [node.number for node in cheap if node.returns and node.reports]
         self.generators = {id(node.subject): node for node in near if isinstance(node, Generator)}
         #: None until a call has shown whether it draws random numbers.
         self.draws: bool | None = None
@@ -90,6 +91,8 @@ class Watch:
         self._ship = ship
         self._limit = MAX_NODES
         self._diverged = False
+        self._is_quiet = False
+        _threads.add(threading.get_ident())
 
     def add(self, tokens: list[int]) -> None:
         self._limit = max(64, min(MAX_NODES, _ALL_NODES // len(tokens)))
@@ -130,15 +133,17 @@ class Watch:
         """Adds the orders for a call. It must be followed by `end()`."""
         view = self.views.get(tokens) or self._view(tokens)
         # The generators are claimed before they are looked at, or another thread's draw could land in between.
-        contested = self._claim(view) if view.draws is not False else ()
+        contested = self._claim(view) if view.draws is not False or len(_threads) > 1 else ()
         nodes = view.changed(index)
         if nodes or self._diverged:
             self._send_generators(view, nodes or [], contested)
         if nodes and not only_generators:
             self._send([node for node in nodes if not isinstance(node, Generator)])
-            if tokens not in self.views:
+            while tokens not in self.views:  # It may now reach parts that were last compared for another dataset.
                 view = self._view(tokens)
-                self._send_generators(view, _changed(view.near) or [], self._claim(view))
+                nodes = _changed(view.near + view.far) or []
+                self._send_generators(view, nodes, self._claim(view))
+                self._send([node for node in nodes if not isinstance(node, Generator)])
         if not view.is_known:
             view.is_known = True
             self.orders.append(("view", tokens, view.returning))
@@ -178,25 +183,50 @@ class Watch:
             try:
                 self.orders.append(("apply_shipped", self._ship(shipped, self.known_objects())))
             finally:
-                self._walk(regrown)
+                self._compare_variables(self._walk(regrown))
 
-    def _walk(self, tokens: Iterable[int]) -> None:
-        tokens = set(tokens)
+    def _walk(self, tokens: Iterable[int]) -> list[Step]:
+        tokens, found = set(tokens), []
         for token in sorted(tokens):
             if (root := self._find(token)) is not None:
-                self.orders.append(("follow", *self.graph.walk(token, root, self._limit)))
+                steps, dropped = self.graph.walk(token, root, self._limit)
+                self.orders.append(("follow", steps, dropped))
+                found += steps
         self._drop_views(tokens)
+        return found
+
+    def _compare_variables(self, steps: list[Step]) -> None:
+        """A new transform arrives by pickle, but finds its module and class as the sandbox has them. Nobody has watched
+        those so far, so if they differ it takes a new sandbox.
+        """
+        outlines: dict[int, Any] = {}
+        for number, parent, _, facet in steps:
+            if facet in (Globals, ClassAttributes) or parent in outlines:
+                outlines[number] = self.graph.nodes[number].outline()
+        if outlines := {number: outline for number, outline in outlines.items() if outline}:
+            self.orders.append(("compare", outlines))
 
     def _drop_views(self, tokens: set[int]) -> None:
         self.views = {key: view for key, view in self.views.items() if tokens.isdisjoint(key)}
 
     def _claim(self, view: View) -> Collection[Generator]:
-        """Calls that run at once must not start from one state. One keeps the generator; the others get new streams."""
+        """Calls that run at once must not start from one state. One keeps the generator; the others get new streams.
+
+        A quiet call, of a function that has not drawn yet, gives way to all. It must not cost a thread that draws its
+        own sequence, so only those that have lost theirs already give way to it.
+        """
+        self._is_quiet = view.draws is False
         _drawing[self] = view.generators
-        if len(_drawing) == 1:
+        if len(_drawing) == 1 and not (self._is_quiet and self._diverged):
             return ()
         with _turn:
-            taken = {key for other, held in list(_drawing.items()) if other is not self for key in held}
+            others = [(other._is_quiet, held) for other, held in list(_drawing.items()) if other is not self]
+            taken = {
+                key
+                for key, node in view.generators.items()
+                if (self._is_quiet and node.diverged)
+                or any(key in held and (self._is_quiet or node.diverged or not quiet) for quiet, held in others)
+            }
             _drawing[self] = {key: node for key, node in view.generators.items() if key not in taken}
         contested = {node for key, node in view.generators.items() if key in taken}
         if seeds := {node.number: node.seed_for(next(_salts)) for node in contested if not node.diverged}:
@@ -224,12 +254,15 @@ def _only_scalars_changed(before: dict[Any, Any], now: dict[Any, Any]) -> bool:
 _drawing: dict[Watch, dict[int, Generator]] = {}
 _turn = threading.Lock()
 _salts = itertools.count()
+#: Those that have had a sandbox.
+_threads: set[int] = set()
 
 
 def _after_fork_in_child() -> None:
     global _turn
     _turn = threading.Lock()
     _drawing.clear()
+    _threads.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork_in_child)
