@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import multiprocessing
 import os
 import pickle
 import signal
@@ -36,6 +37,8 @@ class _Plan(NamedTuple):
     survived: list[int]
     path: list[str]
     argv: list[str]
+    #: Without it, a multiprocessing.Manager would turn the sandbox away.
+    authkey: bytes
     script: Script
     make_tenant: Callable[[], Tenant]
 
@@ -47,7 +50,8 @@ def spawn(launch: Launch, script: Script, ends: Ends, box: BlackBox, make_tenant
         path = [entry for entry in path if not _belongs_to_environment(entry)]
     variables = {name: value for name, value in {**os.environ, **dict(launch.env)}.items() if value is not None}
     flags = [] if launch.python else subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    plan = _Plan(ends, box.fd, launch, survived_signals(), path, sys.argv, script, make_tenant)
+    authkey = bytes(multiprocessing.current_process().authkey)
+    plan = _Plan(ends, box.fd, launch, survived_signals(), path, sys.argv, authkey, script, make_tenant)
     # The plan goes in a file: a command line is short, and other users can read it.
     with open(nameless_file("plan"), "w+b") as file:
         pickle.dump(plan, file)
@@ -83,6 +87,7 @@ def serve_fresh(plan_descriptor: int) -> None:
     server = Server(plan.ends, BlackBox(plan.box), side, plan.launch, plan.survived)
     sys.path[:] = [*plan.path, *(entry for entry in sys.path if entry not in plan.path)]
     sys.argv[:] = plan.argv
+    multiprocessing.current_process().authkey = plan.authkey
     import_script(plan.script)
     server.serve(plan.make_tenant())
 

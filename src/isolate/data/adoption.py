@@ -11,6 +11,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+from isolate.data.sharing import Unshareable
 from isolate.data.shipping import Shipper, Unshipper
 from isolate.data.state.nodes import UNBOUND, Node
 from isolate.data.state.tables import ClassAttributes, Globals
@@ -50,8 +51,16 @@ def _variables_of(node: Node, shipper: Shipper) -> _Variables | None:
     else:
         return None
     values = {name: value for name, value in values.items() if value is not UNBOUND}
-    handles = [name for name, value in values.items() if not shipper.pickles(value)]
+    handles = [name for name, value in values.items() if _is_handle(value, shipper)]
     return holder, {name: value for name, value in values.items() if name not in handles}, handles
+
+
+def _is_handle(value: Any, shipper: Shipper) -> bool:
+    """Whether the sandbox is left with the one that its own import has made."""
+    try:
+        return not shipper.pickles(value)
+    except Unshareable:
+        return False  # Shipping it fails, with the reason.
 
 
 def _is_same_definition(present: Any, value: Any) -> bool:

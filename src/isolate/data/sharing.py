@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import ctypes
 import mmap
 import os
-import pickle
 import sys
-from multiprocessing import sharedctypes
+import warnings
+from multiprocessing import resource_tracker, shared_memory, sharedctypes, synchronize
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,18 @@ from isolate._maps import Mapping, mappings
 from isolate.transport.arrays import Reduction
 
 _CTYPES = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
+_BETWEEN_PROCESSES = ("multiprocessing.synchronize", "multiprocessing.queues", "multiprocessing.connection")
+
+
+class Unshareable(Exception):
+    """Processes share it, and one that is running cannot join in. Nor may a new one be built in its place."""
 
 
 class SharedMemory:
     """For one pickle. It reads the process's mappings once, and only if something may lie in a shared one."""
 
-    def __init__(self) -> None:
+    def __init__(self, forked: bool) -> None:
+        self._forked = forked
         self._mappings: list[Mapping] | None = None
         #: What does not come along, for the log.
         self.losses: set[str] = set()
@@ -31,8 +38,15 @@ class SharedMemory:
         if isinstance(thing, np.ndarray):
             return self._reduce_array(thing)
         if isinstance(thing, sharedctypes.SynchronizedBase):
-            self.losses.add("a multiprocessing Value or Array is shared with it, but its lock is not")
-            return sharedctypes.synchronized, (thing.get_obj(),)
+            return self._reduce_value(thing)
+        if isinstance(thing, synchronize.SemLock) and (lock := thing._semlock).name:  # type: ignore[attr-defined]
+            return copyreg.__newobj__, (type(thing),), (lock.handle, lock.kind, lock.maxvalue, lock.name)  # type: ignore[attr-defined]
+        if type(thing).__module__ in _BETWEEN_PROCESSES:
+            raise Unshareable("only a fork can inherit it, where a multiprocessing.Manager's would do")
+        if isinstance(thing, shared_memory.SharedMemory):
+            return _attach, (thing.name,)
+        if isinstance(thing, mmap.mmap) and not thing.closed:
+            self._reduce_array(np.frombuffer(thing, np.uint8))  # This raises unless it has a file to open again.
         if isinstance(thing, _CTYPES) and (place := self._place(ctypes.addressof(thing), ctypes.sizeof(thing))):
             kind: Any = type(thing)
             return _ctypes_at, (
@@ -51,6 +65,13 @@ class SharedMemory:
         """Handles that are kept as integers pickle, and mean nothing elsewhere."""
         return type(value) is int and value > 1 << 32 and self._mapping_at(value) is not None
 
+    def _reduce_value(self, value: Any) -> Reduction:
+        lock = value.get_lock()
+        if self._forked or getattr(getattr(lock, "_semlock", None), "name", None):
+            return sharedctypes.synchronized, (value.get_obj(), lock)
+        self.losses.add("a multiprocessing Value or Array is shared with it, but its lock is not")
+        return _without_its_lock, (value.get_obj(),)
+
     def _reduce_array(self, array: Any) -> Reduction:
         base = array
         while isinstance(base, np.ndarray):
@@ -62,8 +83,10 @@ class SharedMemory:
         place = self._place(array.ctypes.data - before, sum(map(abs, reaches)) + array.itemsize)
         if place is None:
             return NotImplemented
-        kind = np.memmap if isinstance(array, np.memmap) else np.ndarray
-        return _array_at, (place, kind, array.shape, array.dtype, before, array.strides)
+        layout = place, array.shape, array.dtype, before, array.strides
+        if isinstance(array, np.memmap):
+            return _memmap_at, (layout, {name: getattr(array, name) for name in ("filename", "offset", "mode")})
+        return _array_at, layout
 
     def _mapping_at(self, address: int) -> Mapping | None:
         if self._mappings is None:
@@ -84,7 +107,7 @@ def _openable(path: str) -> str:
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/self/fd/{name}") == path:
                 return f"/proc/{os.getpid()}/fd/{name}"
-    raise pickle.PicklingError("it lies in shared memory that has no file, so another interpreter cannot share it")
+    raise Unshareable("it lies in shared memory that has no file")
 
 
 def _map(place: tuple[str, int, int, bool]) -> memoryview:
@@ -95,8 +118,40 @@ def _map(place: tuple[str, int, int, bool]) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), size + slack, access=access, offset=offset - slack))[slack:]
 
 
-def _array_at(place: Any, kind: type[Any], shape: Any, dtype: Any, offset: int, strides: Any) -> Any:
-    return np.ndarray(shape, dtype, _map(place), offset, strides).view(kind)
+def _array_at(place: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, _map(place), offset, strides)
+
+
+def _memmap_at(layout: Any, attributes: dict[str, Any]) -> Any:
+    array = _array_at(*layout).view(np.memmap)
+    vars(array).update(attributes)
+    return array
+
+
+def _without_its_lock(data: Any) -> Any:
+    value: Any = sharedctypes.synchronized(data)
+    own_lock = value.get_lock()
+
+    def get_lock() -> Any:
+        warnings.warn(
+            "isolate: a fresh sandbox shares this multiprocessing Value or Array, but not its lock, so updates can be "
+            'lost. Make it with multiprocessing.get_context("spawn"), whose locks can be shared.',
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return own_lock
+
+    value.get_lock = get_lock
+    return value
+
+
+def _attach(name: str) -> Any:
+    """Unseen by a resource tracker, which would remove the block when the sandbox ends."""
+    register, resource_tracker.register = resource_tracker.register, lambda name, rtype: None
+    try:
+        return shared_memory.SharedMemory(name)
+    finally:
+        resource_tracker.register = register
 
 
 def _ctypes_at(place: Any, kind: Any, length: int | None) -> Any:

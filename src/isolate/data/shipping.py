@@ -14,9 +14,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from isolate.data import residents
-from isolate.data.sharing import SharedMemory
+from isolate.data.sharing import SharedMemory, Unshareable
 from isolate.data.state.generators import global_states_kept, set_global_states
 from isolate.data.state.nodes import is_scalar
+from isolate.data.state.tables import slot_names
 from isolate.data.state.walk import is_users
 from isolate.diagnosis.errors import SandboxError
 from isolate.transport.arrays import Reduction
@@ -48,7 +49,7 @@ class Shipper(Encoder):
 
     def __init__(self, side: Side, known: dict[int, Any], patched_by_setup: Any = None) -> None:
         super().__init__(side)
-        self.memory = SharedMemory()
+        self.memory = SharedMemory(side.forked)
         self._known = known
         self._patched_by_setup = patched_by_setup
         self._as_it_is: set[int] = set()
@@ -80,19 +81,22 @@ class Shipper(Encoder):
             raise
         except Exception as error:
             reason = explain(value, name, error, lambda part: self._trial().encode(part))
-            raise CannotShip(f"{name} cannot be sent to a fresh interpreter: {reason}. {_WAYS_OUT}") from None
+            way_out = 'Use start="fork", or replace it in setup=.' if isinstance(error, Unshareable) else _WAYS_OUT
+            raise CannotShip(f"{name} cannot be sent to a fresh interpreter: {reason}. {way_out}") from None
         finally:
             self.chunks.clear()
 
     def pickles(self, value: Any, *, given: Any = None, whole: Any = None) -> bool:
-        """`given` is taken to pickle, and `whole` is tried as it is."""
+        """`given` is taken to pickle, and `whole` is tried as it is. Raises Unshareable, unless setup= cures it."""
         if is_scalar(value):
             return not self.memory.is_pointer(value)
         trial = self._trial(given)
         trial._as_it_is = self._as_it_is | {id(whole)}
         try:
             trial.dump(value)
-        except Exception:
+        except Exception as error:
+            if isinstance(error, Unshareable) and self._patched_by_setup is None:
+                raise
             return False
         finally:
             trial.reset()
@@ -104,7 +108,7 @@ class Shipper(Encoder):
         return trial
 
     def _reduce_dataset(self, dataset: Any, construction: residents.Construction | None) -> Reduction:
-        kind, attributes = type(dataset), getattr(dataset, "__dict__", {})
+        kind, attributes = type(dataset), residents.attributes_of(dataset)
         if self.pickles(dataset, whole=dataset) and not any(map(self.memory.is_pointer, attributes.values())):
             return NotImplemented
         overlay = self._overlay(dataset, dataset, depth=4)
@@ -115,6 +119,13 @@ class Shipper(Encoder):
         assert construction
         built = construction.attributes
         for name in handles:
+            if isinstance(file := attributes[name], io.IOBase) and {"w", "x"} & set(str(getattr(file, "mode", ""))):
+                if dataset is self._patched_by_setup:
+                    return self._reduce_dataset(dataset, None)
+                raise CannotShip(
+                    f"{kind.__name__} cannot be built again in a fresh interpreter: that would empty the file that its "
+                    f"attribute {name!r} writes to. Open it for appending, or in setup=."
+                )
             if built and built.get(name) != id(attributes[name]) and dataset is not self._patched_by_setup:
                 raise CannotShip(
                     f"{kind.__name__} cannot be built again in a fresh interpreter: its attribute {name!r} does not "
@@ -137,7 +148,7 @@ class Shipper(Encoder):
         if isinstance(thing, dict | list | tuple):
             parts = dict(thing) if isinstance(thing, dict) else dict(enumerate(thing))
         else:
-            parts = dict(getattr(thing, "__dict__", {}))
+            parts = residents.attributes_of(thing)
             if thing is not root and not is_users(type(thing)):  # A library's private fields belong with its handles.
                 parts = {name: part for name, part in parts.items() if not name.startswith("_")}
         overlay = _Overlay({}, {}, [])
@@ -170,14 +181,16 @@ def _construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any], random
 
 def _lay_over(thing: Any, overlay: _Overlay) -> None:
     parts: Any = thing if isinstance(thing, dict | list | tuple) else getattr(thing, "__dict__", {})
-    if not isinstance(thing, tuple):
-        for key, value in overlay.values.items():
-            if isinstance(thing, list) and key >= len(thing):
-                thing.append(value)
-            else:
-                parts[key] = value
+    slots = slot_names(type(thing))
+    for key, value in overlay.values.items():
+        if key in slots:
+            object.__setattr__(thing, key, value)
+        elif isinstance(thing, list) and key >= len(thing):
+            thing.append(value)
+        elif not isinstance(thing, tuple):
+            parts[key] = value
     for key, inner in overlay.inner.items():
-        with contextlib.suppress(LookupError):
-            _lay_over(parts[key], inner)
+        with contextlib.suppress(LookupError, AttributeError):
+            _lay_over(getattr(thing, key) if key in slots else parts[key], inner)
     for name in overlay.removed:
         parts.pop(name, None)

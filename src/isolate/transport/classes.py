@@ -37,7 +37,7 @@ def by_address(kind: type) -> Reduction:
 def by_value(kind: type, reduction: Reduction) -> Reduction:
     """Wraps cloudpickle's reduction, so that the other end can name the class when it sends an instance back."""
     make, arguments, *rest = reduction
-    return _adopt, (id(kind), make, arguments), *rest
+    return _adopt, (id(kind), kind.__qualname__, make, arguments), *rest
 
 
 def came_from_caller(kind: type, forked: bool) -> bool:
@@ -55,8 +55,9 @@ def forget_caller() -> None:
     _inherited.clear()
 
 
-def _adopt(address: int, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+def _adopt(address: int, name: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
     kind = make(*arguments)
+    kind.__qualname__ = name  # cloudpickle drops it.
     _adopted[kind] = address
     return kind
 
