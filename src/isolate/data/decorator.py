@@ -12,6 +12,9 @@ from isolate.data.fingerprint import family_name
 from isolate.data.function import Sandboxed, unwrap
 from isolate.data.ledger import ledger
 from isolate.data.options import Options, SharedOptions, read_options
+from isolate.data.state.attributes import Attributes
+from isolate.data.state.tables import MAX_TABLE
+from isolate.data.state.walk import facets_of
 from isolate.data.wrappers import proxy_for, subclass_of
 
 if TYPE_CHECKING:
@@ -74,8 +77,7 @@ def note(**facts: Any) -> None:
 def refresh(dataset: Any) -> None:
     """Gives the dataset new sandboxes, which see every change to it, and has its bad samples tried again."""
     pending, seen = [dataset], set()
-    while pending:
-        thing = unwrap(pending.pop())
+    for thing in map(unwrap, pending):
         if id(thing) in seen:
             continue
         seen.add(id(thing))
@@ -84,6 +86,15 @@ def refresh(dataset: Any) -> None:
             ledger().forgive(family_name(type(thing)))
             for seat in list(resident.hosts):
                 seat.renew()
-        attributes = getattr(thing, "__dict__", {})  # as in Subset and ConcatDataset
-        parts = attributes.get("datasets")
-        pending += [attributes.get("dataset"), *(parts if isinstance(parts, list | tuple) else ())]
+        pending += _possible_parts(thing)
+
+
+def _possible_parts(thing: Any) -> list[Any]:
+    """Where Subset, ConcatDataset and other wrappers may keep their datasets."""
+    if inspect.ismethod(thing):
+        return [thing.__self__]
+    if isinstance(thing, dict | list | tuple):
+        parts = list(thing.values() if isinstance(thing, dict) else thing)
+        is_of_records = len(parts) > MAX_TABLE and not hasattr(parts[0], "__dict__")
+        return [] if is_of_records else parts
+    return list(residents.attributes_of(thing).values()) if Attributes in facets_of(thing) else []

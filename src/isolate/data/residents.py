@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from isolate.data.state.generators import global_states
+from isolate.data.state.tables import slot_names
 
 
 class Construction(NamedTuple):
@@ -31,6 +33,7 @@ class Resident:
         self.construction: Construction | None = None
         #: Names this object in its forks too. None for one that came by pickle, as in a spawned worker.
         self.lineage: str | None = None
+        self.is_being_built = False
         #: Raised by refresh().
         self.generation = 0
         #: Those to tell, through forget(token), when the object is gone.
@@ -59,11 +62,16 @@ _tokens = itertools.count(1)
 def resident_for(thing: Any) -> Resident:
     if resident := by_address.get(id(thing)):
         return resident
-    # An object without weak references is held, until nothing else refers to it.
-    for held in [one for one in _pinned if sys.getrefcount(one.get()) <= 2]:
-        _pinned.remove(held)
-        held.leave()
+    let_go_of_unused()
     return by_address.setdefault(id(thing), Resident(thing))
+
+
+def let_go_of_unused() -> None:
+    """An object without weak references is held, until nothing else refers to it."""
+    for held in [one for one in _pinned if sys.getrefcount(one.get()) <= 2]:
+        with contextlib.suppress(ValueError):  # Another thread was first.
+            _pinned.remove(held)
+            held.leave()
 
 
 def of_kind(kind: tuple[Any, ...]) -> list[Resident]:
@@ -73,7 +81,8 @@ def of_kind(kind: tuple[Any, ...]) -> list[Resident]:
 def enrol_instances(owner: type, method: Any) -> None:
     """Has each new instance of `owner` entered, so that one fork serves them all, and its construction recorded."""
     hook = vars(owner).get("__new__")
-    if not isinstance(hook, _NewHook):
+    if not isinstance(hook, _NewHook) or hook.owner is not owner:  # @dataclass(slots=True) makes the class again.
+        hook = hook.original if isinstance(hook, _NewHook) else hook
         hook = owner.__new__ = _NewHook(owner, hook)  # type: ignore[assignment, method-assign]
     hook.methods.append(method)
 
@@ -115,11 +124,23 @@ def _recording(cls: Any) -> Callable[..., None]:
 
 def record(instance: Any, initialise: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     resident = resident_for(instance)
-    outermost = resident.construction is None
-    if outermost:
-        resident.construction = Construction(args, kwargs, global_states(), {})
-        resident.lineage = f"{os.getpid()}.{resident.token}"
-    initialise(*args, **kwargs)
-    if outermost and resident.construction:
-        attributes = getattr(instance, "__dict__", {})
-        resident.construction.attributes.update({name: id(value) for name, value in attributes.items()})
+    if resident.construction:  # A subclass's constructor has called this one.
+        return initialise(*args, **kwargs)
+    resident.construction = Construction(args, kwargs, global_states(), {})
+    resident.lineage = f"{os.getpid()}.{resident.token}"
+    resident.is_being_built = True
+    try:
+        initialise(*args, **kwargs)
+    finally:
+        resident.is_being_built = False
+    attributes = attributes_of(instance)
+    resident.construction.attributes.update({name: id(value) for name, value in attributes.items()})
+
+
+def attributes_of(thing: Any) -> dict[str, Any]:
+    """Its __dict__ and its slots."""
+    found = dict(getattr(thing, "__dict__", {}))
+    for name in slot_names(type(thing)):
+        with contextlib.suppress(AttributeError):
+            found[name] = object.__getattribute__(thing, name)
+    return found

@@ -45,7 +45,10 @@ def seat_for(options: Options, is_fresh: bool, needed: list[Resident]) -> Seat:
                 seat.admit(needed)
             if all(resident.token in seat.residents for resident in needed):
                 return seat
-    seats.append(Seat(options, is_fresh, needed if is_fresh else [*residents.of_kind(options.kind), *needed]))
+    others = [] if is_fresh else residents.of_kind(options.kind)
+    if needed[-1].is_being_built:  # It may be one of a thousand, and each would walk all those before it.
+        others = [other for other in others if not other.construction]
+    seats.append(Seat(options, is_fresh, [*others, *needed]))
     return seats[-1]
 
 
@@ -53,7 +56,12 @@ def make_room(wanted: Seat) -> None:
     """Before a seat starts its sandbox."""
     running = [seat for seat in here.seating.seats if seat.sandbox and seat is not wanted and not seat.busy.locked()]
     if len(running) >= MAX_SANDBOXES:
-        min(running, key=Seat.last_call).close()
+        oldest = min(running, key=Seat.last_call)
+        oldest.close()
+        # Its targets move to a newer seat, or they would take turns in forking.
+        here.seating.seats.remove(oldest)
+        for tokens in [tokens for tokens, route in here.routes.items() if route.seat is oldest]:
+            del here.routes[tokens]
 
 
 def _forget_in_child() -> None:

@@ -14,7 +14,7 @@ from typing import Any, SupportsIndex
 
 from isolate.data.function import Sandboxed
 from isolate.data.options import Options
-from isolate.data.residents import resident_for
+from isolate.data.residents import let_go_of_unused, resident_for
 from isolate.data.state.walk import look_through
 from isolate.transport.classes import is_importable
 
@@ -66,6 +66,10 @@ class Proxy:
 
     def __delattr__(self, name: str) -> None:
         delattr(self.__wrapped__, name)
+
+    def __del__(self, let_go: Any = let_go_of_unused) -> None:  # The globals are gone at shutdown.
+        object.__setattr__(self, "__wrapped__", None)
+        let_go()
 
     def __dir__(self) -> list[str]:
         return dir(self.__wrapped__)
