@@ -1,47 +1,47 @@
-"""Keeps a sandbox from collecting its caller's garbage, whose finalisers may wait for threads that the fork lost."""
+"""Keeps a child from collecting its parent's garbage, whose finalisers may wait for threads that the fork lost."""
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
 import threading
-from collections.abc import Iterator
 
+_once = threading.Lock()
 _lock = threading.RLock()
 _forking: set[int] = set()
 _was_on = False
 
 
-@contextlib.contextmanager
-def frozen_in_child() -> Iterator[None]:
-    """A child that this thread forks in the block freezes all that it inherits, which also keeps its pages shared.
+def freeze_in_children() -> None:
+    """From now on each child freezes all that it inherits, which also keeps its pages shared.
 
-    The collector is off meanwhile, since other fork hooks run in the child before ours and could start it.
+    That includes the DataLoader's workers: they collect between samples, outside any sandbox.
     """
+    if _once.acquire(blocking=False):
+        os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_freeze)
+
+
+def _before_fork() -> None:
+    """Other fork hooks run in the child before ours, and could start the collector."""
     global _was_on
     with _lock:
         if not _forking:
             _was_on = gc.isenabled()
         _forking.add(threading.get_ident())
         gc.disable()
-    try:
-        yield
-    finally:
-        with _lock:
-            _forking.discard(threading.get_ident())
-            if not _forking and _was_on:
-                gc.enable()
 
 
-def _after_fork_in_child() -> None:
+def _after_fork_in_parent() -> None:
+    with _lock:
+        _forking.discard(threading.get_ident())
+        if not _forking and _was_on:
+            gc.enable()
+
+
+def _freeze() -> None:
     global _lock
     _lock = threading.RLock()
-    if threading.get_ident() in _forking:
-        gc.freeze()
-    if _forking and _was_on:
-        gc.enable()
+    gc.freeze()
     _forking.clear()
-
-
-os.register_at_fork(after_in_child=_after_fork_in_child)
+    if _was_on:
+        gc.enable()

@@ -28,6 +28,7 @@ def fork(main: Callable[[], None], keep: Iterable[int]) -> int:
     """Runs `main` in a mended child, which keeps the given private descriptors. Returns the id to wait for."""
     if sys.version_info >= (3, 12):
         _silence_warning_about_threads()
+    collector.freeze_in_children()
     lib.isolate_flush_stdio()  # or the child would write the caller's buffered output again
     offsets = _read_only_files()
     random_state = random.getstate()
@@ -35,7 +36,7 @@ def fork(main: Callable[[], None], keep: Iterable[int]) -> int:
     keep = tuple(keep)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     try:
-        with collector.frozen_in_child(), passing(keep):
+        with passing(keep):
             pid = os.fork()
             if pid == 0:
                 _run_child(main, keep, offsets, random_state, on_main_thread)

@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable, Generator
 from typing import Any
 
-from isolate.broker import openmp, serve
+from isolate.broker import collector, openmp, serve
 from isolate.data import residents
 from isolate.data.judge import Bad
 from isolate.data.ledger import ledger
@@ -179,6 +179,7 @@ def _first_parameter(function: Callable[..., Any]) -> str | None:
 def declare() -> None:
     """What must be in place before any worker is started."""
     openmp.pause_before_forks()
+    collector.freeze_in_children()
     ledger()
 
 
