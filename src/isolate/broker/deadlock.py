@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import platform
+from typing import Literal
 
 from isolate._native import lib
 from isolate.broker.protocol import ANSWER, QUESTION
@@ -59,28 +60,33 @@ class DeadlockWatch:
 def _blocked_threads(pid: int, lenient: bool) -> list[tuple[int, str | None, str | None]] | None:
     """The context switches of each thread, or None if one of them may go on.
 
-    Once a thread has died of an exception, those that only sleep, such as a progress bar's, are passed over.
+    Once a thread has died of an exception, those that wait on a lock with a deadline are passed over, as tqdm's monitor
+    does for ever. One that sleeps or reads may be working on the sample.
     """
-    if not _waits_for_ever(pid, pid):
+    if _wait_of(pid, pid) != "for ever":
         return None
     threads = []
     for task in procfs.tasks(pid):
         facts = procfs.status(f"/proc/{pid}/task/{task.id}")
-        if task.state == "S" and _waits_for_ever(pid, task.id):
+        wait = _wait_of(pid, task.id) if task.state == "S" else None
+        if wait == "for ever":
             threads.append((task.id, facts.get("voluntary_ctxt_switches"), facts.get("nonvoluntary_ctxt_switches")))
-        elif task.state != "S" or not lenient:
+        elif not (wait and lenient):
             return None
     return threads or None
 
 
-def _waits_for_ever(pid: int, thread: int) -> bool:
+def _wait_of(pid: int, thread: int) -> Literal["for ever", "for a while"] | None:
+    """How long a thread waits for another of its process. None if it does anything else."""
     words = procfs.read(f"/proc/{pid}/task/{thread}/syscall").split()
     if thread == pid and not (words and _FUTEX) and procfs.status(f"/proc/{pid}").get("State", "").startswith("S"):
         _say_that_we_are_blind()
     if len(words) < 5 or words[0] != str(_FUTEX):
-        return False
+        return None
     operation, deadline = int(words[2], 16), int(words[4], 16)
-    return bool(operation & _PRIVATE) and operation & 127 in _WAITS and not deadline
+    if not operation & _PRIVATE or operation & 127 not in _WAITS:
+        return None
+    return "for a while" if deadline else "for ever"
 
 
 def _say_that_we_are_blind() -> None:
