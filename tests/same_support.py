@@ -1,0 +1,104 @@
+"""Compares a sandboxed dataset with the plain one, and runs users' scripts."""
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import random
+import signal
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+
+import isolate
+
+STARTS = ["fork", "fresh"]
+
+
+def plain(target):
+    return target
+
+
+def seed_everything(seed):
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
+def random_states():
+    torch = sys.modules.get("torch")
+    return bits([random.getstate(), np.random.get_state(), torch and torch.get_rng_state()])
+
+
+def bits(value):
+    """Something that is equal only for values of the same types and bytes."""
+    kind = type(value).__qualname__
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        dense = value.detach().to_dense().contiguous().as_subclass(sys.modules["torch"].Tensor)
+        raw = dense.reshape(-1).view(sys.modules["torch"].uint8).numpy().tobytes()
+        return kind, str(value.dtype), str(value.layout), tuple(value.shape), value.requires_grad, raw
+    if isinstance(value, np.ma.MaskedArray):
+        return kind, bits(value.data), bits(value.mask), bits(value.fill_value)
+    if isinstance(value, np.ndarray | np.generic):
+        return kind, value.dtype, value.shape, value.tobytes()
+    if isinstance(value, dict):
+        return kind, [(key, bits(part)) for key, part in value.items()]
+    if isinstance(value, list | tuple):
+        return kind, [bits(part) for part in value]
+    if dataclasses.is_dataclass(value):
+        return kind, bits(vars(value))
+    if hasattr(value, "getpalette"):
+        return kind, value.mode, value.size, value.getpalette(), value.tobytes()
+    return kind, pickle.dumps(value)
+
+
+def observe(story, protect):
+    """All that `story(protect)` yields, each with the caller's generators at that moment."""
+    seed_everything(7)
+    return [(bits(seen), hash(repr(random_states()))) for seen in story(protect)]
+
+
+def assert_same(story, **options):
+    expected = observe(story, plain)
+    assert expected
+    for step, (got, wanted) in enumerate(zip(observe(story, isolate.sandboxed(**options)), expected, strict=True)):
+        assert got[0] == wanted[0], f"step {step} gave another value"
+        assert got[1] == wanted[1], f"step {step} left the generators in another state"
+
+
+@contextlib.contextmanager
+def one_fresh_sandbox():
+    """A fresh sandbox takes seconds to import torch. While this is open, all targets share one."""
+    anchor = isolate.sandboxed(lambda: os.getpid(), start="fresh")
+    anchor()
+    yield
+
+
+def is_running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as file:
+            return file.read().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def run_script(folder, *parts, env=None, arguments=("script.py",)):
+    """Returns (stdout, stderr) of a script that must succeed. Whatever it leaves running is ended."""
+    (folder / "script.py").write_text("\n".join(map(textwrap.dedent, parts)))
+    path = [os.path.dirname(os.path.dirname(isolate.__file__)), os.path.dirname(__file__)]
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(path), "TMPDIR": str(folder), **(env or {})}
+    with open(folder / "out", "w+") as out, open(folder / "err", "w+") as err:
+        child = subprocess.Popen(
+            [sys.executable, *arguments], cwd=folder, env=variables, stdout=out, stderr=err, start_new_session=True
+        )
+        try:
+            os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)  # Until it is reaped, its group's id is ours.
+        finally:
+            os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+    output, errors = (folder / "out").read_text(), (folder / "err").read_text()
+    assert child.returncode == 0, output + errors
+    return output, errors
