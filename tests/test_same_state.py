@@ -8,7 +8,6 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -185,12 +184,16 @@ def test_parts_that_peek_at_themselves_do_not_take_turns_in_forking():
 
 
 def test_a_sandbox_ends_with_its_dataset():
-    part = isolate.sandboxed([1], max_calls=12345)
-    before = set(psutil.Process().children())
-    assert part[0] == 1
-    (child,) = set(psutil.Process().children()) - before
-    del part
-    assert not is_running(child.pid)
+    class Data:
+        @isolate.sandboxed(max_calls=12345)
+        def __getitem__(self, index):
+            self.last = [index]
+            return os.getpid()
+
+    data = Data()
+    pid = data[0]
+    del data
+    assert not is_running(pid)
 
 
 @pytest.mark.parametrize("quiet_calls", [0, 1])

@@ -131,13 +131,13 @@ class Shipper(Encoder):
                     f"{kind.__name__} cannot be built again in a fresh interpreter: its attribute {name!r} does not "
                     "pickle, and was set after the constructor had run. Set it in the constructor, or in setup=."
                 )
-        for name, argument in [*enumerate(construction.args, 1), *construction.kwargs.items()]:
+        for label, argument in [*enumerate(construction.args, 1), *construction.kwargs.items()]:
             if not self.pickles(argument, given=dataset):
                 if dataset is self._patched_by_setup:
                     return self._reduce_dataset(dataset, None)
                 raise CannotShip(
                     f"{kind.__name__} cannot be built again in a fresh interpreter: neither its attribute "
-                    f"{', '.join(map(repr, handles))} nor its constructor's argument {name!r} pickles. "
+                    f"{', '.join(map(repr, handles))} nor its constructor's argument {label!r} pickles. "
                     "Pass what it is made from, such as a path, or open it in setup=."
                 )
         overlay.removed.extend(name for name in built if name not in attributes)

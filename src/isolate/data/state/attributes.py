@@ -90,7 +90,9 @@ class Attributes(Table):
         changes = self._differences()
         rebound = not all(map(is_scalar, changes.values()))
         entangled = None
-        given, lent, kept = {}, {}, []
+        given: dict[str, Any] = {}
+        lent: dict[str, Any] = {}
+        kept = []
         for name, new in changes.items():
             old = before[name] if name in before else getattr(self._class, str(name), UNBOUND)
             if is_scalar(new) and is_scalar(old) and not (old is None and _may_be_handle(new)):
