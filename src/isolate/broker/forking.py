@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import multiprocessing.util
 import os
 import random
 import resource
@@ -14,7 +15,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from isolate._native import lib
 from isolate.broker import collector
@@ -59,11 +60,19 @@ def _run_child(
             _step_down_a_generation(keep)
         random.setstate(random_state)  # Python reseeds it in a child.
         _give_files_their_own_offsets(offsets)
+        _mend_multiprocessing()
         main()
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)  # never back into the caller's code
+
+
+def _mend_multiprocessing() -> None:
+    """As in its own children. Else a manager's proxy shares the caller's connection, and a Queue has no thread."""
+    util: Any = multiprocessing.util
+    util._finalizer_registry.clear()
+    util._run_after_forkers()
 
 
 def _step_down_a_generation(keep: tuple[int, ...]) -> None:

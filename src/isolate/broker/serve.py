@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import gc
 import io
+import multiprocessing.util
 import os
 import pickle
 import resource
@@ -164,6 +165,7 @@ class Server:
             with contextlib.suppress(Exception):
                 file.flush()
         lib.isolate_flush_stdio()
+        multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # A Queue sends what it still holds.
         os._exit(code)
 
 
