@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,15 +14,15 @@ import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
 from isolate.data import function, torch_internals
-from isolate.data.loading.epoch import Epoch, population_of, tasks_for, warn_if_ranks_may_drift
-from isolate.data.loading.job import BATCH, Task
-from isolate.data.loading.parts import loader_options
+from isolate.data.loading.checkpoint import generators_kept, generators_of
+from isolate.data.loading.epoch import Epoch, warn_if_ranks_may_drift
+from isolate.data.loading.job import BATCH
+from isolate.data.loading.parts import loader_options, name_parts
 from isolate.data.loading.pool import Pool
-from isolate.data.loading.processing import ProcessorJob, seed_for, seed_globals
-from isolate.data.loading.samplers import NamedSampler
-from isolate.data.loading.samples import name_parts
+from isolate.data.loading.processing import ProcessorJob, seed_for
+from isolate.data.loading.samplers import NamedSampler, seeded_batches
+from isolate.data.loading.tasks import Task, Tasks, population_of
 from isolate.data.options import SharedOptions, whole_number
-from isolate.data.state.generators import global_states_kept
 from isolate.locks import locked
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ class Batcher:
         self._job = ProcessorJob(dataset, checked, population, processor, options, shape, dtype, self.seed)
         self._told = 0
         if lock is None:
-            name_parts(dataset, checked)
+            name_parts(dataset)
             function.declare()
 
     def __len__(self) -> int:
@@ -114,28 +115,20 @@ class Batcher:
         self._tell_sampler(always=True)
 
     def __iter__(self) -> Iterator[Batch]:
-        job, epoch = self._job, self.epoch
-        warn_if_ranks_may_drift(job.options)
+        warn_if_ranks_may_drift(self._job.options)
         self._tell_sampler(always=False)
+        job, epoch = self._job, self.epoch
         self.epoch += 1
-        tasks = tasks_for(self._order(epoch), epoch, job.options.on_crash == "replace", job.population)
+        # Under lock=, threads draw from the global generators too, but only while they hold it.
+        batches = seeded_batches(self.batch_sampler, seed_for(self.seed, epoch), self._lock or contextlib.nullcontext())
+        tasks = Tasks(batches, epoch, job.options, job.population)
         if self._lock is not None:
             return map(self._finish, self._in_threads(tasks))
         if function.is_off():
             return map(self._finish, self._inline(tasks))
+        # With its spares from the start, a batch gets the same replacements whenever its sample is found to be bad.
         pool = Pool(job, self._workers, self.seed)
-        return map(self._finish, _drained(pool, Epoch(pool, tasks, self._prefetch, True, 0)))
-
-    def _order(self, epoch: int) -> Iterator[Any]:
-        seed = seed_for(self.seed, epoch)
-        if isinstance(self.sampler, NamedSampler):
-            self.sampler.generator = torch.Generator().manual_seed(seed)
-        # A sampler without a generator of its own shuffles, or seeds itself, from the global ones when it starts.
-        with global_states_kept():
-            seed_globals(seed)
-            batches = iter(self.batch_sampler)
-            first = [list(batch) for batch in itertools.islice(batches, 1)]
-        return itertools.chain(first, batches)
+        return map(self._finish, Epoch(pool, map(tasks.with_spares, tasks), self._prefetch, True, 0, is_last=True))
 
     def _epoch_keeper(self) -> Any:
         samplers = (self.batch_sampler, getattr(self.batch_sampler, "sampler", None))
@@ -164,32 +157,24 @@ class Batcher:
             threads.shutdown(cancel_futures=True)
 
     def _inline(self, tasks: Iterator[Task]) -> Iterator[Any]:
+        generators = generators_of(self._job)
         for task in tasks:
-            with global_states_kept():
-                seed_globals(seed_for(self.seed, task.epoch, task.number))
+            with generators_kept(generators):
+                self._job.seed(task, generators)
                 outcome, batch = self._job.fill(task)
             if outcome == BATCH:
                 yield batch
 
     def _finish(self, filled: tuple[Any, list[Any], list[Any]]) -> Batch:
         tensors, indices, extras = filled
+        index: Any
         if type(indices[0]) is not int and not hasattr(indices[0], "__index__"):  # such as a dict's keys
             index, label = indices, None if self._labels is None else [self._labels[key] for key in indices]
         else:
             numbers = np.array(indices, np.int64)
             index, label = torch.from_numpy(numbers), _look_up(self._labels, numbers)
-        batch = Batch(tensors, index, label, extras)
-        return torch_internals.pinned(batch) if self._pins else batch  # type: ignore[no-any-return]
-
-
-def _drained(pool: Pool, epoch: Epoch) -> Iterator[Any]:
-    try:
-        while True:
-            yield epoch.next()
-    except StopIteration:
-        return
-    finally:
-        pool.close()
+        batch: Batch = Batch(tensors, index, label, extras)
+        return torch_internals.pinned(batch) if self._pins else batch
 
 
 def _samplers(

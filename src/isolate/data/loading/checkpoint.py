@@ -3,11 +3,32 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from isolate._native import probes
-from isolate.data.state.generators import Generator
+from isolate.data.state.generators import Generator, global_states_kept
 from isolate.data.state.graph import Graph
+
+
+def generators_of(root: Any) -> list[Generator]:
+    """Those that the user's objects hold."""
+    graph = Graph()
+    graph.walk(0, root)
+    return [node for node in graph.reach[0] if isinstance(node, Generator)]
+
+
+@contextlib.contextmanager
+def generators_kept(generators: list[Generator]) -> Iterator[None]:
+    """Undoes all draws, from these and from the global generators."""
+    states = [(generator, generator.delta()) for generator in generators]
+    try:
+        with global_states_kept():
+            yield
+    finally:
+        for generator, state in states:
+            generator.apply(state)
 
 
 class Checkpoint:

@@ -13,20 +13,22 @@ import torch
 from torch.utils import data
 
 from isolate.data import function, torch_internals
-from isolate.data.loading.epoch import Epoch, population_of, tasks_for, warn_if_ranks_may_drift
-from isolate.data.loading.fetching import IterableJob, MapJob
-from isolate.data.loading.job import Task
+from isolate.data.loading.epoch import Epoch, warn_if_ranks_may_drift
+from isolate.data.loading.fetching import MapJob
+from isolate.data.loading.iterating import IterableJob
 from isolate.data.loading.no_workers import IterableBatches, MapBatches
-from isolate.data.loading.parts import loader_options
+from isolate.data.loading.parts import listers_of, loader_options, name_parts
 from isolate.data.loading.pool import Pool
-from isolate.data.loading.samples import name_parts
-from isolate.data.options import Options
+from isolate.data.loading.tasks import Task, Tasks, population_of
+from isolate.data.options import Options, read_options
+from isolate.diagnosis.errors import SandboxError
 
 T_co = TypeVar("T_co", covariant=True)
 
 #: An option that is left at this takes its value from the dataset's decorator, or else has its usual default.
 _INHERITED: Any = ...
-_OPTIONS = [field.name for field in dataclasses.fields(Options)]
+#: The loader's name for each option.
+_OPTIONS = {("sample_timeout" if one.name == "timeout" else one.name): one.name for one in dataclasses.fields(Options)}
 
 
 class DataLoader(data.DataLoader[T_co]):
@@ -36,11 +38,23 @@ class DataLoader(data.DataLoader[T_co]):
     time for one sample. `on_crash` may also be "drop".
     """
 
-    # Lightning rebuilds a loader from the attributes that its constructor names, so each option is spelled out.
+    # Lightning rebuilds a loader from the names in this signature, by position too, so they are spelled out.
     def __init__(
         self,
         dataset: Any,
-        *args: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
         on_crash: Any = _INHERITED,
         sample_timeout: float | None = _INHERITED,
         retries: int = _INHERITED,
@@ -56,20 +70,29 @@ class DataLoader(data.DataLoader[T_co]):
         avoid: str | os.PathLike[str] | Iterable[Any] | None = _INHERITED,
         **kwargs: Any,
     ) -> None:
-        arguments = locals()
-        super().__init__(dataset, *args, **kwargs)
-        given = {name: arguments["sample_timeout" if name == "timeout" else name] for name in _OPTIONS}
-        for name, value in given.items():
-            setattr(self, "sample_timeout" if name == "timeout" else name, value)
-        options = loader_options(dataset, {name: value for name, value in given.items() if value is not _INHERITED})
+        avoid = list(avoid) if isinstance(avoid, Iterator) else avoid  # A rebuilt loader reads it again.
+        given = {name: value for name, value in locals().items() if name in _OPTIONS}
+        sampling = (batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last)
+        super().__init__(dataset, *sampling, timeout, worker_init_fn, multiprocessing_context, generator, **kwargs)
+        if sample_timeout is not _INHERITED and sample_timeout is not None:
+            _check_sample_timeout(sample_timeout)
+        options = loader_options(dataset, {_OPTIONS[name]: one for name, one in given.items() if one is not _INHERITED})
+        for name, value in given.items():  # `env` and `avoid` are read into another form than they are given in.
+            vars(self)[name] = value if name in ("env", "avoid") else getattr(options, _OPTIONS[name])
         if isinstance(dataset, data.IterableDataset) and (options.on_crash != "raise" or options.avoid):
             raise ValueError(
                 'an IterableDataset has no index by which to pass a sample over, so on_crash must be "raise"'
             )
-        name_parts(self.dataset, options)
+        listers_of(self.dataset, options)
+        name_parts(self.dataset)
         function.declare()
         self._isolate_options = options
         self._isolate_kept: Any = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OPTIONS and "_isolate_options" in vars(self):
+            raise ValueError(f"{name} cannot be set once the loader is built. Pass {name}= to a new one.")
+        super().__setattr__(name, value)
 
     def __iter__(self) -> Any:
         if function.is_off():
@@ -95,6 +118,8 @@ class DataLoader(data.DataLoader[T_co]):
 class _Batches:
     """It draws from the loader's generator just when torch's iterator does, so that all later draws are the same."""
 
+    _batches: Iterator[Any]
+
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.process = os.getpid()
         self._is_iterable = isinstance(loader.dataset, data.IterableDataset)
@@ -117,17 +142,14 @@ class _Batches:
         return len(self._sampler)
 
     def __next__(self) -> Any:
-        batch = self._next()
+        if self.process != os.getpid():
+            raise SandboxError("this pass over the loader belongs to another process. Call iter(loader) here.")
+        batch = next(self._batches)
         return torch_internals.pinned(batch) if self._pins else batch
 
-    def _next(self) -> Any:
-        raise NotImplementedError
-
-    def _tasks(self, epoch: int) -> Iterator[Task]:
-        if self._is_iterable:
-            return (Task(epoch, number, self._shared_seed) for number in itertools.count())
+    def _tasks(self, epoch: int) -> Tasks:
         batches = self._indices if self._is_batched else ([index] for index in self._indices)
-        return tasks_for(batches, epoch, self._options.on_crash == "replace", self._population)
+        return Tasks(batches, epoch, self._options, self._population)
 
 
 class _WithoutWorkers(_Batches):
@@ -135,24 +157,23 @@ class _WithoutWorkers(_Batches):
         if loader.timeout:
             raise ValueError("timeout= needs workers, as in torch. sample_timeout= works without them.")
         super().__init__(loader)
-        if not isinstance(loader._isolate_kept, IterableBatches | MapBatches):
-            loader._isolate_kept = (
+        source = loader._isolate_kept
+        if not isinstance(source, IterableBatches | MapBatches) or source.job.functions[0] is not loader.collate_fn:
+            source = loader._isolate_kept = (
                 IterableBatches(IterableJob(loader, self._options))
                 if self._is_iterable
-                else MapBatches(MapJob(loader, self._options, self._population))
+                else MapBatches(MapJob(loader, self._options, None))
             )
-        self._source: Any = loader._isolate_kept
-        self._stream = self._source.open(self._shared_seed) if self._is_iterable else self._tasks(0)
-
-    def _next(self) -> Any:
-        if self._is_iterable:
-            return next(self._stream)
-        while not (found := self._source.load(next(self._stream))):
-            pass
-        return found[0]
+        source.job.population = self._population
+        if isinstance(source, IterableBatches):
+            self._batches = source.open(self._shared_seed)
+        else:
+            self._batches = source.open(self._tasks(0))
 
 
 class _WithWorkers(_Batches):
+    _batches: Epoch
+
     def __init__(self, loader: DataLoader[Any]) -> None:
         if not loader.prefetch_factor:
             raise ValueError("prefetch_factor must be at least 1")
@@ -162,27 +183,30 @@ class _WithWorkers(_Batches):
             options = dataclasses.replace(options, start="fresh")
         job = IterableJob(loader, options) if self._is_iterable else MapJob(loader, options, self._population)
         self._pool = Pool(job, loader.num_workers, self._seed)
-        self._is_persistent = loader.persistent_workers
+        self._pool.start()
         self._epochs = itertools.count()
         self._begin(loader)
 
     def start_again(self, loader: DataLoader[Any]) -> None:
-        self._epoch.abandon()
+        self._batches.abandon()
         self._begin(loader)
 
     def _begin(self, loader: DataLoader[Any]) -> None:
+        epoch = next(self._epochs)
         self._indices = iter(self._sampler)
-        self._shared_seed = _shared_seed(loader)
-        tasks, in_order = self._tasks(next(self._epochs)), getattr(loader, "in_order", True)
-        self._epoch = Epoch(self._pool, tasks, loader.prefetch_factor or 1, in_order, loader.timeout)
+        drawn = _shared_seed(loader)
+        seed = drawn if epoch else self._shared_seed  # torch's new workers have the first one already.
+        tasks = (Task(epoch, number, seed) for number in itertools.count()) if self._is_iterable else self._tasks(epoch)
+        prefetch, in_order = loader.prefetch_factor or 1, getattr(loader, "in_order", True)
+        self._batches = Epoch(self._pool, tasks, prefetch, in_order, loader.timeout, not loader.persistent_workers)
 
-    def _next(self) -> Any:
-        try:
-            return self._epoch.next()
-        except StopIteration:
-            if not self._is_persistent:
-                self._pool.close()
-            raise
+
+def _check_sample_timeout(value: Any) -> None:
+    """The shared check would speak of timeout=, which is torch's here."""
+    try:
+        read_options({"timeout": value})
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"sample_{error}") from None
 
 
 def _draw_seed(loader: DataLoader[Any]) -> int:

@@ -6,43 +6,51 @@ import collections
 import itertools
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch.utils import data
-
-from isolate.data.loading.job import BATCH, ENDED, Task
+from isolate.data import torch_internals
+from isolate.data.loading.job import BATCH, ENDED
 from isolate.data.loading.pool import Pool
+from isolate.data.loading.tasks import Task
 from isolate.data.loading.ticket import Ticket
 from isolate.data.options import Options
 
-_SPARES = 32
-
 
 class Epoch:
-    """Tasks go to the workers in turn, as torch's do, so that each worker's random draws are the same."""
+    """Tasks go to the workers in turn, as torch's do, so that each worker's random draws are the same.
 
-    def __init__(self, pool: Pool, tasks: Iterator[Task], prefetch: int, in_order: bool, timeout: float) -> None:
+    The pass goes on after an error in one batch. After any other, it is over.
+    """
+
+    def __init__(
+        self, pool: Pool, tasks: Iterator[Task], prefetch: int, in_order: bool, timeout: float, is_last: bool
+    ) -> None:
         self._pool = pool
         self._tasks = tasks
+        self._with_spares: Callable[[Task], Task] | None = getattr(tasks, "with_spares", None)
         self._in_order = in_order
         self._timeout = timeout
+        self._is_last = is_last
         self._tickets: collections.deque[Ticket] = collections.deque()
         self._active = [True] * len(pool.posts)
         self._turns = itertools.cycle(range(len(pool.posts)))
-        for post in pool.posts:
-            post.given, post.position = 0, None
         for _ in range(prefetch * len(pool.posts)):
             self._submit()
 
-    def next(self) -> Any:
-        """Raises StopIteration at the end."""
+    def __iter__(self) -> Epoch:
+        return self
+
+    def __next__(self) -> Any:
         while self._tickets:
             ticket = self._await_one()
-            if ticket.outcome == ENDED:
-                self._active[ticket.worker] = False
-            self._submit()
+            if ticket.is_fatal:
+                self._tickets.clear()
+                self._pool.close()
+            else:
+                if ticket.outcome == ENDED:
+                    self._active[ticket.worker] = False
+                self._submit()
             if ticket.error:
                 try:
                     raise ticket.error
@@ -50,28 +58,31 @@ class Epoch:
                     del ticket  # or the traceback would hold the error, and keep the workers until a collection
             if ticket.outcome == BATCH:
                 return ticket.batch
+        if self._is_last:
+            self._pool.close()
         raise StopIteration
 
     def abandon(self) -> None:
         """Persistent workers finish what they were sent, as torch's do, before they start the next epoch."""
         for ticket in self._tickets:
             ticket.is_abandoned = True
-        while not all(ticket.is_done for ticket in self._tickets):
-            self._pool.wait()
-        self._tickets.clear()
+        while self._tickets:
+            self._await_one()
 
     def _await_one(self) -> Ticket:
-        tickets = self._tickets
-        deadline = time.monotonic() + self._timeout if self._timeout else None
+        tickets, pool = self._tickets, self._pool
+        answers, deadline = -1, 0.0
         while True:
             if tickets[0].is_done:
                 return tickets.popleft()
             if not self._in_order and (ticket := next((one for one in tickets if one.is_done), None)):
                 tickets.remove(ticket)
                 return ticket
-            if deadline and time.monotonic() > deadline:
+            if self._timeout and answers != pool.answers:  # torch's clock starts again with any worker's batch.
+                answers, deadline = pool.answers, time.monotonic() + self._timeout
+            elif self._timeout and time.monotonic() > deadline:
                 raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
-            self._pool.wait()
+            pool.wait()
 
     def _submit(self) -> None:
         if not any(self._active) or (task := next(self._tasks, None)) is None:
@@ -81,40 +92,12 @@ class Epoch:
             posts = self._pool.posts
             candidates = [worker, *itertools.compress(range(len(posts)), self._active)]
             worker = min(candidates, key=lambda number: len(posts[number].tickets))
-        self._tickets.append(self._pool.submit(task, worker))
-
-
-def tasks_for(batches: Iterator[Any], epoch: int, with_spares: bool, population: Any) -> Iterator[Task]:
-    """`batches` gives lists of indices."""
-    lately: collections.deque[Any] = collections.deque(maxlen=_SPARES)
-    if with_spares and population is None:  # Even the first sample needs others that can replace it.
-        first = []
-        while len(lately) < _SPARES and (batch := next(batches, None)) is not None:
-            first.append(list(batch))
-            lately.extend(first[-1])
-        batches = itertools.chain(first, batches)
-    for number, batch in enumerate(batches):
-        indices = list(batch)
-        if with_spares:
-            lately.extend(indices)
-        yield Task(epoch, number, indices, list(lately))
-
-
-def population_of(sampler: Iterable[Any] | None) -> Sequence[Any] | None:
-    """All that one of torch's own samplers may draw."""
-    if type(sampler) is data.BatchSampler:
-        return population_of(sampler.sampler)
-    if type(sampler) is data.SubsetRandomSampler:
-        return sampler.indices
-    if type(sampler) is data.SequentialSampler or type(sampler) is data.RandomSampler:
-        return range(len(sampler.data_source))
-    return range(len(sampler.dataset)) if type(sampler) is data.DistributedSampler else None  # type: ignore[arg-type]
+        self._tickets.append(ticket := Ticket(task, worker, self._with_spares))
+        self._pool.submit(ticket)
 
 
 def warn_if_ranks_may_drift(options: Options) -> None:
-    distributed = torch.distributed
-    together = distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
-    if options.on_crash == "drop" and together:
+    if options.on_crash == "drop" and torch_internals.world()[0] > 1:
         warnings.warn(
             'isolate: on_crash="drop" skips a batch whose samples are all bad, which leaves this rank a step behind '
             'and the others waiting. on_crash="replace" keeps the count.',

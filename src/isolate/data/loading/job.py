@@ -1,33 +1,26 @@
-"""What a worker does: the part in which the two loaders differ."""
+"""What a worker does: the part in which the loaders differ."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from isolate.data.loading.samples import Mishap, Samples
+from isolate.data.loading.parts import listers_of
+from isolate.data.loading.tasks import Task
 from isolate.data.options import Options
 from isolate.data.state.generators import Generator
 from isolate.data.state.walk import look_through
 from isolate.transport.blocks import Bytes
 
+if TYPE_CHECKING:
+    from isolate.data.loading.samples import Samples
+
 # What a worker is in, as the STAGE slot of its progress says.
 SAMPLE, BATCH_OF_SAMPLES, COLLATE, SUPERVISING, SETUP, INIT = range(6)
 
-# What came of a task: a batch; none, since all its samples were left out; or none, since the iterable has ended.
-BATCH, EMPTY, ENDED = range(3)
-
-
-class Task(NamedTuple):
-    epoch: int
-    number: int
-    #: The batch's indices; for an iterable, the seed that its data pipes share.
-    indices: Any
-    #: Indices that the sampler has given lately, which may replace a bad one.
-    spares: Sequence[Any] = ()
-    #: Each sample is loaded in a further sandbox, since a worker has died in this batch.
-    careful: bool = False
-    mishap: Mishap | None = None
+# What came of a task: a batch; or none, since all its samples were left out, the iterable has ended, or the worker is
+# worn out and leaves the task to its successor.
+BATCH, EMPTY, ENDED, RETIRED = range(4)
 
 
 class Desk(NamedTuple):
@@ -44,6 +37,23 @@ class Desk(NamedTuple):
     generators: list[Generator]
 
 
+class Place(NamedTuple):
+    """How far a worker has come in its iterable."""
+
+    epoch: int
+    batches: int
+    has_ended: bool
+    #: Its pickled state_dict(), or else why there is none.
+    state: bytes | str
+
+
+def obstacle(place: Place | None, epoch: int) -> str | None:
+    """Why a successor could not go on from there in that epoch. None if it could."""
+    if place is None or place.epoch != epoch or place.has_ended or isinstance(place.state, bytes):
+        return None
+    return f"it had given {place.batches} batch{'es' * (place.batches != 1)} and cannot be resumed: {place.state}"
+
+
 class Job:
     """It is inherited by a fork, and pickled for a fresh interpreter."""
 
@@ -54,25 +64,31 @@ class Job:
     def __init__(self, dataset: Any, options: Options, population: Sequence[Any] | None, *functions: Any) -> None:
         self.dataset = dataset
         self.options = options
+        #: All that the sampler may draw, if that is known.
         self.population = population
         #: The user's other objects, whose generators and variables matter as the dataset's do.
         self.functions = functions
+        self.listers = listers_of(dataset, options)
 
     def sample_function(self) -> Callable[..., Any]:
-        """For Samples."""
+        """`function(dataset, index, **kwargs)` loads one sample."""
         raise NotImplementedError
 
     def start(self, worker: int, count: int, seed: int) -> None:
         """Runs once in each worker, after setup=."""
 
+    def size_of(self, task: Task) -> int:
+        """In samples."""
+        return len(task.indices)
+
     def load(self, task: Task, desk: Desk) -> tuple[int, Any]:
         raise NotImplementedError
 
-    def position(self) -> Any:
-        """How far an iterable has come, if it can say."""
+    def place(self) -> Place | None:
+        """For an iterable that has begun."""
 
-    def resume(self, position: Any) -> None:
-        """The next iteration starts from there."""
+    def resume(self, place: Place | None) -> None:
+        """The next task of that epoch goes on from there."""
 
 
 look_through(Job, "dataset", "functions")

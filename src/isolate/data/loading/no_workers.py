@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import os
@@ -11,15 +12,34 @@ from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
-from isolate.data.function import Sandboxed
-from isolate.data.judge import Bad
-from isolate.data.loading.fetching import IterableJob, MapJob
-from isolate.data.loading.job import Task
+from isolate.broker import serve
+from isolate.broker.ladder import is_fork_error
+from isolate.broker.protocol import POSITION
+from isolate.broker.sandbox import Died
+from isolate.data.function import Sandboxed, unwrap
+from isolate.data.guest import CALL
+from isolate.data.judge import Case
+from isolate.data.loading.fetching import LoaderJob, MapJob
+from isolate.data.loading.footing import Footing
+from isolate.data.loading.iterating import IterableJob
+from isolate.data.loading.job import BATCH, Place, obstacle
+from isolate.data.loading.parts import parts_of, self_protected, set_up
 from isolate.data.loading.samples import Samples
+from isolate.data.loading.tasks import Mishap, Task, Tasks, in_form
+from isolate.data.options import Options
+from isolate.data.recovery import Recovery
 from isolate.data.residents import resident_for
 from isolate.data.route import Route
-from isolate.diagnosis.errors import error_for
+from isolate.data.seat import Raised
+from isolate.diagnosis.errors import SandboxError
 from isolate.transport.codec import Encoder, Side
+
+
+def _options_for_batches(job: LoaderJob) -> Options:
+    setup = job.options.setup
+    if setup and unwrap(job.dataset) is not parts_of(job.dataset)[0]:
+        setup = functools.partial(set_up, setup)
+    return dataclasses.replace(job.options, on_crash="raise", avoid=None, describe=None, setup=setup)
 
 
 class MapBatches:
@@ -27,55 +47,155 @@ class MapBatches:
 
     def __init__(self, job: MapJob) -> None:
         self.process = os.getpid()
-        self._job = job
-        self._samples = Samples(job.dataset, job.options, job.sample_function(), job.population)
-        self._options = dataclasses.replace(job.options, on_crash="raise", avoid=None, describe=None)
-        self._collate_is_torchs = job.functions[0] in (default_collate, default_convert)
-        self._whole = Sandboxed(functools.partial(_load_whole, job), self._options, "collate_fn")
-        self._route: Route | None = None
+        self.job = job
+        self._samples = Samples(job, job.options, None)
+        self._footing = Footing(job)
+        self._function = Sandboxed(functools.partial(_load_whole, job), _options_for_batches(job), "collate_fn")
+        self._served: collections.deque[list[Any]] = collections.deque(maxlen=32)
+        # A batch is one call, unless each sample must be timed, may run only once, or has a sandbox of its own.
+        is_watched = not job.in_one_call and (job.options.timeout or not job.options.retries)
+        self._goes_together = not (is_watched or self_protected(job.dataset))
 
-    def load(self, task: Task) -> list[Any]:
-        """The batch, or nothing if all its samples were dropped."""
-        job, timeout = self._job, self._job.options.timeout
-        # The user's collate_fn needs a sandbox too, so it goes along with the samples, unless each must be timed.
-        together = job.in_one_call or not (self._collate_is_torchs or timeout or job.options.setup)
-        if together and not self._samples.has_known_bad(task.indices):
-            batch = self._whole_route().try_once((task.indices, None), timeout and timeout * len(task.indices))
+    def open(self, tasks: Tasks) -> Iterator[Any]:
+        self.job.shard(0, 1)
+        return _Found(self, tasks)
+
+    def load(self, task: Task, tasks: Tasks) -> Any:
+        """The batch, or NotImplemented if all its samples were dropped."""
+        if self._goes_together and not self._samples.has_known_bad(task.indices):
+            batch, mishap = self._load_together(task)
             if batch is not NotImplemented:
-                return [batch]
-        samples = job.settle(task, self._samples, None)
-        if not samples or self._collate_is_torchs:
-            return [job.collate(samples)] if samples else []
-        route = self._whole_route()
-        side = Side(is_caller=True, forked=not route.seat.is_fresh)
-        try:  # As bytes, because a collate_fn may write to its samples, and arguments arrive read-only.
-            return [route.call((None, Encoder(side).encode(samples)), {})]
-        except Bad as bad:
-            failure = dataclasses.replace(bad.failure, target=type(job.dataset).__name__, stage="collate_fn")
-        raise error_for(failure)
+                return batch
+            task = task._replace(mishap=mishap)
+        task = task._replace(careful=True)
+        self._samples.with_spares = tasks.with_spares
+        if (samples := self.job.settle(task, self._samples)) is NotImplemented:
+            return samples
+        was_fresh = self._route.seat.is_fresh
+        batch = self._collate(samples)
+        if self._route.seat.is_fresh == was_fresh:
+            self._samples.tell_if_unexplained(task)
+        return batch
 
-    def _whole_route(self) -> Route:
-        self._route = self._route or Route(self._options, [resident_for(self._whole), resident_for(self._job.dataset)])
-        return self._route
+    @functools.cached_property
+    def _route(self) -> Route:
+        return Route(self._function.options, [resident_for(self._function), resident_for(self.job.dataset)])
+
+    def _load_together(self, task: Task) -> tuple[Any, Mishap | None]:
+        route, timeout = self._route, self.job.options.timeout
+        if not route.seat.is_fresh and not route.seat.sandbox and self._footing.has_needed_fresh():
+            route.seat = route.seat_for(True)
+        try:
+            arguments = (task.indices, task.form, None)
+            batch = route.attempt(route.seat, CALL, arguments, {}, timeout and timeout * len(task.indices))
+        except Died as death:
+            recent = [index for earlier in self._served for index in earlier]
+            self._served.clear()
+            return NotImplemented, Mishap(-1, death.incident, route.seat.is_fresh, recent[-1024:])
+        except (Raised, SandboxError) as mishap:
+            error = mishap.error if isinstance(mishap, Raised) else mishap
+        else:
+            self._served.append(task.indices)
+            return batch, None
+        if is_fork_error(error) or (route.seat.is_fresh and route.seat.stage and self._footing.fall_back(error)):
+            route.seat = route.seat_for(self._footing.is_fresh())
+            return NotImplemented, None
+        raise error
+
+    def _collate(self, samples: Any) -> Any:
+        if self.job.functions[0] in (default_collate, default_convert):
+            return self.job.collate(samples)
+        route, timeout = self._route, self.job.options.timeout
+        timeout = timeout and timeout * (len(samples) if isinstance(samples, list) else 1)
+
+        def attempt(seat: Any) -> Any:
+            # As bytes, because a collate_fn may write to its samples, and arguments arrive read-only.
+            pickled = Encoder(Side(is_caller=True, forked=not seat.is_fresh)).encode(samples)
+            return route.attempt(seat, CALL, (None, None, pickled), {}, timeout)
+
+        return _CollateRecovery(route, attempt, ()).run(None)
 
 
-def _load_whole(job: MapJob, dataset: Any, indices: list[Any] | None, pickled: bytes | None) -> Any:
+class _CollateRecovery(Recovery):
+    def _case(self) -> Case:
+        case = super()._case()
+        target = type(parts_of(self._route.judge.dataset)[0]).__name__
+        return Case(target, None, case.incidents, case.stage or "collate_fn", (), case.remarks)
+
+
+class _Found:
+    """Unlike a generator, it goes on after an exception."""
+
+    def __init__(self, batches: MapBatches, tasks: Tasks) -> None:
+        self._batches = batches
+        self._tasks = tasks
+
+    def __iter__(self) -> _Found:
+        return self
+
+    def __next__(self) -> Any:
+        for task in self._tasks:
+            try:
+                if (batch := self._batches.load(task, self._tasks)) is not NotImplemented:
+                    return batch
+            except StopIteration as error:  # It would end the trainer's loop in silence.
+                raise RuntimeError("the dataset or its collate_fn raised StopIteration") from error
+        raise StopIteration
+
+
+def _load_whole(job: MapJob, dataset: Any, indices: list[Any] | None, form: str | None, pickled: bytes) -> Any:
     if indices is None:
-        return job.collate(pickle.loads(pickled or b""))
-    return job.collate(dataset.__getitems__(indices) if job.in_one_call else [dataset[index] for index in indices])
+        return job.collate(pickle.loads(pickled))
+    if serve.current:
+        serve.current.calls += len(indices) - 1
+    if job.in_one_call:
+        return job.collate(dataset.__getitems__(in_form(form, indices)))
+    return job.collate([dataset[index] for index in indices])
 
 
 class IterableBatches:
     def __init__(self, job: IterableJob) -> None:
         self.process = os.getpid()
-        self._job = job
-        options = dataclasses.replace(job.options, on_crash="raise", avoid=None)
-        self._stream = Sandboxed(functools.partial(_stream, job), options, "__iter__")
+        self.job = job
+        options = _options_for_batches(job)
+        options = dataclasses.replace(options, timeout=options.timeout and options.timeout * job.size)
+        self._stream = Sandboxed(functools.partial(_Stream, job), options, "__iter__")
 
     def open(self, shared_seed: int | None) -> Iterator[Any]:
-        batches: Iterator[Any] = self._stream(self._job.dataset, shared_seed)
-        return batches
+        return self._resuming(self._stream(self.job.dataset, shared_seed, None), shared_seed)
+
+    def _resuming(self, stream: Iterator[Any], shared_seed: int | None) -> Iterator[Any]:
+        while True:
+            place = None
+            try:
+                for batch, place in stream:  # noqa: B007
+                    yield batch
+                return
+            except SandboxError as error:
+                # A stream takes its first item up the ladder itself, so a death there is final.
+                failure = error.failure
+                if not (place and failure and self.job.options.retries) or failure.cause == "timeout":
+                    raise
+                if obstacle(place, place.epoch):
+                    raise
+            stream = self._stream(self.job.dataset, shared_seed, place)
 
 
-def _stream(job: IterableJob, dataset: Any, shared_seed: int | None) -> Iterator[Any]:
-    return job.batches(shared_seed)
+class _Stream:
+    """In the sandbox: each batch, with the place after it."""
+
+    def __init__(self, job: IterableJob, dataset: Any, shared_seed: int | None, place: Place | None) -> None:
+        self._job, self._task = job, Task(0, 0, shared_seed)
+        job.shard(0, 1)
+        job.resume(place)
+        job.open(self._task)
+
+    def __iter__(self) -> _Stream:
+        return self
+
+    def __next__(self) -> tuple[Any, Place | None]:
+        clear_note = serve.current.box.clear_note if serve.current else bool
+        outcome, batch = self._job.next_batch(self._task, [0] * (POSITION + 1), clear_note)
+        if outcome != BATCH:
+            raise StopIteration
+        return batch, self._job.place()

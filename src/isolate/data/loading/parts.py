@@ -4,30 +4,41 @@ from __future__ import annotations
 
 import bisect
 import inspect
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
 from isolate.data.function import Sandboxed, unwrap
-from isolate.data.options import Options, read_options
+from isolate.data.options import Options, read_options, takes_dataset
+from isolate.data.residents import resident_for
+
+
+def layers_of(dataset: Any) -> list[Any]:
+    """The dataset and all that it is made of, outermost first."""
+    return [dataset, *(layer for inner in _inner(unwrap(dataset)) for layer in layers_of(inner))]
 
 
 def parts_of(dataset: Any) -> list[Any]:
     """The datasets at the bottom, without their proxies, in order and each once."""
-    return list({id(layer): layer for layer in map(unwrap, _layers(dataset)) if not _inner(layer)}.values())
+    return list({id(layer): layer for layer in map(unwrap, layers_of(dataset)) if not _inner(layer)}.values())
+
+
+def trail(dataset: Any, index: Any) -> Iterator[tuple[Any, Any]]:
+    """Each layer that `dataset[index]` goes through, without its proxy, and the index there."""
+    yield (dataset := unwrap(dataset)), index
+    if type(dataset) is Subset and hasattr(index, "__index__"):
+        yield from trail(dataset.dataset, dataset.indices[index])
+    elif type(dataset) is ConcatDataset and hasattr(index, "__index__"):
+        index = index + len(dataset) if index < 0 else index
+        part = bisect.bisect_right(dataset.cumulative_sizes, index)
+        yield from trail(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
 
 
 def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
     """The part that `dataset[index]` loads from, and the index there."""
-    while _inner(dataset := unwrap(dataset)) and hasattr(index, "__index__"):
-        if type(dataset) is Subset:
-            dataset, index = dataset.dataset, dataset.indices[index]
-        else:
-            index = index + len(dataset) if index < 0 else index
-            part = bisect.bisect_right(dataset.cumulative_sizes, index)
-            dataset, index = dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0)
-    return dataset, index
+    return list(trail(dataset, index))[-1]
 
 
 def loads_whole_batches(dataset: Any) -> bool:
@@ -37,20 +48,53 @@ def loads_whole_batches(dataset: Any) -> bool:
     return bool(getattr(dataset, "__getitems__", None))
 
 
-def decorators_of(dataset: Any) -> list[Sandboxed]:
-    found: list[Sandboxed] = []
-    for layer in _layers(dataset):
-        found += getattr(layer, "_isolate_methods", {}).values() if layer is not unwrap(layer) else ()
-        for name in ("__getitem__", "__getitems__", "__iter__"):
-            if isinstance(method := inspect.getattr_static(type(unwrap(layer)), name, None), Sandboxed):
-                found.append(method)
-    return found
+def decorator_options(dataset: Any) -> Options | None:
+    """Those of its first decorator, which the loader takes on."""
+    return next((options for _, options in _decorated_layers(dataset)), None)
+
+
+def self_protected(dataset: Any) -> set[int]:
+    """The id() of each part whose decorator has other options than the first. It keeps those, and its own sandbox."""
+    taken_on = (decorator_options(dataset), Options())
+    layers = [layer for layer, options in _decorated_layers(dataset) if options not in taken_on]
+    return {id(part) for layer in layers for part in parts_of(layer)}
 
 
 def loader_options(dataset: Any, given: Mapping[str, Any]) -> Options:
-    """What the loader was given, over the options of the dataset's first decorator."""
-    decorators = decorators_of(dataset)
-    return read_options(given, decorators[0].options if decorators else None, may_drop=True)
+    return read_options(given, decorator_options(dataset), may_drop=True)
+
+
+def listers_of(dataset: Any, options: Options) -> list[int]:
+    """The places in `layers_of(dataset)` of the layers whose indices `avoid=` lists. Raises ValueError for none."""
+    if options.avoid is None:
+        return []
+    layers = [unwrap(layer) for layer in layers_of(dataset)]
+    if owners := {id(unwrap(layer)) for layer, theirs in _decorated_layers(dataset) if theirs.avoid is options.avoid}:
+        return [place for place, layer in enumerate(layers) if id(layer) in owners]
+    refusals, found = [], []
+    for place, layer in enumerate(layers):
+        try:
+            options.avoid.check_belongs_to(layer)
+        except ValueError as refusal:
+            refusals.append(refusal)
+        else:
+            found.append(place)
+    if not found:
+        raise refusals[-1]
+    return [0] if found[0] == 0 else found
+
+
+def name_parts(dataset: Any) -> list[str]:
+    """Gives each part a name that all workers know it by."""
+    residents = [resident_for(part) for part in parts_of(dataset)]
+    for resident in residents:
+        resident.lineage = resident.lineage or f"{os.getpid()}.{resident.token}"
+    return [str(resident.lineage) for resident in residents]
+
+
+def set_up(setup: Any, dataset: Any) -> None:
+    for arguments in [(part,) for part in parts_of(dataset)] if takes_dataset(setup) else [()]:
+        setup(*arguments)
 
 
 def _inner(dataset: Any) -> list[Any]:
@@ -59,5 +103,11 @@ def _inner(dataset: Any) -> list[Any]:
     return dataset.datasets if type(dataset) is ConcatDataset else []
 
 
-def _layers(dataset: Any) -> list[Any]:
-    return [dataset, *(layer for inner in _inner(unwrap(dataset)) for layer in _layers(inner))]
+def _decorated_layers(dataset: Any) -> Iterator[tuple[Any, Options]]:
+    for layer in layers_of(dataset):
+        if layer is not unwrap(layer):
+            yield layer, layer._isolate_options
+        names = ("__getitem__", "__getitems__", "__iter__")
+        methods = (inspect.getattr_static(type(unwrap(layer)), name, None) for name in names)
+        if decorator := next((method for method in methods if isinstance(method, Sandboxed)), None):
+            yield layer, decorator.options

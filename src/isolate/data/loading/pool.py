@@ -1,12 +1,7 @@
-"""The trainer's side: hands tasks to workers, and replaces a worker that dies or hangs.
-
-A batch in which a sample killed its worker is loaded again with each sample in a further sandbox, where the ladder and
-`on_crash` work as they do for the decorator. A death anywhere else climbs the ladder here, with whole workers.
-"""
+"""The trainer's side: hands tasks to workers, takes in their batches, and replaces those that are lost."""
 
 from __future__ import annotations
 
-import logging
 import os
 import select
 import time
@@ -14,27 +9,32 @@ from collections.abc import Callable
 from typing import Any
 
 from isolate.broker import exceptions
-from isolate.broker.ladder import Climb, is_blameless, is_fork_error
-from isolate.broker.protocol import POSITION, RETURNED, STAGE, UNREADABLE
+from isolate.broker.ladder import is_fork_error
+from isolate.broker.protocol import RETURNED, UNREADABLE
 from isolate.broker.sandbox import Died, Reply
 from isolate.broker.vigil import TICK
 from isolate.data import torch_internals
-from isolate.data.judge import Case, Judge
-from isolate.data.ledger import ledger
-from isolate.data.loading.job import BATCH, BATCH_OF_SAMPLES, COLLATE, INIT, SAMPLE, SETUP, Job, Task
-from isolate.data.loading.parts import parts_of
+from isolate.data.loading.footing import Footing
+from isolate.data.loading.inquest import Inquest
+from isolate.data.loading.job import RETIRED, Job, obstacle
 from isolate.data.loading.post import Post
-from isolate.data.loading.samples import Mishap
 from isolate.data.loading.ticket import Ticket
 from isolate.data.loading.worker import Start
-from isolate.data.options import Options
-from isolate.data.residents import resident_for
 from isolate.diagnosis.errors import SandboxError
-from isolate.diagnosis.text import plain
 from isolate.transport.channel import Unreadable
 
 #: How long workers get to finish the batch that they are in, when nobody wants it any more.
 _GRACE_SECONDS = 1.0
+#: How long a worker that is in no batch gets to flush its files.
+_LEAVING_SECONDS = 5.0
+
+
+class _Unwanted(Exception):
+    """The worker lives, but another must take its place. `error` ends the pass instead."""
+
+    def __init__(self, error: BaseException | None = None, grace: float = 0.0) -> None:
+        self.error = error
+        self.grace = grace
 
 
 class Pool:
@@ -42,15 +42,11 @@ class Pool:
         self._owner = os.getpid()
         self._job = job
         modes = torch_internals.mode_reader()()
-        self.posts = [Post(job, Start(number, count, seed, modes, None, None)) for number in range(count)]
-        options, parts = job.options, parts_of(job.dataset)
-        judges = [Judge(Options(report_dir=options.report_dir), resident_for(part), is_dataset=True) for part in parts]
-        self._judge, self._families = judges[0], {judge.family for judge in judges}
-        self._may_fork = options.start == "auto" and not options.starts_fresh
-        self._is_fresh = options.starts_fresh or self._has_needed_fresh()
-        #: Why the workers have gone fresh, until that has proved to help.
-        self._on_trial: str | None = None
-        self._remarks: list[str] = []
+        self.posts = [Post(job, Start(number, count, seed, modes)) for number in range(count)]
+        #: Counts the tasks that workers have answered.
+        self.answers = 0
+        self._footing = Footing(job)
+        self._inquest = Inquest(job, self._footing)
         self._poller: Any = None
         self._by_descriptor: dict[int, Post] = {}
         self._checked = time.monotonic()
@@ -58,14 +54,18 @@ class Pool:
     def __del__(self) -> None:
         self.close()
 
-    def submit(self, task: Task, worker: int) -> Ticket:
-        post, ticket = self.posts[worker], Ticket(task, worker)
-        post.tickets.append(ticket)
-        if post.sandbox and not post.is_retiring:
-            self._guard(post, post.send, tuple(task))
-        elif not post.sandbox:
+    def start(self) -> None:
+        """Otherwise each worker starts with its first task."""
+        for post in self.posts:
             self._guard(post, self._start, post)
-        return ticket
+
+    def submit(self, ticket: Ticket) -> None:
+        post = self.posts[ticket.worker]
+        post.tickets.append(ticket)
+        if post.sandbox:
+            self._guard(post, post.send, tuple(ticket.task))
+        else:
+            self._guard(post, self._start, post)
 
     def wait(self) -> None:
         """Takes in what the workers have sent, waiting a moment at most."""
@@ -75,7 +75,7 @@ class Pool:
             for descriptor in self._by_descriptor:
                 self._poller.register(descriptor, select.POLLIN)
         for post in [self._by_descriptor[descriptor] for descriptor, _ in self._poller.poll(TICK * 1000)]:
-            self._guard(post, self._read, post)
+            self._guard(post, post.read)
         if (now := time.monotonic()) - self._checked >= TICK:
             self._checked = now
             for post in self.posts:
@@ -85,181 +85,94 @@ class Pool:
         if self._owner != os.getpid():
             return
         deadline = time.monotonic() + _GRACE_SECONDS
-        sandboxes = [post.sandbox for post in self.posts if post.sandbox]
-        for sandbox in sandboxes:
-            sandbox.hang_up()
         for post in self.posts:
             if post.sandbox:
-                post.sandbox.stop(grace=deadline - time.monotonic())
-            self._dismiss(post, SandboxError("the loader's workers have been stopped"))
+                post.sandbox.hang_up()
+        for post in self.posts:
+            self._dismiss(post, SandboxError("the loader's workers have been stopped"), deadline - time.monotonic())
 
     def _guard(self, post: Post, action: Callable[..., None], *args: Any) -> None:
-        """Does something with a worker, and deals with whatever comes of it."""
-        while True:
+        """Does something with a worker, takes in its replies, and replaces it for as long as that is needed."""
+        try:
+            while self._is_lost(post, action, args) and post.tickets:
+                action, args = self._start, (post,)
+        except BaseException as error:  # such as Ctrl-C, which may have come between two steps
+            self._dismiss(post, SandboxError(f"the loader was interrupted by {type(error).__name__}"))
+            raise
+
+    def _is_lost(self, post: Post, action: Callable[..., None], args: tuple[Any, ...]) -> bool:
+        grace = 0.0
+        try:
             try:
                 action(*args)
-                while post.backlog:
-                    self._on_reply(post, post.backlog.popleft())
-                return
-            except Died as death:
-                while post.backlog and post.tickets:
-                    self._record(post, post.backlog.popleft())
-                self._on_death(post, death)
-            except Unreadable as error:
-                post.tickets.popleft().fail(SandboxError(f"a batch cannot be unpickled in the trainer: {error}"))
-            except BaseException as error:  # such as Ctrl-C, which may have come between two steps
-                self._dismiss(post, SandboxError(f"the loader was interrupted by {type(error).__name__}"))
-                raise
-            action, args = self._start, (post,)
+            finally:  # What it had sent before it was lost still counts.
+                while post.replies:
+                    self._on_reply(post, post.replies.popleft())
+            return False
+        except Died as death:
+            error = self._inquest.after_death(post, death)
+        except Unreadable as cause:
+            error = SandboxError(f"a batch cannot be unpickled in the trainer: {cause}")
+            if not self._job.is_iterable:  # An iterable's place is lost with the batch.
+                post.tickets.popleft().fail(error)
+                error = None
+        except _Unwanted as unwanted:
+            error, grace = unwanted.error, unwanted.grace
+        self._dismiss(post, error, grace)
+        return True
 
     def _start(self, post: Post) -> None:
         self._poller = None
-        post.stop()
-        if not post.tickets:
-            return
-        self._is_fresh = self._is_fresh or self._has_needed_fresh()
+        loss, post.loss = post.loss, None
+        if post.tickets and (reason := obstacle(post.place, post.tickets[0].task.epoch)):
+            raise _Unwanted(loss or SandboxError(f"worker {post.number} must be replaced, but {reason}"))
+        is_fresh = self._footing.is_fresh()
         try:
-            post.start(self._is_fresh)
+            post.start(is_fresh)
         except SandboxError as refusal:
-            if not self._fall_back(post, refusal):
-                self._dismiss(post, refusal)
-
-    def _read(self, post: Post) -> None:
-        if post.sandbox and (reply := post.sandbox.read()):
-            self._on_reply(post, reply)
+            raise _Unwanted(None if is_fresh and self._footing.fall_back(refusal) else refusal) from None
 
     def _on_reply(self, post: Post, reply: Reply) -> None:
-        sandbox = post.sandbox
+        sandbox, footing = post.sandbox, self._footing
         assert sandbox
-        status, value, _ = reply
-        error = None if status == RETURNED else _error_in(status, value)
-        if error and not sandbox.is_fresh and self._may_fork and is_fork_error(error):
-            self._go_fresh(f"it raised {type(error).__name__}: {error}")
-            self._start(post)
-        elif not post.is_started:
-            post.is_started = True
-            if error and not (sandbox.is_fresh and self._fall_back(post, error)):
-                self._dismiss(post, error)
-        elif not post.is_retiring:
-            ticket = self._record(post, reply)
-            post.is_retiring = sandbox.worn_out
-            if ticket.task.careful and not sandbox.is_fresh and self._has_needed_fresh():
-                self._start(post)
-        if post.is_retiring and sandbox.sent == sandbox.answered:
-            self._start(post)
-
-    def _record(self, post: Post, reply: Reply) -> Ticket:
         status, value, changes = reply
+        error = None if status == RETURNED else _error_in(status, value)
+        if error and not sandbox.is_fresh and footing.may_change and is_fork_error(error):
+            footing.try_fresh(f"it raised {type(error).__name__}: {error}")
+            if post.tickets:
+                post.tickets[0].tries_fresh = True
+            raise _Unwanted
+        if not post.is_started:
+            post.is_started = True
+            if error:
+                raise _Unwanted(None if sandbox.is_fresh and footing.fall_back(error) else error)
+            return
+        if not error and value[0] == RETIRED:
+            raise _Unwanted(grace=_LEAVING_SECONDS)
         ticket = post.tickets.popleft()
+        self.answers += 1
         if changes:
             post.state = post.state if changes[0] is None else changes[0]
-            post.position = changes[1]
-        if status == RETURNED:
+            post.place = changes[1]
+        if error:
+            ticket.fail(error)
+        else:
             ticket.is_done = True
             ticket.outcome, ticket.batch = value
-            post.given += ticket.outcome == BATCH
-        else:
-            ticket.fail(_error_in(status, value))
         post.served.append(ticket.task.indices)
-        if self._on_trial and post.sandbox and post.sandbox.is_fresh and ticket.climb is not None:
-            self._stay_fresh()
-        elif ticket.climb and ticket.climb.incidents and status == RETURNED:
-            self._judge.acquit(
-                self._case(ticket.climb, "collate_fn" if not self._job.is_iterable else "iteration", post)
-            )
-        return ticket
+        if ticket.climb or ticket.tries_fresh:
+            self._inquest.after_success(post, ticket)
+        if ticket.task.careful and not sandbox.is_fresh and footing.has_needed_fresh():
+            raise _Unwanted
 
-    def _on_death(self, post: Post, death: Died) -> None:
-        sandbox, job, incident = post.sandbox, self._job, death.incident
-        assert sandbox
-        while post.tickets and post.tickets[0].is_abandoned:
-            post.tickets.popleft().is_done = True
-            death.began = False
-        if not post.tickets or post.is_retiring:
-            return
-        ticket, progress = post.tickets[0], sandbox.last_progress
-        task = ticket.task
-        if death.thread_error and incident.cause in ("deadlock", "timeout") and not is_fork_error(death.thread_error):
-            return self._dismiss(post, death.thread_error)
-        in_sample = post.is_started and death.began and progress[STAGE] in (SAMPLE, BATCH_OF_SAMPLES)
-        if in_sample and not (job.is_iterable or task.careful or is_blameless(incident)):
-            position = progress[POSITION] if 0 <= progress[POSITION] < len(task.indices) else -1
-            recent = [index for batch in post.served for index in batch] + task.indices[: max(position, 0)]
-            ticket.task = task._replace(careful=True, mishap=Mishap(position, incident, recent[-1024:]))
-            return None
-        stage = self._stage(post, progress[STAGE])
-        if stage == "start" and sandbox.is_fresh and incident.cause == "exit":
-            python = job.options.python or "a fresh interpreter"
-            refusal = SandboxError(plain(f"{python} cannot serve as a worker: {'; '.join(incident.output[-1:])}", 2000))
-            return None if self._fall_back(post, refusal, restart=False) else self._dismiss(post, refusal)
-        climb = ticket.climb = ticket.climb or Climb(job.options.retries, True, lambda site: not self._may_fork)
-        step = climb.after(death, sandbox.is_fresh, was_alone=not post.served)
-        remarks = []
-        if job.is_iterable and post.given and post.position is None:
-            step = None
-            remarks.append(
-                f"it had given {post.given} batches, and has no state_dict() and load_state_dict() to resume by"
-            )
-        if step == "fresh":
-            self._go_fresh(f"it ended by {incident.signal or incident.cause} during {stage}")
-        elif step is None:
-            if not climb.incidents or climb.incidents[-1][0] is not incident:
-                climb.incidents.append((incident, sandbox.is_fresh))
-            self._on_trial, self._is_fresh = None, self._is_fresh and not self._on_trial
-            error = self._judge.convict(self._case(climb, stage, post, *remarks))
-            if stage != "collate_fn":
-                return self._dismiss(post, error)
-            post.tickets.popleft().fail(error)
-        if not (job.is_iterable or is_blameless(incident)) and post.is_started:  # A sample may have damaged the heap.
-            ticket.task = task._replace(careful=True)
-        return None
-
-    def _stage(self, post: Post, stage: int) -> str:
-        if not post.is_started:
-            return {SETUP: "setup", INIT: "worker_init_fn"}.get(stage, "start")
-        return "collate_fn" if stage == COLLATE else "iteration"
-
-    def _case(self, climb: Climb, stage: str, post: Post, *remarks: str) -> Case:
-        indices = post.tickets[0].task.indices if post.tickets and stage == "collate_fn" else None
-        where = f"it was in worker {post.number}" + (
-            f", with the batch {indices!r:.200}" if isinstance(indices, list) else ""
-        )
-        target = type(self._judge.dataset).__name__
-        return Case(target, None, climb.incidents, stage, (), [where, *remarks, *self._remarks])
-
-    def _has_needed_fresh(self) -> bool:
-        return self._may_fork and any(ledger().knows("fresh", family) for family in self._families)
-
-    def _go_fresh(self, reason: str) -> None:
-        if not self._is_fresh:
-            self._is_fresh, self._on_trial = True, reason
-
-    def _stay_fresh(self) -> None:
-        reason, self._on_trial = self._on_trial, None
-        if ledger().learn("fresh", self._judge.family):
-            logging.getLogger("isolate").warning(
-                "isolate: a forked worker could not load %s: %s. It works in a fresh interpreter, which serves from "
-                'now on. start="fresh" goes there at once.',
-                type(self._judge.dataset).__name__,
-                plain(str(reason)),
-            )
-
-    def _fall_back(self, post: Post, error: BaseException, restart: bool = True) -> bool:
-        """A fresh worker cannot be had. If that was only the ladder's idea, forks go on, and fail in their own way."""
-        if not (self._is_fresh and self._may_fork):
-            return False
-        self._remarks.append(f"a fresh interpreter could not be tried: {error}")
-        self._is_fresh = self._may_fork = False
-        self._on_trial = None
-        if restart:
-            self._start(post)
-        return True
-
-    def _dismiss(self, post: Post, error: BaseException) -> None:
+    def _dismiss(self, post: Post, error: BaseException | None, grace: float = 0.0) -> None:
+        """Stops the post's process. With an error, its tasks are given up too."""
         self._poller = None
-        post.stop()
-        while post.tickets:
-            post.tickets.popleft().fail(error)
+        try:
+            post.stop(grace)
+        finally:
+            while error and post.tickets:
+                post.tickets.popleft().fail(error, is_fatal=True)
 
 
 def _error_in(status: int, value: Any) -> BaseException:

@@ -12,9 +12,8 @@ from isolate.broker.sandbox import Reply, Sandbox
 from isolate.broker.vigil import Vigil
 from isolate.data import adoption
 from isolate.data.function import unwrap
-from isolate.data.loading.job import BATCH_OF_SAMPLES, COLLATE, SUPERVISING, Job
-from isolate.data.loading.parts import parts_of
-from isolate.data.loading.samples import name_parts
+from isolate.data.loading.job import BATCH_OF_SAMPLES, COLLATE, SUPERVISING, Job, Place
+from isolate.data.loading.parts import name_parts, parts_of
 from isolate.data.loading.ticket import Ticket
 from isolate.data.loading.worker import Start, Worker
 from isolate.data.shipping import Shipper
@@ -27,16 +26,14 @@ class Post:
         self.sandbox: Sandbox | None = None
         self.tickets: collections.deque[Ticket] = collections.deque()
         self.is_started = False
-        #: It is worn out, and only skips what it was sent.
-        self.is_retiring = False
         #: The indices of the latest batches that this process has loaded.
         self.served: collections.deque[Any] = collections.deque(maxlen=32)
-        #: The batches that an iterable has given in this epoch.
-        self.given = 0
-        self.state: Any = None
-        self.position: Any = None
-        #: Replies that were read while a send was waiting.
-        self.backlog: collections.deque[Reply] = collections.deque()
+        self.state: dict[str, Any] | None = None
+        self.place: Place | None = None
+        #: How its last process was lost, for when it turns out that no other can go on from there.
+        self.loss: BaseException | None = None
+        #: Replies that have been read, and that the pool has yet to take in.
+        self.replies: collections.deque[Reply] = collections.deque()
         self._job = job
         self._start = start
         self._vigil: tuple[Any, Vigil] | None = None
@@ -47,23 +44,28 @@ class Post:
         job = self._job
         self.sandbox = Sandbox(job.options.launch, Worker if is_fresh else functools.partial(Worker, job), is_fresh)
         luggage = self._pack() if is_fresh else None
-        self.send(self._start._replace(state=(self.state, self.position), luggage=luggage))
+        self.send(self._start._replace(state=self.state, place=self.place, luggage=luggage))
         for ticket in list(self.tickets):
             self.send(tuple(ticket.task))
 
-    def stop(self) -> None:
+    def stop(self, grace: float = 0.0) -> None:
         sandbox, self.sandbox = self.sandbox, None
-        self.is_started = self.is_retiring = False
+        self.is_started = False
         self._vigil = None
         self.served.clear()
-        self.backlog.clear()
+        self.replies.clear()
         if sandbox:
-            sandbox.stop()
+            sandbox.stop(grace)
 
     def send(self, request: Any) -> None:
         assert self.sandbox
         self.sandbox.channel.stage(request)
         self.sandbox.post(self._while_sending)
+
+    def read(self) -> None:
+        """Raises Died or Unreadable."""
+        if self.sandbox and (reply := self.sandbox.read()):
+            self.replies.append(reply)
 
     def check(self) -> None:
         """Raises Died."""
@@ -79,8 +81,7 @@ class Post:
         """The worker may itself be waiting to send."""
         assert self.sandbox
         while self.sandbox.channel.is_readable():
-            if reply := self.sandbox.read():
-                self.backlog.append(reply)
+            self.read()
         self.check()
 
     def _timeout(self, stage: int) -> float | None:
@@ -90,8 +91,7 @@ class Post:
         task = self.tickets[0].task
         if stage == SUPERVISING and task.careful:  # The worker times its own sandbox.
             return None
-        whole = stage in (BATCH_OF_SAMPLES, COLLATE) and isinstance(task.indices, list)
-        return timeout * max(1, len(task.indices)) if whole else timeout
+        return timeout * max(1, self._job.size_of(task)) if stage in (BATCH_OF_SAMPLES, COLLATE) else timeout
 
     def _name(self, position: int) -> Any:
         name = type(unwrap(self._job.dataset)).__name__
@@ -110,4 +110,4 @@ class Post:
             blob = adoption.pack(Shipper(self.sandbox.channel.side, {}, patched), job, "loader", graph.reach[0])
         finally:
             graph.release()
-        return os.getpid(), settings, blob, name_parts(job.dataset, job.options)
+        return os.getpid(), settings, blob, name_parts(job.dataset)

@@ -14,8 +14,10 @@ import torch
 
 from isolate.broker.protocol import POSITION
 from isolate.data.loading.collation import empty
-from isolate.data.loading.job import BATCH, EMPTY, Desk, Job, Task
+from isolate.data.loading.job import BATCH, EMPTY, Desk, Job
+from isolate.data.loading.tasks import Task
 from isolate.data.options import Options, whole_number
+from isolate.data.state.generators import Generator
 from isolate.transport.blocks import Bytes
 
 #: The shape and type of each output. A single output has the name None.
@@ -111,13 +113,17 @@ class ProcessorJob(Job):
         return functools.partial(_process_alone, *self.functions[:2])
 
     def load(self, task: Task, desk: Desk) -> tuple[int, Any]:
-        seed = seed_for(self._seed, task.epoch, task.number)
-        seed_globals(seed)
-        for number, generator in enumerate(desk.generators):
-            generator.reseed(seed_for(seed, number))
+        self.seed(task, desk.generators)
         if task.careful or desk.samples.has_known_bad(task.indices):
             return self._fill_with_care(task, desk)
         return self.fill(task, desk.allocate, desk.progress, desk.clear_note)
+
+    def seed(self, task: Task, generators: list[Generator]) -> None:
+        """Each batch has seeds of its own, so its draws are the same in whichever worker it is filled."""
+        seed = seed_for(self._seed, task.epoch, task.number)
+        seed_globals(seed)
+        for number, generator in enumerate(generators):
+            generator.reseed(seed_for(seed, number))
 
     def fill(
         self, task: Task, allocate: Any = _plain_memory, progress: Any = None, clear_note: Any = bool, lock: Any = None
@@ -153,22 +159,13 @@ class ProcessorJob(Job):
         slots = _Slots(layout, len(task.indices), desk.allocate)
         kept: list[Any] = []
         extras = []
-        for position, asked in enumerate(task.indices):
-
-            def load(index: Any, position: int = position, asked: Any = asked) -> Any:
-                if task.careful:
-                    mine = index is asked and task.mishap and task.mishap.position == position
-                    return desk.samples.in_sandbox(index, task.mishap if mine else None, layout=layout)
-                desk.progress[POSITION] = position if index is asked else -1 - position
-                desk.clear_note()
-                return self.sample_function()(self.dataset, index, layout=layout)
-
-            loaded = desk.samples.settle(asked, task.spares, load)
-            if loaded is None or (loaded.is_stand_in and loaded.value is None):
+        for loaded in desk.samples.each(task, layout=layout):
+            if not loaded.is_stand_in:
+                keep, extra, outs = loaded.value
+            elif loaded.value is not None:  # It takes the record's place.
+                keep, extra, outs = self.sample_function()([loaded.value], 0, layout=layout)
+            else:
                 continue
-            keep, extra, outs = (
-                self.sample_function()([loaded.value], 0, layout=layout) if loaded.is_stand_in else loaded.value
-            )
             if keep:
                 for name, tensor in slots.tensors.items():
                     tensor[len(kept)] = outs[name]

@@ -1,15 +1,44 @@
-"""Batcher's named samplers. Each gives one epoch's indices from a generator."""
+"""Batcher's named samplers, and how any sampler's order is made to follow from a seed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import RandomSampler
+from torch.utils.data import BatchSampler, RandomSampler
+
+from isolate.data.loading.processing import seed_globals
+from isolate.data.state.generators import global_states, global_states_kept, set_global_states
 
 NAMES = ("linear", "permutation", "uniform", "label-uniform", "label-permutation", "label-distribution")
+#: Changing the global generators' states takes longer than a small batch does, so it is done for this many at a time.
+_BATCHES_PER_TURN = 32
+
+
+def seeded_batches(batch_sampler: Any, seed: int, lock: AbstractContextManager[Any]) -> Iterator[list[Any]]:
+    """The sampler finds the global generators seeded, and as it left them. The trainer's draws are not disturbed."""
+    if type(batch_sampler) is BatchSampler and isinstance(named := batch_sampler.sampler, NamedSampler):
+        named.generator = torch.Generator().manual_seed(seed)
+        return iter(BatchSampler(iter(named), batch_sampler.batch_size, batch_sampler.drop_last))
+    with lock, global_states_kept():
+        seed_globals(seed)
+        batches = map(list, batch_sampler)
+        first = list(itertools.islice(batches, 1))  # Many samplers start only now.
+        states = global_states()
+
+    def turn() -> list[list[Any]]:
+        nonlocal states
+        with lock, global_states_kept():
+            set_global_states(states)
+            drawn = list(itertools.islice(batches, _BATCHES_PER_TURN))
+            states = global_states()
+        return drawn
+
+    return itertools.chain(first, itertools.chain.from_iterable(iter(turn, [])))
 
 
 class NamedSampler:

@@ -4,37 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from isolate.broker.protocol import POSITION
 from isolate.broker.sandbox import Died
 from isolate.data.fingerprint import index_key
 from isolate.data.function import Sandboxed, unwrap
 from isolate.data.guest import CALL
-from isolate.data.judge import Bad, Judge
+from isolate.data.judge import Bad, Case, Judge
 from isolate.data.ledger import ledger
-from isolate.data.loading.parts import locate, parts_of
+from isolate.data.loading.job import Job
+from isolate.data.loading.parts import layers_of, locate, parts_of, self_protected, trail
+from isolate.data.loading.tasks import SPARES_THAT_SEED, Mishap, Task
 from isolate.data.options import Options
 from isolate.data.recovery import Recovery
 from isolate.data.residents import resident_for
 from isolate.data.route import Route
+from isolate.data.seat import Raised
+from isolate.diagnosis.blackbox import BlackBox
 from isolate.diagnosis.errors import error_for
-from isolate.diagnosis.failure import Failure, Incident
+from isolate.diagnosis.failure import Failure
 
 #: Stand-ins that are tried for one bad sample.
 _MAX_REPLACEMENTS = 32
-
-
-class Mishap(NamedTuple):
-    """How a worker died in a batch."""
-
-    #: The place in the batch of the sample that it was loading, or -1.
-    position: int
-    incident: Incident
-    #: The indices that it had served before.
-    recent: list[Any]
 
 
 class Loaded(NamedTuple):
@@ -46,19 +40,23 @@ class Loaded(NamedTuple):
 
 
 class Samples:
-    """`function(part, index, **kwargs)` loads one sample. `population` is all that the sampler may draw, if known."""
+    """`box` is that of the worker that this runs in, if any."""
 
-    def __init__(
-        self, dataset: Any, options: Options, function: Callable[..., Any], population: Sequence[Any] | None
-    ) -> None:
-        self._dataset = dataset
+    def __init__(self, job: Job, options: Options, box: BlackBox | None) -> None:
+        self._job = job
+        self._dataset = job.dataset
         self._options = options
-        self._function = function
-        self._population = population
+        self._box = box
         self._judges: dict[int, Judge] = {}
         self._routes: dict[int, Route] = {}
         self._goes_on = options.on_crash != "raise"
-        self._listers = _listed_by(options, dataset)
+        layers = layers_of(job.dataset)
+        self._listers = {id(unwrap(layers[place])) for place in job.listers}
+        self._self_protected = self_protected(job.dataset)
+        #: The last mishap that a sample has answered for.
+        self._explained: Mishap | None = None
+        #: For the trainer, which can read the sampler ahead when a sample must be replaced.
+        self.with_spares: Callable[[Task], Task] = lambda task: task
 
     def has_known_bad(self, indices: Sequence[Any]) -> bool:
         if self._goes_on:
@@ -67,104 +65,130 @@ class Samples:
             return any(self._known_bad(index) for index in indices)
         return False
 
-    def settle(self, index: Any, spares: Sequence[Any], load: Callable[[Any], Any]) -> Loaded | None:
-        """Loads a sample or what takes its place. None if it is dropped. `load` may raise Bad."""
-        if (failure := self._known_bad(index)) is None:
-            try:
-                return Loaded(index, load(index))
-            except Bad as bad:
-                failure = bad.failure
-        policy = self._options.on_crash
-        if callable(policy):
-            return Loaded(index, policy(failure), is_stand_in=True)
-        if policy == "raise":
-            raise error_for(failure)
-        if policy == "drop":
-            return None
-        tries = 0
-        for other in self._stand_ins(index, spares):
-            if index_key(other) != index_key(index) and not self._known_bad(other):
-                try:
-                    return Loaded(other, load(other))
-                except Bad:
-                    if (tries := tries + 1) == _MAX_REPLACEMENTS:
-                        break
-        raise self.judge(locate(self._dataset, index)[0]).too_many(
-            f"no good sample was found to replace {failure.label}"
-        )
+    def each(self, task: Task, **kwargs: Any) -> Iterator[Loaded]:
+        """The samples, or what takes their place. They are loaded in a sandbox if the task is careful."""
+        return self._settled(task, functools.partial(self._in_sandbox if task.careful else self._here, task, kwargs))
 
-    def in_sandbox(self, index: Any, mishap: Mishap | None = None, **kwargs: Any) -> Any:
-        """Loads a sample through the ladder. A `mishap` counts as its first try."""
-        part, inner = locate(self._dataset, index)
-        route = self.route(part)
-        if mishap is None:
-            return route.call((inner,), kwargs)
-        route.seat.stop()  # so that the next try is alone
-        located = (locate(self._dataset, earlier) for earlier in mishap.recent)
-        route.history.extend(earlier for holder, earlier in located if holder is part)
-        route.seat.served = len(mishap.recent)
-        recovery = Recovery(route, lambda seat: route.attempt(seat, CALL, (inner,), kwargs), (inner,))
-        return recovery.run(Died(mishap.incident, began=True, thread_error=None))
+    def choose(self, task: Task) -> Iterator[Loaded]:
+        """As `each`, but goes only by what is known, and loads nothing."""
+        return self._settled(task, lambda index, position: None)
 
-    def route(self, part: Any) -> Route:
-        if id(part) not in self._routes:
-            options = dataclasses.replace(self._options, avoid=None)
-            self._routes[id(part)] = Route(options, [resident_for(self._sandboxed), resident_for(part)])
-        return self._routes[id(part)]
+    def together(self, indices: list[Any], **kwargs: Any) -> Any:
+        """One call of the sample function in a sandbox, with a list of indices that all lead to one part."""
+        located = [locate(self._dataset, index) for index in indices]
+        part, timeout = located[0][0], self._options.timeout
+        if id(part) in self._self_protected:
+            return self._job.sample_function()(self._dataset, indices, **kwargs)
+        route, inner = self._route(part), [index for _, index in located]
+        try:
+            return route.attempt(route.seat, CALL, (inner,), kwargs, timeout and timeout * len(indices))
+        except Raised as raised:
+            error = raised.error
+        except Died as death:
+            remark = f"each of the samples {inner!r:.200} loads alone"
+            incidents = [(death.incident, route.seat.is_fresh)]
+            error = route.judge.convict(Case(type(part).__name__, None, incidents, "__getitems__", (), [remark]))
+        raise error
 
-    def judge(self, part: Any) -> Judge:
-        if id(part) not in self._judges:
-            options = self._options if id(part) in self._listers else dataclasses.replace(self._options, avoid=None)
-            self._judges[id(part)] = Judge(options, resident_for(part), is_dataset=True)
-        return self._judges[id(part)]
+    def tell_if_unexplained(self, task: Task) -> None:
+        """For a batch that has been loaded again. If no sample was to blame, the heap may have been damaged earlier."""
+        mishap = task.mishap
+        # A new process is the usual cure for a deadlock or a lack of memory.
+        if mishap and mishap is not self._explained and mishap.incident.cause not in ("deadlock", "memory"):
+            part = locate(self._dataset, task.indices[0])[0]
+            if not (self._route(part).seat.is_fresh and not mishap.was_fresh):
+                indices, recent = self._within(part, task.indices), self._within(part, mishap.recent)
+                case = Case(type(part).__name__, indices, [(mishap.incident, mishap.was_fresh)], recent=recent)
+                self._judge(part).acquit(case)
 
     def close(self) -> None:
         for route in self._routes.values():
             route.seat.close()
 
+    def _settled(self, task: Task, load: Callable[[Any, int], Any]) -> Iterator[Loaded]:
+        """`load(index, position)` may raise Bad. A replacement has the position -1 - that of the bad sample."""
+        policy = self._options.on_crash
+        for position, index in enumerate(task.indices):
+            if (failure := self._known_bad(index)) is None:
+                try:
+                    loaded = Loaded(index, load(index, position))
+                except Bad as bad:
+                    failure = bad.failure
+                else:
+                    yield loaded
+                    continue
+            self._explained = task.mishap
+            if callable(policy):
+                yield Loaded(index, policy(failure), is_stand_in=True)
+            elif policy == "raise":
+                raise error_for(failure)
+            elif policy == "replace":
+                yield self._replace(task, position, failure, load)
+
+    def _replace(self, task: Task, position: int, failure: Failure, load: Callable[[Any, int], Any]) -> Loaded:
+        index, tries = task.indices[position], 0
+        for other in self._stand_ins(index, self.with_spares(task).spares):
+            if index_key(other) != index_key(index) and not self._known_bad(other):
+                try:
+                    return Loaded(other, load(other, -1 - position))
+                except Bad:
+                    if (tries := tries + 1) == _MAX_REPLACEMENTS:
+                        break
+        judge = self._judge(locate(self._dataset, index)[0])
+        raise judge.too_many(f"no good sample was found to replace {failure.label}")
+
+    def _stand_ins(self, index: Any, spares: Sequence[Any]) -> Iterator[Any]:
+        """They follow from the batch, and use none of the user's generators."""
+        chooser = random.Random(str([index_key(one) for one in (index, *spares[-SPARES_THAT_SEED:])]))
+        for pool in (self._job.population, spares):
+            if pool is not None:
+                yield from (pool[at] for at in chooser.sample(range(len(pool)), min(len(pool), 256)))
+
+    def _here(self, task: Task, kwargs: dict[str, Any], index: Any, position: int) -> Any:
+        if self._box:
+            self._box.progress[POSITION] = position
+            self._box.clear_note()
+        return self._job.sample_function()(self._dataset, index, **kwargs)
+
+    def _in_sandbox(self, task: Task, kwargs: dict[str, Any], index: Any, position: int) -> Any:
+        """Through the ladder. The task's mishap counts as the first try of the sample that it was in."""
+        part, inner = locate(self._dataset, index)
+        if id(part) in self._self_protected:
+            return self._here(task, kwargs, index, position)
+        route, mishap = self._route(part), task.mishap
+        if not mishap or position < 0 or position != mishap.position or route.seat.is_fresh > mishap.was_fresh:
+            return route.call((inner,), kwargs)
+        self._explained = mishap
+        route.seat.stop()  # so that the next try is alone
+        route.history.extend(self._within(part, mishap.recent))
+        route.seat.served = len(mishap.recent)
+        recovery = Recovery(route, lambda seat: route.attempt(seat, CALL, (inner,), kwargs), (inner,), kwargs)
+        return recovery.run(Died(mishap.incident, began=True, thread_error=None))
+
+    def _within(self, part: Any, indices: Sequence[Any]) -> list[Any]:
+        located = (locate(self._dataset, index) for index in indices)
+        return [inner for holder, inner in located if holder is part]
+
+    def _route(self, part: Any) -> Route:
+        if id(part) not in self._routes:
+            self._routes[id(part)] = Route(self._sandboxed.options, [resident_for(self._sandboxed), resident_for(part)])
+        return self._routes[id(part)]
+
+    def _judge(self, layer: Any) -> Judge:
+        if id(layer) not in self._judges:
+            options = self._options if id(layer) in self._listers else dataclasses.replace(self._options, avoid=None)
+            self._judges[id(layer)] = Judge(options, resident_for(layer), is_dataset=True)
+        return self._judges[id(layer)]
+
     @functools.cached_property
     def _sandboxed(self) -> Sandboxed:
         for part in parts_of(self._dataset):  # One fork then serves them all.
             resident_for(part).kinds.add(self._options.kind)
-        return Sandboxed(self._function, dataclasses.replace(self._options, avoid=None), "__getitem__")
+        return Sandboxed(self._job.sample_function(), dataclasses.replace(self._options, avoid=None), "__getitem__")
 
     def _known_bad(self, index: Any) -> Failure | None:
-        whole = unwrap(self._dataset)
-        part, inner = locate(whole, index)
-        if part is not whole and id(whole) in self._listers and (listed := self.judge(whole).known_bad(index, False)):
-            return listed
-        return self.judge(part).known_bad(inner, self._goes_on)
-
-    def _stand_ins(self, index: Any, spares: Sequence[Any]) -> Iterator[Any]:
-        """They follow from the batch, and use none of the user's generators."""
-        chooser = random.Random(str([index_key(one) for one in (index, *spares[-4:])]))
-        for pool in (self._population or (), spares):
-            yield from (pool[at] for at in chooser.sample(range(len(pool)), min(len(pool), 256)))
-
-
-def _listed_by(options: Options, dataset: Any) -> set[int]:
-    """The id() of the dataset whose indices `avoid=` lists: the loader's own, or else its parts."""
-    if options.avoid is None:
-        return set()
-    refusals, found = [], set()
-    for candidate in [unwrap(dataset), *parts_of(dataset)]:
-        try:
-            options.avoid.check_belongs_to(candidate)
-        except ValueError as refusal:
-            refusals.append(refusal)
-        else:
-            found.add(id(candidate))
-            if candidate is unwrap(dataset):
-                break
-    if not found:
-        raise refusals[-1]
-    return found
-
-
-def name_parts(dataset: Any, options: Options) -> list[str]:
-    """Gives each part a name that all workers know it by, and checks that `avoid=` fits."""
-    _listed_by(options, dataset)
-    residents = [resident_for(part) for part in parts_of(dataset)]
-    for resident in residents:
-        resident.lineage = resident.lineage or f"{os.getpid()}.{resident.token}"
-    return [str(resident.lineage) for resident in residents]
+        *outer, (part, inner) = trail(self._dataset, index)
+        for layer, there in outer:
+            if id(layer) in self._listers and (listed := self._judge(layer).known_bad(there, False)):
+                return listed
+        return self._judge(part).known_bad(inner, self._goes_on and id(part) not in self._self_protected)

@@ -14,10 +14,11 @@ from isolate.broker.protocol import POSITION, STAGE
 from isolate.data import adoption, function, ledger, torch_internals
 from isolate.data.loading import collation
 from isolate.data.loading.checkpoint import Checkpoint
-from isolate.data.loading.job import COLLATE, INIT, SAMPLE, SETUP, SUPERVISING, Desk, Job, Task
-from isolate.data.loading.parts import decorators_of, parts_of
+from isolate.data.loading.job import COLLATE, INIT, RETIRED, SAMPLE, SETUP, SUPERVISING, Desk, Job, Place, obstacle
+from isolate.data.loading.parts import decorator_options, parts_of, set_up
 from isolate.data.loading.samples import Samples
-from isolate.data.options import Options, takes_dataset
+from isolate.data.loading.tasks import Task
+from isolate.data.options import Options
 from isolate.data.residents import resident_for
 from isolate.data.shipping import Unshipper
 from isolate.data.state.graph import Graph
@@ -31,10 +32,11 @@ class Start(NamedTuple):
     workers: int
     seed: int
     modes: Any
-    #: Its predecessor's last checkpoint, and the place that its iterable had reached.
-    state: tuple[Any, Any] | None
+    #: Its predecessor's last checkpoint, and how far that had come in its iterable.
+    state: dict[str, Any] | None = None
+    place: Place | None = None
     #: For a fresh worker: the trainer's id and settings, the pickled job, and the names of the dataset's parts.
-    luggage: tuple[int, dict[Any, Any], bytes, list[str]] | None
+    luggage: tuple[int, dict[Any, Any], bytes, list[str]] | None = None
 
 
 class Worker:
@@ -44,21 +46,26 @@ class Worker:
         self._job = job
         self._desk: Desk | None = None
         self._checkpoint: Checkpoint | None = None
+        self._place: Place | None = None
         self._is_retired = False
 
     def answer(self, request: Any) -> Any:
         if isinstance(request, Start):
             return self._start(request)
         job, desk, server = self._job, self._desk, self._server
-        self._is_retired = self._is_retired or server.is_worn_out()
-        if job is None or desk is None or self._is_retired:  # The trainer gives the task to its successor.
-            return None
         task = Task(*request)
-        server.calls += len(task.indices) if isinstance(task.indices, list) else 1
+        if server.calls and server.is_worn_out() and not obstacle(self._place, task.epoch):
+            self._is_retired = True
+        if job is None or desk is None or self._is_retired:
+            return RETIRED, None
+        server.calls += job.size_of(task)
         desk.progress[POSITION] = -1
         desk.progress[STAGE] = SUPERVISING if task.careful else SAMPLE
         try:
-            return job.load(task, desk)
+            loaded = job.load(task, desk)
+            if task.mishap:
+                desk.samples.tell_if_unexplained(task)
+            return loaded
         except StopIteration as error:  # It would end the trainer's loop in silence.
             raise RuntimeError("the dataset or its collate_fn raised StopIteration") from error
         finally:
@@ -67,10 +74,16 @@ class Worker:
             desk.progress[STAGE] = COLLATE
 
     def changes(self) -> Any:
-        if self._job is None or self._checkpoint is None or not self._job.has_state:
+        job = self._job
+        if job is None or self._checkpoint is None or not job.has_state:
             return None
-        state, position = self._checkpoint.update(), self._job.position()
-        return None if state is None and position is None else (state, position)
+        if job.is_iterable:
+            progress = self._server.box.progress
+            stage, progress[STAGE] = progress[STAGE], SAMPLE
+            self._place = job.place()
+            progress[STAGE] = stage
+        state = self._checkpoint.update()
+        return None if state is None and self._place is None else (state, self._place)
 
     def _start(self, start: Start) -> None:
         server = self._server
@@ -84,23 +97,20 @@ class Worker:
         torch_internals.set_worker_info(start.worker, start.workers, start.seed + start.worker, job.dataset)
         collation.stack_into(server.channel.allocate)
         # A decorator that the loader could not see, and that has options of its own, keeps its sandbox.
-        covered = [decorator.options for decorator in decorators_of(job.dataset)[:1]]
-        function.keep_sandboxes_except_for([Options(), *covered])
+        function.keep_sandboxes_except_for([Options(), decorator_options(job.dataset) or Options()])
         if setup := job.options.setup:
             progress[STAGE] = SETUP
-            for arguments in [(part,) for part in parts_of(job.dataset)] if takes_dataset(setup) else [()]:
-                setup(*arguments)
+            set_up(setup, job.dataset)
         progress[STAGE] = INIT
         job.start(start.worker, start.workers, start.seed)
         self._checkpoint = Checkpoint(job)
-        if start.state:
-            self._checkpoint.restore(start.state[0] or {})
-            job.resume(start.state[1])
+        self._checkpoint.restore(start.state or {})
+        job.resume(start.place)
         # This process has the environment already, and if it needed a fresh start, so do its own sandboxes.
         options = dataclasses.replace(
             job.options, env=(), python=None, start="fresh" if start.luggage else job.options.start
         )
-        samples = Samples(job.dataset, options, job.sample_function(), job.population)
+        samples = Samples(job, options, server.box)
         self._desk = Desk(
             samples, progress, server.channel.allocate, server.box.clear_note, self._checkpoint.generators
         )
