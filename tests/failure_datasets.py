@@ -24,9 +24,7 @@ def misbehave(fault):
         damaged.append(libc.malloc(100 << 20))
         ctypes.c_size_t.from_address(damaged[-1] - 8).value += 16
     elif fault == "overflow":
-        block = libc.malloc(20)
-        ctypes.c_uint8.from_address(block + 20).value ^= 0xFF  # within the block's padding, so only a check notices
-        libc.free(ctypes.c_void_p(block))
+        library.overflow_block()
         misbehave("damage")
     elif fault == "trip":
         libc.free(ctypes.c_void_p(damaged.pop() if damaged else None))

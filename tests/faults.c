@@ -63,6 +63,13 @@ void use_heap(void) {
     block = NULL;
 }
 
+/* One byte past the end is still padding, so only glibc's heap checks notice. */
+void overflow_block(void) {
+    char *volatile small = malloc(20);
+    small[20] ^= 0x7F;
+    free(small);
+}
+
 void spin(void) {
     while (for_ever) {}
 }

@@ -21,6 +21,7 @@ SIGNATURES = {
     "crash_in_thread": (None, []),
     "damage_heap": (None, []),
     "use_heap": (None, []),
+    "overflow_block": (None, []),
     "spin": (None, []),
     "deadlock": (None, []),
     "poll_ms": (ctypes.c_int, [ctypes.c_int]),
