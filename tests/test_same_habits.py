@@ -118,6 +118,30 @@ def a_long_list_is_shuffled_between_epochs(protect):
 
 
 @story
+def an_array_of_objects_is_shuffled(protect):
+    paths = np.array([f"{at}.jpg" for at in range(20)], dtype=object)
+    data = dataset(protect, lambda self, i: (self.paths[i], self.some[i]), paths=paths, some=paths[::2])
+    for _ in range(3):
+        yield data[0], data[1]
+        np.random.shuffle(paths)
+
+
+@story
+def a_table_is_relabelled(protect):
+    table = pytest.importorskip("pandas").DataFrame({"path": ["a", "b"], "label": [0, 1]})
+    table["kind"], table["size"] = table["path"].astype("category"), table["label"].astype("Int64")
+    data = dataset(protect, lambda self, i: str(self.table.iloc[i].to_dict()), table=table)
+    yield data[0]
+    for column, value in {"label": 5, "path": "c", "kind": "b", "size": None}.items():
+        table.loc[0, column] = value
+        yield data[0]
+    table["weight"] = 0.5
+    yield data[0]
+    del table["kind"]
+    yield data[0]
+
+
+@story
 def an_epoch_in_shared_memory(protect):
     def getitem(self, index):
         self.served[0] += 1

@@ -19,10 +19,8 @@ from isolate.data.state import tables
 from isolate.data.state.attributes import Attributes
 from isolate.data.state.generators import Generator, family_of
 from isolate.data.state.nodes import Array, Bulk, Node
+from isolate.data.state.records import MAX_ARRAY_BYTES, Frame, ObjectArray, is_frame
 from isolate.data.state.tables import MAX_TABLE
-
-#: Larger arrays are not watched.
-MAX_ARRAY_BYTES = 64 << 20
 
 #: Machinery that changes by itself, or that is shared between processes already.
 _OPAQUE_PACKAGES = {
@@ -105,6 +103,10 @@ def facets_of(thing: Any) -> list[type[Node]]:
         return [Wrapper]
     if family_of(thing):
         return [Generator]
+    if is_frame(thing):
+        return [Frame]
+    if kind is np.ndarray and thing.dtype == object:
+        return [ObjectArray] if thing.flags.writeable and thing.nbytes <= MAX_ARRAY_BYTES else []
     if issubclass(kind, (np.ndarray, bytearray, getattr(sys.modules.get("torch"), "Tensor", bytearray))):
         return [Array] if _is_private_array(thing) else []
     if kind is types.ModuleType or str(kind.__module__).partition(".")[0] in (*_OPAQUE_PACKAGES, "isolate"):
