@@ -15,6 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -62,6 +63,7 @@ static struct stat box_file;
 static pid_t armed_process; /* a process forked from it must leave the box alone */
 static pthread_t serving_thread;
 static void (*python_dumper)(int);
+static int reader = -1;
 
 static pid_t this_thread(void) { return syscall(SYS_gettid); }
 
@@ -165,6 +167,7 @@ static void describe_ending(struct witness *witness) {
     record->unwinding_faulted = witness->faulted;
     write_python_stacks(witness);
     attempt(witness, flush_output);
+    shutdown(reader, SHUT_WR);
 }
 
 static _Noreturn void die_of(int number) {
@@ -293,6 +296,8 @@ int isolate_arm(int descriptor) {
     armed_process = getpid();
     return 0;
 }
+
+void isolate_hang_up_when_ending(int socket) { reader = socket; }
 
 void isolate_disarm(int descriptor) {
     if (descriptor == box_descriptor) armed_process = 0;

@@ -20,6 +20,8 @@ int isolate_stack_signal(void);
    faulthandler must have just been registered for the stack signal, with the box's descriptor. */
 int isolate_arm(int descriptor);
 void isolate_disarm(int descriptor);
+/* Shuts this socket down once a crash is described, so that its reader need not wait for the process to be freed. */
+void isolate_hang_up_when_ending(int socket);
 
 /* Stops a thread of an armed process for good, once it has written its native stack. Asked again, it writes the
    Python stacks. */

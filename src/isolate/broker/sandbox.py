@@ -9,7 +9,6 @@ import multiprocessing.util
 import os
 import signal
 import sys
-import time
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,11 +16,11 @@ from typing import Any, NoReturn
 
 from isolate._files import nameless_file
 from isolate.broker import exceptions, forking, fresh, relay
+from isolate.broker.child import EXIT_SECONDS, Child, reap_the_dying
 from isolate.broker.protocol import OVER_MEMORY, RAISED, REQUESTS, RETURNED, UNREADABLE, Launch, Tenant
 from isolate.broker.script import importable_script
-from isolate.broker.serve import Ends, Server, survived_signals
+from isolate.broker.serve import Ends, Server, dumps_core, survived_signals
 from isolate.broker.vigil import TICK, Vigil
-from isolate.diagnosis import procfs
 from isolate.diagnosis.autopsy import examine_exit, examine_stuck
 from isolate.diagnosis.blackbox import BlackBox
 from isolate.diagnosis.errors import SandboxError
@@ -35,8 +34,6 @@ from isolate.transport.limits import limit_behind
 
 #: A reply's status, value and changes.
 Reply = tuple[int, Any, Any]
-
-_EXIT_SECONDS = 5.0
 
 
 class Died(Exception):
@@ -63,8 +60,6 @@ class Sandbox:
         self.sent = self.answered = 0
         self._launch = launch
         self._owner = os.getpid()
-        self._status: int | None = None
-        self._reaped = False
         self._output_size = 0
         self._tail = b""
         self._exit_stack: tuple[str, ...] = ()
@@ -81,6 +76,7 @@ class Sandbox:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         _stop_at_exit(self)
+        reap_the_dying()
 
     def _start(self, make_tenant: Callable[[], Tenant]) -> None:
         with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
@@ -103,15 +99,18 @@ class Sandbox:
             if self.is_fresh:
                 script = importable_script()
                 self.channel = Channel(socket, Side(is_caller=True, forked=False, main_names=script.names))
-                self._child = fresh.spawn(self._launch, script, ends, box, make_tenant)
+                pid = fresh.spawn(self._launch, script, ends, box, make_tenant)
             else:
                 side, launch, survived = Side(is_caller=False, forked=True), self._launch, survived_signals()
                 self.channel = Channel(socket, Side(is_caller=True, forked=True))
-                self._child = forking.fork(lambda: Server(ends, box, side, launch, survived).serve(make_tenant()), ends)
-            #: The process that serves. It differs from our child if that only stands in between.
-            self.pid = self._child
+                pid = forking.fork(lambda: Server(ends, box, side, launch, survived).serve(make_tenant()), ends)
+            self._child = Child(pid)
             self.is_open = True
             on_failure.pop_all()
+
+    @property
+    def pid(self) -> int:
+        return self._child.server
 
     def __del__(self) -> None:
         self.stop()
@@ -174,7 +173,7 @@ class Sandbox:
     def check(self, vigil: Vigil) -> None:
         """Call it while waiting. Raises Died if the sandbox has ended, or had to be ended."""
         self._forward_output()
-        if self._reap(os.WNOHANG):
+        if self._child.has_ended():
             if not self.channel.is_readable():  # A child of the sandbox may hold the channel open.
                 self._after_the_end()
             return
@@ -193,9 +192,9 @@ class Sandbox:
             return
         try:
             self.hang_up()
-            self._await_exit(_EXIT_SECONDS if self.sent == self.answered else grace)
+            self._child.await_exit(EXIT_SECONDS if self.sent == self.answered else grace)
         finally:
-            self._kill()
+            self._child.kill()
             self._forward_output()
             self._close()
 
@@ -207,8 +206,7 @@ class Sandbox:
         match event:
             case ("ready", int(pid)):
                 self.ready = True
-                if _descends_from(pid, self._child):  # We signal it, and its id may be from another namespace.
-                    self.pid = pid
+                self._child.is_served_by(pid)
             case ("exit", list(frames)):
                 self._exit_stack = tuple(map(str, frames))
             case ("thread", packed) if exceptions.is_packed(packed):
@@ -227,10 +225,12 @@ class Sandbox:
             self._tail = (self._tail + spool.forward())[-8192:]
 
     def _after_the_end(self) -> NoReturn:
-        if not self._await_exit():
+        if self.box.tells_of_an_ending() and not self._child.has_ended() and not dumps_core():
+            self._child.reap_later()
+        elif not self._child.await_exit():
             self._give_up("garbled", "it closed its channel")
         self._forward_output()
-        incident = examine_exit(self.box, self._status, self._tail)
+        incident = examine_exit(self.box, self._child.status, self._tail)
         if self._launch.max_memory and self.box.progress[OVER_MEMORY] == 1:
             detail = f"it grew by more than twice max_memory={self._launch.max_memory:,} bytes"
             incident = replace(incident, cause="memory", detail=detail, signal=None, hint=None, heap_corruption=False)
@@ -246,7 +246,7 @@ class Sandbox:
             else:
                 incident = examine_stuck(self.box, self.pid, cause, detail, self._tail)
         finally:
-            self._kill()
+            self._child.kill()
         self._report(incident)
 
     def _report(self, incident: Incident) -> NoReturn:
@@ -254,39 +254,6 @@ class Sandbox:
         self.last_progress = self.box.progress.tolist()
         self._close()
         raise Died(incident, self.ready and self.last_progress[REQUESTS] != self.answered, self._thread_error)
-
-    def _reap(self, flags: int) -> bool:
-        if not self._reaped:
-            try:
-                pid, status = os.waitpid(self._child, flags)
-            except ChildProcessError:  # The program ignores SIGCHLD, or reaps all its children itself.
-                self._reaped = True
-            else:
-                if pid:
-                    self._reaped, self._status = True, status
-        return self._reaped
-
-    def _await_exit(self, seconds: float = _EXIT_SECONDS) -> bool:
-        deadline, pause = time.monotonic() + seconds, 0.0001
-        while not self._reap(os.WNOHANG):
-            if time.monotonic() > deadline:
-                return False
-            if pause > 0.01:
-                self._signal(signal.SIGCONT, self._child, self.pid)
-            time.sleep(pause)
-            pause = min(pause * 1.2, TICK)
-        return True
-
-    def _kill(self) -> None:
-        if not self._reap(os.WNOHANG):
-            self._signal(signal.SIGKILL, self.pid)
-            # A process that waits for a dead disk cannot be killed, and must not hold its caller up.
-            self._await_exit()
-
-    def _signal(self, number: int, *pids: int) -> None:
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
 
     def _close(self) -> None:
         self.is_open = False
@@ -297,12 +264,6 @@ class Sandbox:
 
 def _is_refusal(status: Any, value: Any) -> bool:
     return exceptions.is_packed(value) if status == RAISED else status == UNREADABLE and type(value) is str
-
-
-def _descends_from(pid: int, ancestor: int) -> bool:
-    while pid > 1 and pid != ancestor:
-        pid = int(procfs.status(f"/proc/{pid}").get("PPid", 0))
-    return pid == ancestor
 
 
 _running: weakref.WeakSet[Sandbox] = weakref.WeakSet()
@@ -323,6 +284,7 @@ def stop_idle() -> None:
     for sandbox in list(_running):
         if sandbox.sent == sandbox.answered:
             sandbox.stop()
+    reap_the_dying()
 
 
 def _close_boxes_in_child() -> None:

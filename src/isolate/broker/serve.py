@@ -58,6 +58,11 @@ def survived_signals() -> list[int]:
     return [number for number in JOB_SIGNALS if signal.getsignal(number) not in (signal.SIG_DFL, None)]
 
 
+def dumps_core() -> bool:
+    """Only on request: each dump takes seconds, and the size of the trainer."""
+    return bool(os.environ.get("ISOLATE_CORE_DUMPS"))
+
+
 class Server:
     def __init__(self, ends: Ends, box: BlackBox, side: Side, launch: Launch, survived: Iterable[int]) -> None:
         global current
@@ -84,6 +89,7 @@ class Server:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+        lib.isolate_hang_up_when_ending(ends.channel)
         box.arm()
         checked(lib.isolate_answer_questions(QUESTION, address_of(box.progress) + 8 * ANSWER))
 
@@ -201,5 +207,5 @@ def _reset_signals(survived: Iterable[int]) -> None:
 def _yield_to_the_trainer() -> None:
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write("1000")
-    if not os.environ.get("ISOLATE_CORE_DUMPS"):  # Each would take seconds, and the size of the trainer.
+    if not dumps_core():
         resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))

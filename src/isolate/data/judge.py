@@ -8,6 +8,7 @@ import os
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from isolate.broker.child import reap_the_dying
 from isolate.broker.ladder import is_blameless
 from isolate.data import fingerprint, torch_internals
 from isolate.data.ledger import ledger
@@ -92,6 +93,8 @@ class Judge:
         is_confirmed = len(case.incidents) > 1 and not is_blameless(incident)
         confirmed = ("fresh" if was_fresh else "fork") if is_confirmed else None
         failure = self._failure(case, incident, confirmed=confirmed)
+        if case.stage or is_blameless(incident) or self.options.on_crash == "raise":
+            reap_the_dying()  # No new sandbox may follow, which would see to that.
         if case.stage or is_blameless(incident):
             return error_for(self._save(failure, case, self_changing))
         book, key, dataset = ledger(), self._key, self.dataset
