@@ -37,6 +37,8 @@ class Recovery:
         self._moment = Moment()
         self._remarks: list[str] = []
         self._fork_error: BaseException | None = None
+        #: Whether it was fresh, for each kind of sandbox that has got as far as the sample.
+        self._has_started: set[bool] = set()
 
     def run(self, mishap: Exception | None) -> Any:
         while True:
@@ -84,11 +86,16 @@ class Recovery:
             reason = "; ".join(incident.output[-1:]) or f"it exited with code {incident.exit_code}"
             refusal = SandboxError(plain(f"{python} cannot serve as a sandbox: {reason}", 2000))
             return self._fresh_cannot_serve(refusal, seat is not self._route.seat) if self._may_fork else refusal
-        step = self._climb.after(death, seat.is_fresh, was_alone=not seat.served)
+        if seat.stage is None:
+            self._has_started.add(seat.is_fresh)
+        if seat.stage and seat.is_fresh in self._has_started:  # Start-up has passed before: this is no verdict.
+            step = self._climb.after(Died(incident, False, None), seat.is_fresh, was_alone=False)
+        else:
+            step = self._climb.after(death, seat.is_fresh, was_alone=not seat.served)
         if step == "fresh":
             self._seat = self._route.seat_for(True)
         elif step is None:
-            if not self._climb.incidents or is_blameless(incident):
+            if not self._climb.incidents or self._climb.incidents[-1][0] is not incident:
                 self._climb.incidents.append((incident, seat.is_fresh))
             return self._give_up()
         return None
