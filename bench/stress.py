@@ -16,11 +16,12 @@ import random
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
-from stress_faults import Saboteur, Treacherous
+from stress_faults import Saboteur, Treacherous, stand_in
 
 import isolate
 
@@ -86,7 +87,7 @@ def endure(way, count, faults, seed):
     held = collections.deque()  # Each is checked again when it leaves, after its sandbox has moved on or died.
     with tempfile.TemporaryDirectory() as folder:
         dataset = Treacherous(count, faults, sizes, seed, folder)
-        options = {"on_crash": dataset.stand_in, "setup": dataset.set_up, "report_dir": Path(folder, "reports")}
+        options = {"on_crash": partial(stand_in, sizes), "setup": Treacherous.set_up, "report_dir": f"{folder}/reports"}
         began, place = time.monotonic(), -1
         for place, (index, values) in enumerate(load(dataset, {**options, **PATIENT})):
             held.append((index, values))

@@ -53,6 +53,10 @@ def marked(kind, index, mark):
     return number
 
 
+def stand_in(sizes, failure):
+    return int(failure.index), -values_of(failure.index, sizes[failure.index % len(sizes)])
+
+
 class Treacherous:
     """A sample is (index, values). `plan` says which ones crash once and where; the `bad` ones always do."""
 
@@ -96,9 +100,6 @@ class Treacherous:
             number = starts.tell()
         if number % 7 == 3:
             crash_once(self.mark("start", number), number)
-
-    def stand_in(self, failure):
-        return int(failure.index), -values_of(failure.index, self.size_of(failure.index))
 
     def is_right(self, index, values):
         wanted = values_of(index, self.size_of(index))

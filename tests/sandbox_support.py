@@ -24,11 +24,6 @@ SMALL, LARGE = 100, 100_000
 both_starts = pytest.mark.parametrize("start", ["fork", "fresh"])
 
 
-@pytest.fixture(autouse=True)
-def own_reports(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-
-
 def variables(folder):
     path = os.pathsep.join([str(TESTS), str(Path(isolate.__file__).parent.parent)])
     return {**os.environ, "PYTHONPATH": path, "XDG_CACHE_HOME": str(folder / "cache")}

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from sandbox_support import LARGE, mappings, own_reports  # noqa: F401
+from sandbox_support import LARGE, mappings
 
 import isolate
 from isolate._native import packets

@@ -9,13 +9,12 @@ import threading
 import faults
 import psutil
 import pytest
-from sandbox_support import (  # noqa: F401
+from sandbox_support import (
     PATIENCE,
     both_starts,
     is_gone,
     members,
     next_line,
-    own_reports,
     program,
     run,
     variables,

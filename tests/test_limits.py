@@ -8,7 +8,7 @@ import faults
 import numpy as np
 import psutil
 import pytest
-from sandbox_support import blocks, own_reports, run  # noqa: F401
+from sandbox_support import blocks, run
 
 import isolate
 

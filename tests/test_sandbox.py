@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import faults
 import pytest
-from sandbox_support import both_starts, is_gone, own_reports, run  # noqa: F401
+from sandbox_support import both_starts, is_gone, run
 
 import isolate
 
@@ -145,6 +145,16 @@ def test_a_timeout_is_a_hang_error_and_the_next_call_works():
     with pytest.raises(isolate.HangError, match=r"(?s)Scans\[3\].*the fault's line"):
         dataset[3]
     assert dataset[4] == 4
+
+
+def test_one_crash_at_start_up_during_a_retry_does_not_end_the_run(tmp_path):
+    def set_up():
+        (tmp_path / f"start-{os.getpid()}").touch()
+        if len(list(tmp_path.glob("start-*"))) == 2:
+            faults.library().abort_now()
+
+    dataset = isolate.sandboxed(Scans("segfault"), start="fork", setup=set_up, on_crash=lambda failure: failure.signal)
+    assert dataset[3] == "SIGSEGV"
 
 
 def test_a_deadlock_needs_no_timeout():

@@ -10,7 +10,7 @@ import traceback
 import warnings
 
 import pytest
-from sandbox_support import both_starts, own_reports, run  # noqa: F401
+from sandbox_support import both_starts, run
 
 import isolate
 

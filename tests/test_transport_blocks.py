@@ -7,7 +7,7 @@ import threading
 import faults
 import numpy as np
 import pytest
-from sandbox_support import LARGE, block_of, blocks, own_reports  # noqa: F401
+from sandbox_support import LARGE, block_of, blocks
 
 import isolate
 from isolate.transport import blocks as blocks_module
