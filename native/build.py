@@ -6,6 +6,8 @@ from cffi import FFI
 
 HEADERS = sorted(Path("native").glob("*.h"))
 SOURCES = sorted(Path("native").glob("*.c"))
+# cffi may define this twice: as 1 on the command line, and for free-threaded Python as empty in the source too.
+NO_LIMITED_API = ["-U_CFFI_NO_LIMITED_API", "-D_CFFI_NO_LIMITED_API="]
 
 builder = FFI()
 for header in HEADERS:
@@ -19,6 +21,6 @@ builder.set_source(
     libraries=["dl", "pthread"],
     # The state watch reads lists and dicts in place, which the limited API does not allow.
     py_limited_api=False,
-    define_macros=[("_CFFI_NO_LIMITED_API", None), ("_GNU_SOURCE", "1")],
-    extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-Wextra"],
+    define_macros=[("_GNU_SOURCE", "1")],
+    extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-Wextra", *NO_LIMITED_API],
 )
