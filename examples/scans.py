@@ -1,5 +1,6 @@
 """One of a hundred point clouds is missing, and Open3D crashes on it: python examples/scans.py"""
 
+import os
 import tempfile
 
 import numpy as np
@@ -30,7 +31,9 @@ def write_all_but(missing, files):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        scans = Scans(folder)
+        os.chdir(folder)
+        os.mkdir("scans")
+        scans = Scans("scans")
         write_all_but(57, scans.files)
         try:
             list(DataLoader(scans, batch_size=10, num_workers=2))
