@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 from isolate._native import lib
 from isolate.broker import collector
+from isolate.broker.relay import warning_filters
 from isolate.transport.descriptors import passing
 
 #: What a terminal or a scheduler sends to a whole job.
@@ -102,7 +103,7 @@ def _step_down_a_generation(keep: tuple[int, ...]) -> None:
 def _silence_warning_about_threads() -> None:
     """It warns of the deadlocks that the ladder is there to catch."""
     text = r"This process .* is multi-threaded"
-    if not any(message and message.pattern == text for _, message, *_ in warnings.filters):
+    if not any(message and message.pattern == text for _, message, *_ in warning_filters()):
         warnings.filterwarnings("ignore", text, DeprecationWarning, __name__)
 
 

@@ -111,6 +111,13 @@ def _try_to_send(channel: Channel, event: tuple[Any, ...]) -> bool:
         return False
 
 
+def warning_filters() -> list[Any]:
+    """The list that is in force. From Python 3.14, `catch_warnings` may keep it in a context variable."""
+    module: Any = warnings
+    filters: list[Any] = module._get_filters() if sys.version_info >= (3, 14) else module.filters
+    return filters
+
+
 def show_warning(text: str, category: type[Warning], filename: str, line: int) -> None:
     """In the caller. The sandbox has applied the filters already."""
     message = category.__new__(category, text)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from isolate._native import probes
+from isolate.broker.relay import warning_filters
 from isolate.data import torch_internals
 from isolate.data.state.generators import Generator, global_generators
 from isolate.data.state.nodes import Node, Polled
@@ -64,7 +65,7 @@ def now_and_then() -> dict[str, Node]:
     nodes: dict[str, Node] = {
         "folder": Setting(_folder, lambda folder: os.chdir(folder or os.curdir)),
         "variables": _Variables(),
-        "warnings": Setting(lambda: tuple(warnings.filters), _set_filters, _filters),
+        "warnings": Setting(lambda: tuple(warning_filters()), _set_filters, _filters),
         "logging": Setting(_logging_mark, _set_levels, _levels),
         "floating-point errors": Setting(np.geterr, lambda actions: np.seterr(**actions)),
     }
@@ -81,10 +82,9 @@ def _folder() -> str | None:
 
 def _filters() -> list[Any]:
     """Categories go by name: a fresh sandbox should not import a library only to ignore its warnings."""
-    filters: Any = warnings.filters
     return [
         (action, message, (kind.__module__, kind.__qualname__) if is_importable(kind) else None, module, line)
-        for action, message, kind, module, line in filters
+        for action, message, kind, module, line in warning_filters()
     ]
 
 
@@ -94,7 +94,7 @@ def _set_filters(filters: list[Any]) -> None:
         kinds.extend(kind.__subclasses__())
     by_name = {(kind.__module__, kind.__qualname__): kind for kind in kinds}
     warnings.resetwarnings()
-    found: Any = warnings.filters
+    found = warning_filters()
     found += [(action, text, by_name[name], *rest) for action, text, name, *rest in filters if name in by_name]
 
 
