@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from sandbox_support import LARGE, mappings
 
 import isolate
+from isolate._files import memory_file
 from isolate._native import packets
 from isolate.broker import serve
 from isolate.transport.blocks import Garbled
@@ -187,7 +188,7 @@ def test_any_envelope_is_refused_or_stays_within_its_blocks(returned, opened, cl
 
 
 def file_of(size):
-    descriptor = os.memfd_create("block")
+    descriptor = memory_file("block")
     os.ftruncate(descriptor, size)
     return descriptor
 

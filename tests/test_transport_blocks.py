@@ -7,7 +7,7 @@ import threading
 import faults
 import numpy as np
 import pytest
-from sandbox_support import LARGE, block_of, blocks
+from sandbox_support import LARGE, block_of, blocks, run
 
 import isolate
 from isolate.transport import blocks as blocks_module
@@ -27,6 +27,15 @@ def fill():
 
 def test_a_block_is_used_again_once_its_result_is_dropped(fill):
     assert len({block_of(fill(value)) for value in range(50)} - {None}) == 1
+
+
+def test_blocks_are_in_memory_even_if_python_was_built_without_memfd(tmp_path):
+    code = """
+        vars(os).pop("memfd_create", None)  # as in conda's Python
+        result = isolate.sandboxed(np.ones)(100_000)
+        print({line.split()[5] for line in open("/proc/self/maps") if "isolate-block" in line})
+    """
+    assert run(tmp_path, code)[0] == "{'/memfd:isolate-block'}\n"
 
 
 def test_the_blocks_of_arguments_are_used_again():

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
-import fcntl
 import json
 import mmap
 import os
@@ -15,7 +14,7 @@ import struct
 import zlib
 from typing import Any, NamedTuple
 
-from isolate._files import nameless_file
+from isolate._files import forbid_shrinking, nameless_file
 from isolate._native import checked, lib
 from isolate.diagnosis import procfs
 from isolate.diagnosis.text import plain, safe_repr
@@ -29,8 +28,6 @@ _NOTE_HEAD = struct.Struct("II")  # size and checksum
 _NOTE_TEXT: int = lib.ISOLATE_BOX_NOTE + _NOTE_HEAD.size
 _NOTE_ROOM: int = lib.ISOLATE_BOX_THREADS - _NOTE_TEXT
 _MAX_PYTHON_TEXT = 2 << 20
-# A Python built against old headers, as conda's is, lacks these names in fcntl.
-_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
 
 
 class Record(NamedTuple):
@@ -64,7 +61,7 @@ class BlackBox:
             if fd is None:
                 os.ftruncate(self.fd, _SIZE)
                 with contextlib.suppress(OSError):  # only a memfd takes seals
-                    fcntl.fcntl(self.fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
+                    forbid_shrinking(self.fd)
             os.set_inheritable(self.fd, False)
             self._memory = mmap.mmap(self.fd, _SIZE)
         except BaseException:

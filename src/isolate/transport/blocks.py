@@ -7,7 +7,6 @@ view of it is gone. No descriptor is kept: a held result costs mappings only.
 from __future__ import annotations
 
 import errno
-import fcntl
 import mmap
 import os
 import tempfile
@@ -19,7 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from isolate._files import nameless_file
+from isolate._files import forbid_shrinking, nameless_file
 from isolate._native import checked, lib
 from isolate.transport.limits import limit_behind
 
@@ -30,7 +29,6 @@ MAX_LENT = 8192
 _MAX_IDLE_BYTES = 1 << 30
 #: Protecting and refilling a block in huge pages is three times as quick, but moving it there costs about 16 uses.
 _USES_BEFORE_HUGE_PAGES = 16
-_ADD_SEALS, _NO_SHRINKING_OR_SEALING = 1033, 3  # Some builds of Python lack the names.
 
 
 class Garbled(Exception):
@@ -97,7 +95,7 @@ def _map(descriptor: int, size: int, shared: bool) -> int:
 def _guard_against_sigbus(descriptor: int, size: int) -> None:
     """It strikes in a mapped file that has shrunk, or whose disk is full. Only a memfd takes seals, and has no disk."""
     try:
-        fcntl.fcntl(descriptor, _ADD_SEALS, _NO_SHRINKING_OR_SEALING)
+        forbid_shrinking(descriptor)
     except OSError:
         try:
             os.posix_fallocate(descriptor, 0, size)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import fcntl
 import functools
 import importlib
 import os
@@ -12,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import isolate
+from isolate._files import forbid_shrinking, memory_file
 
 from .events import Reporter, summarise
 
@@ -24,9 +24,9 @@ class Mechanism(NamedTuple):
 
 
 def _shared_memory() -> None:
-    descriptor = os.memfd_create("isolate-doctor", os.MFD_ALLOW_SEALING)
+    descriptor = memory_file("isolate-doctor")
     os.ftruncate(descriptor, 4096)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    forbid_shrinking(descriptor)
     os.close(descriptor)
 
 
