@@ -97,7 +97,8 @@ def test_unusual_dtypes(size):
         array = np.arange(size).astype(dtype)
         got = call(same, array)
         assert_alike(got, array)
-        assert (got.dtype.char, got.dtype.metadata) == (array.dtype.char, array.dtype.metadata)
+        # NumPy 1.26 gives empty metadata to every datetime type that it unpickles.
+        assert (got.dtype.char, got.dtype.metadata or None) == (array.dtype.char, array.dtype.metadata)
 
 
 def test_arrays_of_objects():
