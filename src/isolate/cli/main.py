@@ -39,6 +39,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _require_linux() -> None:
+    if sys.platform != "linux":
+        raise CannotRun(
+            f"the commands need Linux, and this is {sys.platform}. "
+            "Your own program runs here without a sandbox if you set ISOLATE=off."
+        )
+
+
 def _dispatch(words: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m isolate", description="Find, explain and contain native faults in data loading."
@@ -47,6 +55,7 @@ def _dispatch(words: list[str]) -> int:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if words[:1] == [name]:  # Only the chosen command pays for its imports.
+            _require_linux()
             module = importlib.import_module(f".{name}", __package__)
             module.add_arguments(command)
             command.set_defaults(run=module.run)
