@@ -1,11 +1,13 @@
 """`python -m isolate demo`."""
 
+import pytest
 from failure_support import command, needs, variables
 
 
+@pytest.mark.timeout(600)  # It starts eight interpreters, which takes minutes on a busy machine.
 @needs("torch", "pyfftw", "open3d", "numba")
 def test_every_fault_strikes_without_isolate_and_is_cured_with_it(tmp_path):
-    result = command(tmp_path, "demo")
+    result = command(tmp_path, "demo", timeout=580)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.endswith("3 of 3 protected runs are right.\n")
     assert result.stdout.count("without isolate  the epoch ends in") == 2

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from isolate.broker.ladder import Climb, is_blameless, is_fork_error
+from isolate.broker.ladder import Climb, is_fork_error
 from isolate.broker.sandbox import Died
 from isolate.data.judge import Case
 from isolate.data.ledger import ledger
