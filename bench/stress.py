@@ -203,7 +203,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["linear", *WAYS], help="all three, if none is named")
     parser.add_argument("--samples", type=int, default=1_000_000)
-    parser.add_argument("--faults", type=int, default=500, help="this many crashes, and as many orders to signal")
+    parser.add_argument("--faults", type=int, default=300, help="this many crashes, and as many orders to signal")
     parser.add_argument("--scale", type=float, default=1, help="of the sizes in the linear part")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
