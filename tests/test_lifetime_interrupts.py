@@ -1,6 +1,9 @@
 """Ctrl-C may come at any line. Whichever it is, later calls give the right answers."""
 
+import ctypes
+import functools
 import itertools
+import operator
 import os
 import signal
 import sys
@@ -85,3 +88,17 @@ def test_an_interrupt_ends_a_stuck_sandbox_and_the_next_call_works(tmp_path):
     signal.signal(signal.SIGINT, handler)
     assert not psutil.pid_exists(int(next(tmp_path.iterdir()).name))
     assert work(False) == "done"
+
+
+def test_an_interrupt_that_comes_as_a_result_is_freed_is_not_swallowed():
+    adder = Adder()
+    held = [adder.add(np.ones(LARGE))]
+    # No bytecode runs between the two steps, as when torch.stack() is the last to use a list of samples.
+    steps = [functools.partial(getattr(ctypes.CDLL(None), "raise"), int(signal.SIGINT)), held.clear]
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            list(map(operator.methodcaller("__call__"), steps))
+            wait_until(lambda: not held)
+    finally:
+        signal.signal(signal.SIGINT, handler)

@@ -44,7 +44,7 @@ class Block:
         self.number = number
         self.size = size
         self.address = _map(descriptor, size, shared=True)
-        self.lease: weakref.ref[Lease] | None = None
+        self.lease: Loan | None = None
         self.protected = False
         self.idle_since = 0
         self.uses = 0
@@ -67,19 +67,23 @@ class Block:
 
 
 class Lease:
-    """The base of every view of a block. It puts the block on a queue when the last of them is gone."""
+    """The base of every view of a block. Its Loan goes on a queue when the last of them is gone."""
 
-    __slots__ = ("__array_interface__", "__weakref__", "block", "queue")
+    __slots__ = ("__array_interface__", "__weakref__", "block")
 
-    def __init__(self, block: Block, size: int, queue: deque[Block]) -> None:
+    def __init__(self, block: Block, size: int, queue: deque[Loan]) -> None:
         self.block = block
-        self.queue = weakref.ref(queue)  # Once the channel is closed, each block goes with its last view.
         self.__array_interface__ = {"data": (block.address, False), "shape": (size,), "typestr": "|u1", "version": 3}
-        block.lease = weakref.ref(self)
+        # Not a __del__: Python code that runs when a result is freed would swallow a pending Ctrl-C.
+        block.lease = loan = Loan(self, queue.append)
+        loan.number = block.number
 
-    def __del__(self) -> None:
-        if (queue := self.queue()) is not None:
-            queue.append(self.block)
+
+class Loan(weakref.ref[Lease]):
+    """It has only the block's number, so that once the channel is closed each block goes with its last view."""
+
+    __slots__ = ("number",)
+    number: int
 
 
 def _map(descriptor: int, size: int, shared: bool) -> int:
@@ -121,7 +125,7 @@ class Outbox:
         self.closed: list[int] = []
         #: Blocks that are being filled, by address.
         self.filling: dict[int, Block] = {}
-        self._unviewed: deque[Block] = deque()
+        self._unviewed: deque[Loan] = deque()
         self._away: set[int] = set()
         self._idle: dict[int, list[Block]] = {}
         self._idle_bytes = 0
@@ -162,8 +166,8 @@ class Outbox:
     def collect(self) -> None:
         """Takes back the blocks that were filled and never sent, and drops those that have long been idle."""
         while self._unviewed:
-            block = self._unviewed.popleft()
-            if self.filling.pop(block.address, None):
+            block = self.blocks.get(self._unviewed.popleft().number)
+            if block and self.filling.pop(block.address, None):
                 self._rest(block)
         self._clock += 1
         if self._clock % 16 == 0 or self._idle_bytes > _MAX_IDLE_BYTES:
@@ -235,7 +239,7 @@ class Inbox:
     def __init__(self) -> None:
         self.blocks: dict[int, Block] = {}
         #: Blocks whose last view is gone. Any thread adds to it.
-        self.unviewed: deque[Block] = deque()
+        self.unviewed: deque[Loan] = deque()
 
     def open(self, number: int, descriptor: int) -> None:
         size = os.fstat(descriptor).st_size
@@ -259,7 +263,8 @@ class Inbox:
         """The blocks to give back, and whether each may be written again."""
         returned: list[tuple[int, bool]] = []
         while self.unviewed and len(returned) < limit:
-            block = self.unviewed.popleft()
+            if not (block := self.blocks.get(self.unviewed.popleft().number)):
+                continue
             with _lock:
                 _lent.discard(block)
             block.lease = None
