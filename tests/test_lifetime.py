@@ -228,3 +228,15 @@ def test_a_program_that_ignores_sigchld_still_gets_its_report(tmp_path):
             print(error.failure.signal, isolate.sandboxed(lambda: os.system("exit 3") >> 8)())
     """
     assert run(tmp_path, code)[0] == "SIGSEGV 3\n"
+
+
+def test_a_pipe_that_the_caller_closes_is_not_held_open_by_its_sandbox():
+    with (
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as closed,
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as kept,
+    ):
+        write = isolate.sandboxed(lambda descriptor: os.write(descriptor, b"frame"), max_calls=24680)
+        write(closed.stdin.fileno())
+        assert closed.communicate(timeout=PATIENCE)[0] == b"frame"
+        write(kept.stdin.fileno())
+        assert kept.communicate(timeout=PATIENCE)[0] == b"frame"

@@ -103,7 +103,8 @@ class Sandbox:
             else:
                 side, launch, survived = Side(is_caller=False, forked=True), self._launch, survived_signals()
                 self.channel = Channel(socket, Side(is_caller=True, forked=True))
-                pid = forking.fork(lambda: Server(ends, box, side, launch, survived).serve(make_tenant()), ends)
+                us = self._owner
+                pid = forking.fork(lambda: Server(ends, box, side, launch, survived).serve(make_tenant(), us), ends)
             self._child = Child(pid)
             self.is_open = True
             on_failure.pop_all()

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, NoReturn
 from isolate._native import address_of, checked, lib, packets
 from isolate.broker import exceptions, relay
 from isolate.broker.forking import JOB_SIGNALS
+from isolate.broker.pipes import InheritedPipes
 from isolate.broker.protocol import (
     ANSWER,
     ORPHANED,
@@ -73,6 +74,7 @@ class Server:
         #: Samples served, which `max_calls` limits.
         self.calls = 0
         self._launch = launch
+        self._lifeline = ends.lifeline
         self._memory_at_start: int | None = None
         open_private(lambda: ends)
         _die_with(ends.lifeline)
@@ -93,7 +95,8 @@ class Server:
         box.arm()
         checked(lib.isolate_answer_questions(QUESTION, address_of(box.progress) + 8 * ANSWER))
 
-    def serve(self, tenant: Tenant) -> NoReturn:
+    def serve(self, tenant: Tenant, forked_from: int | None = None) -> NoReturn:
+        pipes = InheritedPipes(forked_from, self._lifeline) if forked_from else None
         channel, progress = self.channel, self.box.progress
         relay.divert_logging(channel)
         if not channel.side.forked:  # It has imported the caller's script, which may have set the same handlers.
@@ -111,6 +114,8 @@ class Server:
                     self._stage_reply(tenant, packet, limited)
                     # The result's native objects are gone by now. If freeing them crashes, this sample is the one.
                     channel.post(channel.seal())
+                elif pipes:
+                    pipes.follow_the_caller()
         except EOFError:
             self._leave(0)
 

@@ -28,6 +28,7 @@ MAX_BLOCKS = 32
 _MAX_BODY = 96 << 10
 _MAX_PACKET = 160 << 10
 _MAX_NEWS = 2048
+_IDLE_MICROSECONDS = 250_000
 
 # The kinds of packet. An ENVELOPE has news of blocks beside its pickle; an EVENT may come at any time.
 NO_ROOM, PLAIN, ENVELOPE, EVENT = -1, 1, 2, 3
@@ -41,13 +42,14 @@ class Unreadable(Exception):
 
 
 def socket_pair(tick: float) -> tuple[int, int]:
-    """The caller's end, whose every wait ends after `tick` seconds, and the sandbox's."""
+    """The caller's end, whose every wait ends after `tick` seconds, and the sandbox's, which wakes less often."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     for end in (ours, theirs):
         end.setblocking(True)  # whatever socket.setdefaulttimeout() says
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _MAX_PACKET)
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
         ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(tick * 1e6)))
+    theirs.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, _IDLE_MICROSECONDS))
     return ours.detach(), theirs.detach()
 
 
