@@ -35,13 +35,12 @@ def fork(main: Callable[[], None], keep: Iterable[int]) -> int:
     offsets = _read_only_files()
     random_state = random.getstate()
     on_main_thread = threading.current_thread() is threading.main_thread()
-    keep = tuple(keep)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     try:
         with passing(keep):
             pid = os.fork()
             if pid == 0:
-                _run_child(main, keep, offsets, random_state, on_main_thread)
+                _run_child(main, offsets, random_state, on_main_thread)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return pid
@@ -49,7 +48,6 @@ def fork(main: Callable[[], None], keep: Iterable[int]) -> int:
 
 def _run_child(
     main: Callable[[], None],
-    keep: tuple[int, ...],
     offsets: dict[int, tuple[int, int]],
     random_state: tuple[object, ...],
     on_main_thread: bool,
@@ -58,7 +56,7 @@ def _run_child(
         if on_main_thread:  # The kernel ties this to the forking thread, which only the main one outlives.
             lib.isolate_die_with_parent()
         if "numba.np.ufunc.omppool" in sys.modules:
-            _step_down_a_generation(keep)
+            _step_down_a_generation()
         random.setstate(random_state)  # Python reseeds it in a child.
         _give_files_their_own_offsets(offsets)
         _mend_multiprocessing()
@@ -76,7 +74,7 @@ def _mend_multiprocessing() -> None:
     util._run_after_forkers()
 
 
-def _step_down_a_generation(keep: tuple[int, ...]) -> None:
+def _step_down_a_generation() -> None:
     """numba's OpenMP layer ends a direct child of the process that started it, but lets a grandchild run.
 
     The process in between only waits, and then ends in the same way as its child.
@@ -87,8 +85,7 @@ def _step_down_a_generation(keep: tuple[int, ...]) -> None:
         lib.isolate_die_with_parent()
         return
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    for descriptor in keep:
-        os.close(descriptor)
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # or it would hold the channel, and the caller's pipes, open
     status = os.waitpid(pid, 0)[1]
     if os.WIFSIGNALED(status):
         number = os.WTERMSIG(status)
