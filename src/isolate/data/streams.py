@@ -98,6 +98,11 @@ class Stream:
             _idle.pop(tokens, None)
 
 
+def drop_idle(tokens: tuple[int, ...]) -> None:
+    """For a function that holds its dataset, which the route would then keep alive."""
+    _idle.pop(tokens, None)
+
+
 def _forget_in_child() -> None:
     _parents.append(dict(_idle))  # Freeing them would copy their pages.
     _idle.clear()
