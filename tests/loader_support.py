@@ -15,13 +15,16 @@ from torch.utils import data
 
 import isolate
 
-TRAINER = os.environ.setdefault("LOADER_TESTS_TRAINER", str(os.getpid()))
-#: Differs between a fork of the tests' process and an interpreter that has imported this anew.
-IMPORTED_IN = os.getpid()
+
+def _command_line():
+    return Path("/proc/self/cmdline").read_text().replace("\0", " ")
+
+
+os.environ.setdefault("LOADER_TESTS_COMMAND", _command_line())
 
 
 def is_fresh():
-    return str(IMPORTED_IN) != TRAINER
+    return _command_line() != os.environ["LOADER_TESTS_COMMAND"]
 
 
 class Fault:

@@ -284,6 +284,19 @@ def test_a_change_between_epochs_is_seen(workers):
     assert list(loader) == [2, 1]
 
 
+def test_without_workers_a_shuffle_in_place_and_a_refresh_are_seen():
+    records = list(range(100_000))
+    loader = isolate.DataLoader(data.StackDataset(records), 2, sampler=[50_000, 50_001])
+    for epoch in range(60):
+        records[50_000] = epoch
+        assert next(iter(loader))[0].tolist() == [epoch, 50_001]
+    part = Pids(1)
+    loader = isolate.DataLoader(data.Subset(part, [0]), None)
+    first, second = list(loader), list(loader)
+    isolate.refresh(part)
+    assert first == second != list(loader)
+
+
 def test_it_is_torchs_loader_but_not_torchs_iterator():
     loader = isolate.DataLoader(Numbers(7), 2, num_workers=1, persistent_workers=True, retries=3)
     assert isinstance(loader, data.DataLoader)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +18,6 @@ from torch.utils.data import BatchSampler, IterableDataset
 from isolate.data import function, torch_internals
 from isolate.data.loading.checkpoint import generators_kept, generators_of
 from isolate.data.loading.epoch import Epoch, warn_if_ranks_may_drift
-from isolate.data.loading.job import BATCH
 from isolate.data.loading.parts import loader_options, name_parts
 from isolate.data.loading.pool import Pool
 from isolate.data.loading.processing import ProcessorJob, seed_for
@@ -27,6 +28,9 @@ from isolate.locks import locked
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+#: Gives what came of a task that runs in this process.
+_Pending = Callable[[], tuple[int, Any]]
 
 
 class Batch(NamedTuple):
@@ -78,8 +82,9 @@ class Batcher:
     ) -> None:
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
             raise TypeError("Batcher needs a dataset that can be indexed. For an iterable, use isolate.DataLoader.")
-        if not callable(processor):
-            raise TypeError(f"processor must be a function (record, options, out), not {processor!r}")
+        _check_processor(processor)
+        if "shuffle" in shared:
+            raise TypeError('Batcher has no shuffle=. Use sampler="permutation".')
         given = {**shared, **({} if timeout is None else {"timeout": timeout})}
         if lock is not None and given:
             raise ValueError(f"lock= runs in threads of this process, so {next(iter(given))}= cannot work with it")
@@ -122,10 +127,10 @@ class Batcher:
         # Under lock=, threads draw from the global generators too, but only while they hold it.
         batches = seeded_batches(self.batch_sampler, seed_for(self.seed, epoch), self._lock or contextlib.nullcontext())
         tasks = Tasks(batches, epoch, job.options, job.population)
-        if self._lock is not None:
-            return map(self._finish, self._in_threads(tasks))
-        if function.is_off():
-            return map(self._finish, self._inline(tasks))
+        # Unlike generators, map and filter go on after an exception in one batch.
+        if self._lock is not None or function.is_off():
+            pending = self._inline(tasks) if self._lock is None else self._in_threads(tasks)
+            return map(self._finish, filter(None, map(_filled, pending)))
         # With its spares from the start, a batch gets the same replacements whenever its sample is found to be bad.
         pool = Pool(job, self._workers, self.seed)
         return map(self._finish, Epoch(pool, map(tasks.with_spares, tasks), self._prefetch, True, 0, is_last=True))
@@ -143,27 +148,26 @@ class Batcher:
         elif keeper is not None:
             self.epoch = self._told = keeper.epoch
 
-    def _in_threads(self, tasks: Iterator[Task]) -> Iterator[Any]:
+    def _in_threads(self, tasks: Iterator[Task]) -> Iterator[_Pending]:
         threads = ThreadPoolExecutor(self._workers, "isolate-batcher")
         futures = (threads.submit(self._job.fill, task, lock=self._lock) for task in tasks)
         try:
             pending = collections.deque(itertools.islice(futures, self._prefetch * self._workers))
             while pending:
-                outcome, batch = pending.popleft().result()
                 pending.extend(itertools.islice(futures, 1))
-                if outcome == BATCH:
-                    yield batch
+                yield pending.popleft().result
         finally:
             threads.shutdown(cancel_futures=True)
 
-    def _inline(self, tasks: Iterator[Task]) -> Iterator[Any]:
-        generators = generators_of(self._job)
-        for task in tasks:
+    def _inline(self, tasks: Iterator[Task]) -> Iterator[_Pending]:
+        job, generators = self._job, generators_of(self._job)
+
+        def fill(task: Task) -> tuple[int, Any]:
             with generators_kept(generators):
-                self._job.seed(task, generators)
-                outcome, batch = self._job.fill(task)
-            if outcome == BATCH:
-                yield batch
+                job.seed(task, generators)
+                return job.fill(task)
+
+        return (functools.partial(fill, task) for task in tasks)
 
     def _finish(self, filled: tuple[Any, list[Any], list[Any]]) -> Batch:
         tensors, indices, extras = filled
@@ -177,6 +181,21 @@ class Batcher:
         return torch_internals.pinned(batch) if self._pins else batch
 
 
+def _filled(pending: _Pending) -> Any:
+    try:
+        return pending()[1]
+    except StopIteration as error:  # It would end the trainer's loop in silence.
+        raise RuntimeError("the dataset or the processor raised StopIteration") from error
+
+
+def _check_processor(processor: Any) -> None:
+    try:
+        with contextlib.suppress(ValueError):  # A built-in may not tell its parameters.
+            inspect.signature(processor).bind("record", "options", "out")
+    except TypeError:
+        raise TypeError(f"processor must be a function (record, options, out), not {processor!r}") from None
+
+
 def _samplers(
     dataset: Any, sampler: Any, batch_sampler: Any, batch_size: Any, drop_last: bool, labels: Any, weights: Any
 ) -> tuple[Any, Any]:
@@ -186,6 +205,8 @@ def _samplers(
                 "batch_sampler= settles the batches, so sampler=, batch_size= and drop_last= cannot go with it"
             )
         return None, batch_sampler
+    if sampler is not None and not isinstance(sampler, Iterable):
+        raise TypeError(f"sampler must be a torch sampler, a list of indices or a name, not {sampler!r}")
     if sampler is None or isinstance(sampler, str):
         sampler = NamedSampler(sampler or "linear", len(dataset), labels, weights)
     elif weights is not None:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import os
 import pickle
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,6 +32,7 @@ from isolate.data.recovery import Recovery
 from isolate.data.residents import resident_for
 from isolate.data.route import Route
 from isolate.data.seat import Raised
+from isolate.data.streams import drop_idle
 from isolate.diagnosis.errors import SandboxError
 from isolate.transport.codec import Encoder, Side
 
@@ -42,6 +44,13 @@ def _options_for_batches(job: LoaderJob) -> Options:
     return dataclasses.replace(job.options, on_crash="raise", avoid=None, describe=None, setup=setup)
 
 
+def _served_alone(function: Any, job: LoaderJob, options: Options, name: str) -> Sandboxed:
+    """No shared sandbox takes it in: that would hold the job, and so keep the dataset and itself alive."""
+    sandboxed = Sandboxed(functools.partial(function, job), options, name)
+    resident_for(sandboxed).kinds.clear()
+    return sandboxed
+
+
 class MapBatches:
     """It lasts as long as its loader, and so do the sandbox and the caches in it."""
 
@@ -50,7 +59,7 @@ class MapBatches:
         self.job = job
         self._samples = Samples(job, job.options, None)
         self._footing = Footing(job)
-        self._function = Sandboxed(functools.partial(_load_whole, job), _options_for_batches(job), "collate_fn")
+        self._function = _served_alone(_load_whole, job, _options_for_batches(job), "collate_fn")
         self._served: collections.deque[list[Any]] = collections.deque(maxlen=32)
         # A batch is one call, unless each sample must be timed, may run only once, or has a sandbox of its own.
         is_watched = not job.in_one_call and (job.options.timeout or not job.options.retries)
@@ -79,14 +88,21 @@ class MapBatches:
 
     @functools.cached_property
     def _route(self) -> Route:
-        return Route(self._function.options, [resident_for(self._function), resident_for(self.job.dataset)])
+        route = Route(self._function.options, [resident_for(self._function), resident_for(self.job.dataset)], True)
+        route.judge.family = self._footing.judge.family  # What the ladder learns must not hold for every Subset.
+        route.seat = route.seat_for(self._footing.is_fresh())
+        return route
 
     def _load_together(self, task: Task) -> tuple[Any, Mishap | None]:
         route, timeout = self._route, self.job.options.timeout
         if not route.seat.is_fresh and not route.seat.sandbox and self._footing.has_needed_fresh():
             route.seat = route.seat_for(True)
+        if not route.seat.sandbox:
+            for part in parts_of(self.job.dataset):  # so that refresh(part) reaches it
+                resident_for(part).hosts.add(route.seat)
         try:
-            arguments = (task.indices, task.form, None)
+            # The watch takes an index that it has seen before for a new pass, and then compares large containers.
+            arguments = (None if task.number else 0, task.indices, task.form, None)
             batch = route.attempt(route.seat, CALL, arguments, {}, timeout and timeout * len(task.indices))
         except Died as death:
             recent = [index for earlier in self._served for index in earlier]
@@ -100,7 +116,10 @@ class MapBatches:
         if is_fork_error(error) or (route.seat.is_fresh and route.seat.stage and self._footing.fall_back(error)):
             route.seat = route.seat_for(self._footing.is_fresh())
             return NotImplemented, None
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # or it and its traceback would hold each other, and keep the sandbox until a collection
 
     def _collate(self, samples: Any) -> Any:
         if self.job.functions[0] in (default_collate, default_convert):
@@ -111,7 +130,7 @@ class MapBatches:
         def attempt(seat: Any) -> Any:
             # As bytes, because a collate_fn may write to its samples, and arguments arrive read-only.
             pickled = Encoder(Side(is_caller=True, forked=not seat.is_fresh)).encode(samples)
-            return route.attempt(seat, CALL, (None, None, pickled), {}, timeout)
+            return route.attempt(seat, CALL, (None, None, None, pickled), {}, timeout)
 
         return _CollateRecovery(route, attempt, ()).run(None)
 
@@ -143,7 +162,7 @@ class _Found:
         raise StopIteration
 
 
-def _load_whole(job: MapJob, dataset: Any, indices: list[Any] | None, form: str | None, pickled: bytes) -> Any:
+def _load_whole(job: MapJob, dataset: Any, _: Any, indices: list[Any] | None, form: str | None, pickled: bytes) -> Any:
     if indices is None:
         return job.collate(pickle.loads(pickled))
     if serve.current:
@@ -159,7 +178,8 @@ class IterableBatches:
         self.job = job
         options = _options_for_batches(job)
         options = dataclasses.replace(options, timeout=options.timeout and options.timeout * job.size)
-        self._stream = Sandboxed(functools.partial(_Stream, job), options, "__iter__")
+        self._stream = _served_alone(_Stream, job, options, "__iter__")
+        weakref.finalize(self, drop_idle, (resident_for(self._stream).token, resident_for(job.dataset).token))
 
     def open(self, shared_seed: int | None) -> Iterator[Any]:
         return self._resuming(self._stream(self.job.dataset, shared_seed, None), shared_seed)

@@ -53,6 +53,7 @@ class Samples:
         layers = layers_of(job.dataset)
         self._listers = {id(unwrap(layers[place])) for place in job.listers}
         self._self_protected = self_protected(job.dataset)
+        self._is_one_part = len(parts_of(job.dataset)) == 1
         #: The last mishap that a sample has answered for.
         self._explained: Mishap | None = None
         #: For the trainer, which can read the sampler ahead when a sample must be replaced.
@@ -88,7 +89,10 @@ class Samples:
             remark = f"each of the samples {inner!r:.200} loads alone"
             incidents = [(death.incident, route.seat.is_fresh)]
             error = route.judge.convict(Case(type(part).__name__, None, incidents, "__getitems__", (), [remark]))
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # or it and its traceback would hold each other, and keep the sandbox until a collection
 
     def tell_if_unexplained(self, task: Task) -> None:
         """For a batch that has been loaded again. If no sample was to blame, the heap may have been damaged earlier."""
@@ -171,7 +175,9 @@ class Samples:
 
     def _route(self, part: Any) -> Route:
         if id(part) not in self._routes:
-            self._routes[id(part)] = Route(self._sandboxed.options, [resident_for(self._sandboxed), resident_for(part)])
+            residents = [resident_for(self._sandboxed), resident_for(part)]
+            # A seat of its own goes with the loader. Many parts share one instead.
+            self._routes[id(part)] = Route(self._sandboxed.options, residents, self._is_one_part)
         return self._routes[id(part)]
 
     def _judge(self, layer: Any) -> Judge:

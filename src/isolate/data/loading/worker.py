@@ -67,7 +67,7 @@ class Worker:
                 desk.samples.tell_if_unexplained(task)
             return loaded
         except StopIteration as error:  # It would end the trainer's loop in silence.
-            raise RuntimeError("the dataset or its collate_fn raised StopIteration") from error
+            raise RuntimeError("the dataset, its collate_fn or its processor raised StopIteration") from error
         finally:
             if task.careful:
                 desk.samples.close()
