@@ -1,0 +1,102 @@
+"""Two ranks under torchrun, on the loopback address: plain DDP, Lightning and Accelerate."""
+
+import functools
+import importlib.util
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from loader_ranks import BAD, EPOCHS, LENGTH
+
+import isolate
+
+TESTS = Path(__file__).parent
+pytestmark = pytest.mark.timeout(600)
+
+
+def needs(name):
+    # Not importorskip: these take seconds to import, and only the ranks use them.
+    return pytest.mark.skipif(not importlib.util.find_spec(name), reason=f"needs {name}")
+
+
+@pytest.fixture(scope="module")
+def torchrun(tmp_path_factory):
+    @functools.cache
+    def run(job):
+        folder = tmp_path_factory.mktemp(job)
+        with socket.create_server(("127.0.0.1", 0)) as spare:
+            port = spare.getsockname()[1]
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+        command += [f"--master-port={port}", "--local-addr=127.0.0.1", TESTS / "loader_ranks.py", job, folder]
+        variables = {
+            **os.environ,
+            "PYTHONPATH": str(Path(isolate.__file__).parent.parent),
+            "XDG_CACHE_HOME": str(folder),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+        }
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        with subprocess.Popen(command, env=variables, cwd=folder, **output) as launcher:
+            try:
+                log = launcher.communicate(timeout=540)[0]
+            finally:
+                launcher.terminate()  # Unlike a kill, this has it stop its ranks.
+        return launcher.returncode, log, [json.loads(path.read_text()) for path in sorted(folder.glob("?.json"))]
+
+    return run
+
+
+def results(torchrun, job, name):
+    status, log, ranks = torchrun(job)
+    assert status == 0, log
+    return [rank[name] for rank in ranks]
+
+
+def assert_in_step(healthy, troubled):
+    assert healthy["steps"] == troubled["steps"] == EPOCHS * LENGTH // 6
+    assert healthy["weights"] == troubled["weights"]
+    assert len(healthy["samples"]) == len(troubled["samples"]) == EPOCHS * LENGTH // 2
+    assert healthy["samples"][: LENGTH // 2] != healthy["samples"][LENGTH // 2 :]
+    assert not set(troubled["samples"]) & set(BAD)
+    assert troubled["failures"]
+    assert not healthy["failures"]
+    for index, rank, report in troubled["failures"]:
+        assert (index in BAD, rank, "rank 1" in report) == (True, 1, True)
+
+
+def test_control_with_the_stock_loader_one_ranks_crash_ends_the_job(torchrun):
+    status, log, ranks = torchrun("stock")
+    assert (status != 0, ranks) == (True, [])
+    assert "DataLoader worker" in log
+
+
+@pytest.mark.parametrize("name", ["loader", "no workers", "batcher", "decorator"])
+def test_ranks_finish_in_step_and_reports_name_the_rank(torchrun, name):
+    assert_in_step(*results(torchrun, "plain_torch", name))
+
+
+def test_drop_warns_that_ranks_may_fall_out_of_step(torchrun):
+    for found in results(torchrun, "plain_torch", "warnings"):
+        assert [len(found[name]) for name in ("loader", "batcher", "replace")] == [1, 1, 0]
+        assert "a step behind" in found["loader"][0]
+
+
+@needs("lightning")
+@pytest.mark.parametrize("name", ["passed", "from the hook", "inherited options", "batcher"])
+def test_lightning_shards_the_loader_and_our_options_survive(torchrun, name):
+    assert_in_step(*results(torchrun, "with_lightning", name))
+
+
+@needs("accelerate")
+def test_control_accelerate_builds_torchs_loader_in_place_of_ours(torchrun):
+    assert results(torchrun, "with_accelerate", "prepare alone") == [False, False]
+
+
+@needs("accelerate")
+@pytest.mark.parametrize("name", ["put back", "decorated"])
+def test_one_line_keeps_the_protection_on_through_accelerate(torchrun, name):
+    assert_in_step(*results(torchrun, "with_accelerate", name))
