@@ -1,4 +1,9 @@
+import multiprocessing
+
 import pytest
+
+# Python 3.14's default is forkserver, which takes no local class. Tests of it ask for it by name.
+multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture(autouse=True, scope="session")

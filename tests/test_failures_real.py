@@ -17,7 +17,7 @@ import json, isolate
 from real_datasets import *
 from torch.utils.data import DataLoader
 dataset = isolate.sandboxed({}, on_crash=lambda failure: -1, {})
-samples = list(DataLoader(dataset, batch_size=None, num_workers=1))
+samples = list(DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context="fork"))
 print(json.dumps([[isinstance(one, int) and one < 0 for one in samples], [one.report for one in isolate.failures()]]))
 """
 
@@ -66,7 +66,7 @@ def test_numba_wrapping_an_infinite_angle(tmp_path):
     import isolate
     from real_datasets import *
     from torch.utils.data import DataLoader
-    list(DataLoader(isolate.sandboxed(Headings(), timeout=1), num_workers=1))
+    list(DataLoader(isolate.sandboxed(Headings(), timeout=1), num_workers=1, multiprocessing_context="fork"))
     """
     text = script(tmp_path, code, status=1).stderr
     assert "isolate.HangError: Headings[2] timed out in code compiled by numba" in text

@@ -196,7 +196,8 @@ def test_a_workers_report_is_replayed_with_torchs_generator(tmp_path):
             return faults.library().segfault() if torch.rand(1) < 0.005 else 0
     if __name__ == "__main__":
         torch.manual_seed(0)
-        list(torch.utils.data.DataLoader(torch.utils.data.Subset(Own(), torch.randperm(4000)), num_workers=1))
+        shuffled = torch.utils.data.Subset(Own(), torch.randperm(4000))
+        list(torch.utils.data.DataLoader(shuffled, num_workers=1, multiprocessing_context="fork"))
     """
     assert "fails alone" in replay(tmp_path, report_named_in(script(tmp_path, code, status=1).stderr))
 

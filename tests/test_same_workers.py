@@ -100,7 +100,8 @@ def test_a_generator_that_every_worker_copies_earns_one_warning(tmp_path):
 
         for data, start in ((Copied(), None), (Seeded(), seed)):
             for epoch in range(2):
-                print(len({float(x) for x in torch.utils.data.DataLoader(data, num_workers=2, worker_init_fn=start)}))
+                workers = dict(num_workers=2, worker_init_fn=start, multiprocessing_context="fork")
+                print(len({float(x) for x in torch.utils.data.DataLoader(data, **workers)}))
     """
     output, errors = run_script(tmp_path, script)
     assert output.split() == ["4", "4", "8", "8"]
