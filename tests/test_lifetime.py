@@ -126,6 +126,18 @@ def test_a_sandbox_is_reaped_when_its_dataset_is_dropped():
     assert not psutil.pid_exists(pid)
 
 
+def test_a_crashed_sandbox_with_no_successor_leaves_no_zombie():
+    class Dataset:
+        @isolate.sandboxed(retries=0, on_crash=lambda failure: failure.note["pid"], max_calls=65432)
+        def __getitem__(self, index):
+            isolate.note(pid=os.getpid())
+            faults.library().segfault()
+
+    pid = Dataset()[0]
+    gc.collect()
+    assert not psutil.pid_exists(pid)
+
+
 def test_a_fork_of_the_caller_neither_shares_nor_ends_its_sandbox(tmp_path):
     code = """
         where = isolate.sandboxed(lambda: os.getpid())

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from isolate.broker import exceptions
+from isolate.broker.child import reap_the_dying
 from isolate.broker.protocol import RETURNED, UNREADABLE
 from isolate.broker.sandbox import Sandbox
 from isolate.data import adoption, hazards, torch_internals
@@ -142,6 +143,7 @@ class Seat:
     def close(self) -> None:
         """Also lets go of the datasets' parts."""
         self.stop()
+        reap_the_dying()
         watch, self.watch = self.watch, None
         if watch:
             watch.graph.release()

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from isolate.broker import exceptions
+from isolate.broker.child import reap_the_dying
 from isolate.broker.ladder import is_fork_error
 from isolate.broker.protocol import RETURNED, UNREADABLE
 from isolate.broker.sandbox import Died, Reply
@@ -90,6 +91,7 @@ class Pool:
                 post.sandbox.hang_up()
         for post in self.posts:
             self._dismiss(post, SandboxError("the loader's workers have been stopped"), deadline - time.monotonic())
+        reap_the_dying()
 
     def _guard(self, post: Post, action: Callable[..., None], *args: Any) -> None:
         """Does something with a worker, takes in its replies, and replaces it for as long as that is needed."""
