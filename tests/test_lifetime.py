@@ -199,7 +199,7 @@ def test_a_schedulers_signal_to_the_whole_job_runs_the_handler_once_and_blames_n
 def test_a_job_that_is_suspended_and_resumed_has_no_false_timeout(tmp_path):
     with program(tmp_path, WAITING, "fork", 4) as trainer:
         sandbox = next_line(trainer)
-        job = members(trainer)
+        job = [psutil.Process(trainer.pid), psutil.Process(int(sandbox))]
         for process in job:
             process.suspend()
         with pytest.raises(subprocess.TimeoutExpired):
