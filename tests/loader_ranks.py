@@ -1,6 +1,7 @@
 """One rank of a torchrun job, with samples that crash on rank 1. What it saw goes to <folder>/<rank>.json."""
 
 import json
+import multiprocessing
 import os
 import sys
 import warnings
@@ -167,6 +168,7 @@ def with_accelerate():
 
 
 if __name__ == "__main__":
+    multiprocessing.set_start_method("fork")  # not the default from Python 3.14
     Path(sys.argv[2], f"{RANK}.json").write_text(json.dumps(globals()[sys.argv[1]]()))
     distributed.barrier()
     distributed.destroy_process_group()
