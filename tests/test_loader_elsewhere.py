@@ -2,8 +2,10 @@
 
 import inspect
 import pickle
+import random
 
 import pytest
+import torch
 from loader_support import lists
 from torch.utils import data
 
@@ -23,9 +25,25 @@ def test_with_isolate_off_the_loader_is_torchs_and_takes_all_our_options(monkeyp
         _elsewhere.DataLoader(range(5), on_crahs="drop")
 
 
+@pytest.mark.parametrize("sampler", ["label-uniform", data.RandomSampler(range(9))])
+def test_with_isolate_off_the_batcher_gives_the_batches_that_workers_give(monkeypatch, sampler):
+    def processor(record, scale, out):
+        out.copy_(torch.rand(2) + random.random() + record * scale)
+        return record != 4, str(record)
+
+    def epochs(kind):
+        order = {"sampler": sampler, "labels": [0, 1, 2] * 3, "batch_size": 2, "seed": 7}
+        batcher = kind(range(9), processor, shape=2, options=10, num_workers=2, timeout=60, on_crash="drop", **order)
+        return [[*(part.tolist() for part in batch[:3]), batch.extra] for _ in range(2) for batch in batcher]
+
+    from_workers = epochs(isolate.Batcher)
+    monkeypatch.setenv("ISOLATE", "off")
+    assert epochs(_elsewhere.Batcher) == from_workers != []
+
+
 def test_otherwise_each_refuses_and_names_the_way_out(monkeypatch):
     monkeypatch.delenv("ISOLATE", raising=False)
     with pytest.raises(isolate.SandboxError, match=r"DataLoader needs Linux.*ISOLATE=off"):
         _elsewhere.DataLoader(range(5))
-    with pytest.raises(isolate.SandboxError, match=r"Batcher needs Linux.*torch's DataLoader"):
+    with pytest.raises(isolate.SandboxError, match=r"Batcher needs Linux.*ISOLATE=off"):
         _elsewhere.Batcher(range(5), print, shape=())

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from isolate.diagnosis.errors import SandboxError
@@ -40,20 +42,61 @@ def failures() -> list[Any]:
     return []
 
 
-class Batcher:
-    """Not available on this system."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise SandboxError(
-            f"isolate.Batcher needs Linux, and this is {sys.platform}. Call the processor from the __getitem__ of a "
-            "dataset instead, and load that with torch's DataLoader."
-        )
-
-
 def __getattr__(name: str) -> Any:
-    """DataLoader is made when it is first used, since it imports torch."""
-    if name != "DataLoader":
+    """The loaders are made when they are first used, since they import torch."""
+    if name not in ("Batcher", "DataLoader"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, _batcher() if name == "Batcher" else _data_loader())
+
+
+def _batcher() -> type:
+    import torch
+
+    from isolate.data.loading import batches, samplers, slots
+    from isolate.data.state.families import global_states_kept
+    from isolate.locks import locked
+
+    ignored = _LOADER_OPTIONS - {"sample_timeout"} | {"timeout", "num_workers", "prefetch_factor"}
+
+    class Batcher(batches.Batches):
+        """Fills each batch in this thread. It takes the options of workers and sandboxes, and ignores them."""
+
+        __qualname__ = "Batcher"
+
+        def __init__(
+            self,
+            dataset: Any,
+            processor: Any,
+            *,
+            shape: Any,
+            dtype: Any = torch.float32,
+            options: Any = None,
+            lock: str | None = None,
+            **more: Any,
+        ) -> None:
+            if lock is None:
+                _require_off("isolate.Batcher")
+            super().__init__(dataset, processor, **{key: value for key, value in more.items() if key not in ignored})
+            self._processor, self._options, self._shape, self._dtype = processor, options, shape, dtype
+            self._lock = contextlib.nullcontext() if lock is None else locked(lock)
+
+        def __iter__(self) -> Iterator[batches.Batch]:
+            epoch = self._begin_epoch()
+            order = samplers.seeded_batches(self.batch_sampler, samplers.seed_for(self.seed, epoch), self._lock)
+            pending = (functools.partial(self._fill, epoch, *batch) for batch in enumerate(order))
+            return map(self._finish, filter(None, map(batches.filled, pending)))
+
+        def _fill(self, epoch: int, number: int, indices: list[Any]) -> Any:
+            layout = slots.layout_of(self._shape(number) if callable(self._shape) else self._shape, self._dtype)
+            memory = slots.Slots(layout, len(indices), slots.plain_memory)
+            with self._lock, global_states_kept():
+                samplers.seed_globals(samplers.seed_for(self.seed, epoch, number))
+                return None, memory.fill(self.dataset, indices, self._processor, self._options)
+
+    return Batcher
+
+
+def _data_loader() -> Any:
     from torch.utils import data
 
     class DataLoader(data.DataLoader):  # type: ignore[type-arg]
@@ -67,4 +110,4 @@ def __getattr__(name: str) -> Any:
             _require_off("isolate.DataLoader")
             super().__init__(*args, **{key: value for key, value in kwargs.items() if key not in _LOADER_OPTIONS})
 
-    return globals().setdefault(name, DataLoader)
+    return DataLoader

@@ -12,10 +12,11 @@ RETURNED, RAISED, UNREADABLE = range(3)
 # Slots of the black box's `progress`. A sandbox can scribble on them, so nothing that bounds a wait depends on them.
 REQUESTS, ANSWER, OVER_MEMORY, STEP, STAGE, POSITION = range(6)
 
+_LAST_SIGNAL = signal.NSIG - 1  # SIGRTMAX, by a name that the other systems have too
 #: Asks a sandbox whose threads all wait whether a timer or a child could still wake it.
-QUESTION = signal.SIGRTMAX - 6
+QUESTION = _LAST_SIGNAL - 6
 #: Tells a forked sandbox that its caller is dead.
-ORPHANED = signal.SIGRTMAX - 7
+ORPHANED = _LAST_SIGNAL - 7
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from isolate.broker import serve
 from isolate.data import adoption, torch_internals
 from isolate.data.options import takes_dataset
 from isolate.data.shipping import Unshipper
-from isolate.data.state.generators import global_states_kept
+from isolate.data.state.families import global_states_kept
 from isolate.data.state.graph import Graph
 from isolate.data.state.mirror import Mirror
 from isolate.transport.channel import Unreadable

@@ -21,7 +21,7 @@ from isolate.broker.script import importable_script
 from isolate.data.fingerprint import length_of, record_mark
 from isolate.data.options import Options
 from isolate.data.residents import Construction, Resident
-from isolate.data.state.generators import family_of, global_states
+from isolate.data.state.families import family_of, global_states
 
 #: Set by `scan`, whose reports can then say how the dataset was made.
 factory: str | None = None

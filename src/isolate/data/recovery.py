@@ -12,7 +12,7 @@ from isolate.data.judge import Case
 from isolate.data.ledger import ledger
 from isolate.data.recipe import Moment
 from isolate.data.seat import Raised, Seat
-from isolate.data.state.generators import global_states
+from isolate.data.state.families import global_states
 from isolate.diagnosis.errors import SandboxError
 from isolate.diagnosis.failure import Failure
 from isolate.diagnosis.text import plain

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from isolate.data.state.generators import global_states
+from isolate.data.state.families import global_states
 from isolate.data.state.tables import slot_names
 
 

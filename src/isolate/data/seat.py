@@ -20,7 +20,7 @@ from isolate.data.guest import CALL, OPEN, PREPARE, Guest, fresh_guest
 from isolate.data.options import Options
 from isolate.data.residents import Resident
 from isolate.data.shipping import CannotShip, Shipper
-from isolate.data.state.generators import global_states
+from isolate.data.state.families import global_states
 from isolate.data.state.watch import Watch
 from isolate.diagnosis.errors import SandboxError
 from isolate.transport.channel import Unreadable

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from isolate.data import residents
 from isolate.data.sharing import SharedMemory, Unshareable
-from isolate.data.state.generators import global_states_kept, set_global_states
+from isolate.data.state.families import global_states_kept, set_global_states
 from isolate.data.state.nodes import is_scalar
 from isolate.data.state.tables import slot_names
 from isolate.data.state.walk import is_users

@@ -9,8 +9,6 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from isolate._native import lib
-
 _DEVICES = ("cpu", "cuda")
 _inference = contextlib.ExitStack()
 
@@ -23,6 +21,8 @@ def loaded() -> Any:
 
 def generator_memory(generator: Any) -> tuple[int, int]:
     """The address and size of a CPU generator's C++ object, after its table of methods and its reference counts."""
+    from isolate._native import lib  # All else here works without the helper.
+
     return generator._cdata + 16, lib.isolate_allocated_size(generator._cdata) - 16
 
 

@@ -16,7 +16,7 @@ from isolate.data.fingerprint import length_of, record_mark
 from isolate.data.function import Sandboxed, unwrap
 from isolate.data.options import Options, read_options
 from isolate.data.recipe import decode, decode_states, generator_in
-from isolate.data.state.generators import family_of, set_global_states
+from isolate.data.state.families import family_of, set_global_states
 from isolate.data.wrappers import methods_to_sandbox
 from isolate.diagnosis.failure import Failure
 from isolate.diagnosis.text import quote_path

@@ -18,7 +18,7 @@ from isolate.data.options import Options, takes_dataset
 from isolate.data.residents import resident_for
 from isolate.data.route import Route
 from isolate.data.seat import Raised
-from isolate.data.state.generators import global_states, set_global_states
+from isolate.data.state.families import global_states, set_global_states
 from isolate.diagnosis.errors import SandboxError
 from isolate.diagnosis.failure import Incident
 

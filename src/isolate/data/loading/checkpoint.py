@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from isolate._native import probes
-from isolate.data.state.generators import Generator, global_states_kept
+from isolate.data.state.families import global_states_kept
+from isolate.data.state.generators import Generator
 from isolate.data.state.graph import Graph
 
 

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from isolate.data import torch_internals
+from isolate.data.loading.slots import empty
 from isolate.transport.blocks import Bytes
-
-
-def empty(shape: Sequence[int], dtype: torch.dtype, allocate: Callable[[int], Bytes]) -> torch.Tensor:
-    size = math.prod(shape) * dtype.itemsize
-    return torch.from_numpy(allocate(size)).view(dtype).view(shape) if size else torch.empty(shape, dtype=dtype)
 
 
 def stack_into(allocate: Callable[[int], Bytes]) -> None:

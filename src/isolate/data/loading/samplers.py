@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
+import random
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,12 +13,21 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
-from isolate.data.loading.processing import seed_globals
-from isolate.data.state.generators import global_states, global_states_kept, set_global_states
+from isolate.data.state.families import global_states, global_states_kept, set_global_states
 
 NAMES = ("linear", "permutation", "uniform", "label-uniform", "label-permutation", "label-distribution")
 #: Changing the global generators' states takes longer than a small batch does, so it is done for this many at a time.
 _BATCHES_PER_TURN = 32
+
+
+def seed_for(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed((seed >> 24, seed & 0xFFFFFF, 1))  # Python's seeds the same generator in the same way.
+    torch.default_generator.manual_seed(seed)
 
 
 def seeded_batches(batch_sampler: Any, seed: int, lock: AbstractContextManager[Any]) -> Iterator[list[Any]]:

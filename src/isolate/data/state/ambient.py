@@ -14,7 +14,8 @@ import numpy as np
 from isolate._native import probes
 from isolate.broker.relay import warning_filters
 from isolate.data import torch_internals
-from isolate.data.state.generators import Generator, global_generators
+from isolate.data.state.families import global_generators
+from isolate.data.state.generators import Generator
 from isolate.data.state.nodes import Node, Polled
 from isolate.transport.classes import is_importable
 

@@ -17,7 +17,8 @@ import numpy as np
 
 from isolate.data.state import tables
 from isolate.data.state.attributes import Attributes
-from isolate.data.state.generators import Generator, family_of
+from isolate.data.state.families import family_of
+from isolate.data.state.generators import Generator
 from isolate.data.state.nodes import Array, Bulk, Node
 from isolate.data.state.records import MAX_ARRAY_BYTES, Frame, ObjectArray, is_frame
 from isolate.data.state.tables import MAX_TABLE
