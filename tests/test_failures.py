@@ -270,6 +270,26 @@ def test_getitems_with_no_retries_runs_each_sample_once(tmp_path):
     assert tries(tmp_path / "diary") == [3, 4, 5]
 
 
+class Finished(Plain):
+    def __getitems__(self, indices):
+        return np.array([self[index] for index in indices]), random.random()
+
+
+@pytest.mark.parametrize("indices", [[], [2], [0, 1, 2], [3, 4, 5]])
+def test_getitems_may_return_a_finished_batch_of_any_size_also_after_a_crash(indices):
+    dataset = boxed(Finished(9, {4: "segfault"}), on_crash="replace")
+    random.seed(0)
+    rows, drawn = dataset.__getitems__(indices)
+    assert drawn == random.Random(0).random()
+    assert [row == index for row, index in zip(rows, indices, strict=True)] == [index != 4 for index in indices]
+
+
+@pytest.mark.parametrize("options", [{"retries": 0}, {"on_crash": lambda _: -1}])
+def test_a_finished_batch_is_never_put_together_from_single_samples(options):
+    with pytest.raises(isolate.SandboxError, match="returns tuple, not a list with one sample for each index"):
+        boxed(Finished(9, {4: "segfault"}), **options).__getitems__([0, 1] if "retries" in options else [3, 4])
+
+
 def test_avoid_takes_plain_indices(tmp_path):
     original = Plain(5, {2: "segfault"}, tmp_path / "diary")
     dataset = boxed(original, avoid=[2], on_crash=lambda _: -1)

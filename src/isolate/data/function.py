@@ -7,7 +7,7 @@ import inspect
 import os
 import types
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 from isolate.broker import collector, openmp, serve
 from isolate.data import residents
@@ -19,8 +19,10 @@ from isolate.data.replacement import stand_ins
 from isolate.data.residents import by_address, resident_for
 from isolate.data.route import Route
 from isolate.data.seating import here
+from isolate.data.state.families import global_states, set_global_states
 from isolate.data.state.walk import look_through
 from isolate.data.streams import Stream
+from isolate.diagnosis.errors import SandboxError
 from isolate.transport.classes import is_importable
 
 _METHOD_NAMES = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
@@ -140,22 +142,43 @@ class Sandboxed:
         """A batch is loaded in one call. If that fails, each sample is loaded alone, to find the one to blame."""
         goes_on = self.options.on_crash != "raise"
         lost = NotImplemented
-        may_repeat = len(indices) > 1 and self.options.retries
+        may_repeat = len(indices) != 1 and self.options.retries
+        timeout = self.options.timeout and self.options.timeout * len(indices)
         if may_repeat and not any(route.judge.known_bad(index, goes_on) for index in indices):
-            timeout = self.options.timeout and self.options.timeout * len(indices)
             lost = samples = route.try_once((indices,), timeout)
             if samples is not NotImplemented and not isinstance(samples, LostBatch):
                 return samples
         single = vars(self).get("_single") or vars(self).setdefault("_single", _one_at_a_time(self))
-        samples = [single(dataset, index) for index in indices]
+        states = global_states() if may_repeat else None
+        found = [single(dataset, index) for index in indices]
         if isinstance(lost, LostBatch):
             lost.tell_unless_explained()
-        return samples
+        alone = [one for one in found if isinstance(one, _Alone)]
+        if len(found) == len(alone) == 1:
+            return alone[0].batch
+        if all(type(one.batch) is list and len(one.batch) == 1 for one in alone):
+            return [one.batch[0] if isinstance(one, _Alone) else one for one in found]
+        # It returns a finished batch, which only it knows how to put together.
+        if states is None or len(alone) < len(found):
+            reason = "retries=0 loads each sample alone" if states is None else "on_crash= has returned a sample"
+            raise SandboxError(
+                f"{reason}, but __getitems__ returns {type(alone[0].batch).__name__}, not a list with one sample for "
+                'each index. on_crash="replace" with retries=1 works with any result.'
+            )
+        set_global_states(states)
+        return route.insist(([one.key for one in alone],), timeout)
+
+
+class _Alone(NamedTuple):
+    """What __getitems__ returned for one index."""
+
+    key: Any
+    batch: Any
 
 
 def _one_at_a_time(many: Sandboxed) -> Sandboxed:
     function = many.function
-    return Sandboxed(lambda dataset, index: function(dataset, [index])[0], many.options, "__getitem__")
+    return Sandboxed(lambda dataset, index: _Alone(index, function(dataset, [index])), many.options, "__getitem__")
 
 
 def _new_route(options: Options, involved: list[residents.Resident]) -> Route:

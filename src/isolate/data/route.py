@@ -81,6 +81,13 @@ class Route:
             return NotImplemented
         raise error
 
+    def insist(self, args: tuple[Any, ...], timeout: float | None) -> Any:
+        """Loads a batch whose samples have each passed alone. If that fails, `on_crash` has no sample to act on."""
+        try:
+            return Recovery(self, lambda seat: self.attempt(seat, CALL, args, _NO_KEYWORDS, timeout), args).run(None)
+        except Bad as bad:
+            raise error_for(bad.failure) from None
+
     def go_on(self, failure: Failure, stand_ins: Callable[[], Iterable[Any]]) -> Any:
         """Applies `on_crash`, other than "drop"."""
         policy = self.options.on_crash
