@@ -114,6 +114,16 @@ def test_a_collate_function(form, workers):
         assert os.getpid() not in pids
 
 
+def test_a_bound_getitem_is_served_by_one_sandbox_that_follows_its_dataset():
+    folder = Folder(4)
+    load = isolate.sandboxed(folder.__getitem__)
+    first = [load(index) for index in range(4)]
+    folder.scale = 2
+    second = [load(index) for index in range(4)]
+    assert (values(first), values(second)) == ([0, 1, 2, 3], [0, 2, 4, 6])
+    assert len({pid for _, pid in first + second}) == 1
+
+
 def test_a_write_to_an_argument_fails_instead_of_vanishing():
     with pytest.raises(ValueError, match="read-only"):
         isolate.sandboxed(lambda out: out.fill(1))(np.zeros(2))

@@ -38,7 +38,12 @@ class Sandboxed:
         self.options = options
         self.name: str = name or getattr(function, "__name__", type(function).__name__)
         self.__qualname__: str = getattr(function, "__qualname__", self.name)
-        self.is_method = self.name in _METHOD_NAMES[:-1] or _first_parameter(function) in ("self", "cls")
+        is_bound = isinstance(function, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType)
+        self.is_method = not is_bound and (
+            self.name in _METHOD_NAMES[:-1] or _first_parameter(function) in ("self", "cls")
+        )
+        if is_bound and self.name in ("__getitem__", "__getitems__"):  # There is no dataset to take other indices of.
+            self.name = self.name.strip("_")
         self._is_generator = inspect.isgeneratorfunction(inspect.unwrap(function))
         self._check()
         declare()
