@@ -140,3 +140,27 @@ def test_a_state_dict_that_fails_harms_no_pass_that_goes_well(workers):
     assert lists(forked(OtherStateDict(12), num_workers=workers)) == stock(12, workers)
     with pytest.raises(isolate.CrashError, match="cannot be resumed"):
         list(forked(OtherStateDict(12, [9]), num_workers=workers))
+
+
+class Counting(data.IterableDataset):
+    def __iter__(self):
+        return iter(range(6))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("bad", [0, 2])
+@pytest.mark.parametrize(("raised", "seen"), [(KeyError, KeyError), (StopIteration, RuntimeError)])
+def test_an_exception_in_one_batch_does_not_end_the_pass(workers, bad, raised, seen):
+    def collate(samples):
+        if bad in samples:
+            raise raised
+        return samples
+
+    batches = iter(isolate.DataLoader(Counting(), 2, num_workers=workers, collate_fn=collate))
+    for first in (0, 2, 4):
+        if first == bad:
+            with pytest.raises(seen):
+                next(batches)
+        else:
+            assert next(batches) == [first, first + 1]
+    assert list(batches) == []

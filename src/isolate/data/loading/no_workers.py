@@ -13,9 +13,9 @@ from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
-from isolate.broker import serve
+from isolate.broker import exceptions, serve
 from isolate.broker.ladder import is_fork_error
-from isolate.broker.protocol import POSITION
+from isolate.broker.protocol import POSITION, STAGE
 from isolate.broker.sandbox import Died
 from isolate.data.function import Sandboxed, unwrap
 from isolate.data.guest import CALL
@@ -23,7 +23,7 @@ from isolate.data.judge import Case
 from isolate.data.loading.fetching import LoaderJob, MapJob
 from isolate.data.loading.footing import Footing
 from isolate.data.loading.iterating import IterableJob
-from isolate.data.loading.job import BATCH, Place, obstacle
+from isolate.data.loading.job import BATCH, COLLATE, SAMPLE, Place, obstacle
 from isolate.data.loading.parts import parts_of, self_protected, set_up
 from isolate.data.loading.samples import Samples
 from isolate.data.loading.tasks import Mishap, Task, Tasks, in_form
@@ -182,14 +182,15 @@ class IterableBatches:
         weakref.finalize(self, drop_idle, (resident_for(self._stream).token, resident_for(job.dataset).token))
 
     def open(self, shared_seed: int | None) -> Iterator[Any]:
-        return self._resuming(self._stream(self.job.dataset, shared_seed, None), shared_seed)
+        # Unlike a generator, map goes on after an exception in one batch, as torch's loader does.
+        return map(_unless_raised, self._resuming(self._stream(self.job.dataset, shared_seed, None), shared_seed))
 
     def _resuming(self, stream: Iterator[Any], shared_seed: int | None) -> Iterator[Any]:
         while True:
             place = None
             try:
-                for batch, place in stream:  # noqa: B007
-                    yield batch
+                for batch, raised, place in stream:  # noqa: B007
+                    yield batch, raised
                 return
             except SandboxError as error:
                 # A stream takes its first item up the ladder itself, so a death there is final.
@@ -201,11 +202,22 @@ class IterableBatches:
             stream = self._stream(self.job.dataset, shared_seed, place)
 
 
+def _unless_raised(step: tuple[Any, exceptions.Packed | None]) -> Any:
+    batch, raised = step
+    if raised is None:
+        return batch
+    try:
+        raise exceptions.unpack(raised)
+    except StopIteration as error:  # It would end the trainer's loop in silence.
+        raise RuntimeError("collate_fn raised StopIteration") from error
+
+
 class _Stream:
-    """In the sandbox: each batch, with the place after it."""
+    """In the sandbox: each batch or its exception, with the place after it."""
 
     def __init__(self, job: IterableJob, dataset: Any, shared_seed: int | None, place: Place | None) -> None:
         self._job, self._task = job, Task(0, 0, shared_seed)
+        self._has_begun = False
         job.shard(0, 1)
         job.resume(place)
         job.open(self._task)
@@ -213,9 +225,18 @@ class _Stream:
     def __iter__(self) -> _Stream:
         return self
 
-    def __next__(self) -> tuple[Any, Place | None]:
-        clear_note = serve.current.box.clear_note if serve.current else bool
-        outcome, batch = self._job.next_batch(self._task, [0] * (POSITION + 1), clear_note)
+    def __next__(self) -> tuple[Any, exceptions.Packed | None, Place | None]:
+        server, progress = serve.current, [SAMPLE] * (POSITION + 1)
+        is_first, self._has_begun = not self._has_begun, True
+        try:
+            outcome, batch = self._job.next_batch(self._task, progress, server.box.clear_note if server else bool)
+        except Exception as error:
+            if not server:
+                raise
+            raised = exceptions.pack(error, server.channel.side)
+            if is_first and (progress[STAGE] != COLLATE or is_fork_error(exceptions.unpack(raised))):
+                raise  # The ladder may have a cure.
+            return None, raised, self._job.place()
         if outcome != BATCH:
             raise StopIteration
-        return batch, self._job.place()
+        return batch, None, self._job.place()
