@@ -23,7 +23,7 @@ from isolate.diagnosis.failure import Failure
 from isolate.diagnosis.text import plain, safe_repr
 
 #: Stand-ins that are tried for one bad sample.
-_MAX_REPLACEMENTS = 32
+MAX_REPLACEMENTS = 32
 _HISTORY = 1024
 _NO_KEYWORDS: dict[str, Any] = {}
 
@@ -103,7 +103,7 @@ class Route:
             try:
                 return self.call((index,), _NO_KEYWORDS)
             except Bad:
-                if len(tried) > _MAX_REPLACEMENTS:
+                if len(tried) > MAX_REPLACEMENTS:
                     break
         raise self.judge.too_many(f"no good sample was found to replace {failure.label}")
 

@@ -21,14 +21,11 @@ from isolate.data.loading.tasks import SPARES_THAT_SEED, Mishap, Task
 from isolate.data.options import Options
 from isolate.data.recovery import Recovery
 from isolate.data.residents import resident_for
-from isolate.data.route import Route
+from isolate.data.route import MAX_REPLACEMENTS, Route
 from isolate.data.seat import Raised
 from isolate.diagnosis.blackbox import BlackBox
 from isolate.diagnosis.errors import error_for
 from isolate.diagnosis.failure import Failure
-
-#: Stand-ins that are tried for one bad sample.
-_MAX_REPLACEMENTS = 32
 
 
 class Loaded(NamedTuple):
@@ -136,7 +133,7 @@ class Samples:
                 try:
                     return Loaded(other, load(other, -1 - position))
                 except Bad:
-                    if (tries := tries + 1) == _MAX_REPLACEMENTS:
+                    if (tries := tries + 1) == MAX_REPLACEMENTS:
                         break
         judge = self._judge(locate(self._dataset, index)[0])
         raise judge.too_many(f"no good sample was found to replace {failure.label}")
