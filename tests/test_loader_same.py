@@ -212,6 +212,12 @@ class Gated(Numbers):
         return index
 
 
+needs_in_order = pytest.mark.skipif(
+    not hasattr(data.DataLoader([]), "in_order"), reason="this torch's DataLoader has no in_order="
+)
+
+
+@needs_in_order
 def test_out_of_order_a_slow_batch_holds_up_no_other(tmp_path):
     batches = iter(isolate.DataLoader(Gated(tmp_path / "gate"), num_workers=2, prefetch_factor=1, in_order=False))
     assert flat(itertools.islice(batches, 7)) == [1, 2, 3, 4, 5, 6, 7]
@@ -219,6 +225,7 @@ def test_out_of_order_a_slow_batch_holds_up_no_other(tmp_path):
     assert flat(batches) == [0]
 
 
+@needs_in_order
 def test_out_of_order_an_iterable_gives_everything():
     assert sorted(flat(isolate.DataLoader(Stream(23), 2, num_workers=3, in_order=False))) == list(range(23))
 
