@@ -64,6 +64,7 @@ class Sandbox:
         self._tail = b""
         self._exit_stack: tuple[str, ...] = ()
         self._thread_error: BaseException | None = None
+        self._thread_died_after = -1
         # A Ctrl-C in the middle would lose the child's id, and leave a zombie.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
         try:
@@ -211,7 +212,8 @@ class Sandbox:
             case ("exit", list(frames)):
                 self._exit_stack = tuple(map(str, frames))
             case ("thread", packed) if exceptions.is_packed(packed):
-                self._thread_error = self._thread_error or exceptions.unpack(packed)
+                if self._thread_error is None or self._thread_died_after != self.answered:
+                    self._thread_error, self._thread_died_after = exceptions.unpack(packed), self.answered
             case ("warning", str(text), type() as category, str(filename), int(line)):
                 self._forward_output()
                 relay.show_warning(text, category, filename, line)
@@ -254,7 +256,10 @@ class Sandbox:
         #: The black box's progress, as the sandbox left it.
         self.last_progress = self.box.progress.tolist()
         self._close()
-        raise Died(incident, self.ready and self.last_progress[REQUESTS] != self.answered, self._thread_error)
+        # A queue may hide a thread's death for many calls. A sample that is merely slow has nothing to do with it.
+        explains = incident.cause == "deadlock" or self._thread_died_after == self.answered
+        began = self.ready and self.last_progress[REQUESTS] != self.answered
+        raise Died(incident, began, self._thread_error if explains else None)
 
     def _close(self) -> None:
         self.is_open = False

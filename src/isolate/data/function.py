@@ -76,6 +76,7 @@ class Sandboxed:
         else:
             owner, route = None, here.routes.get((self._token,))
         if route is None:
+            self._check(named=True)  # A lambda that no class has taken for its __getitem__ is known only now.
             involved = [self._resident, owner] if owner else [self._resident]
             involved[-1].kinds.add(self.options.kind)
             if self.streams:
