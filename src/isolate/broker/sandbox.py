@@ -9,6 +9,7 @@ import multiprocessing.util
 import os
 import signal
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -60,6 +61,8 @@ class Sandbox:
         self.sent = self.answered = 0
         self._launch = launch
         self._owner = os.getpid()
+        self._thread = weakref.ref(threading.current_thread())
+        self._stopping = threading.Lock()
         self._output_size = 0
         self._tail = b""
         self._exit_stack: tuple[str, ...] = ()
@@ -190,7 +193,8 @@ class Sandbox:
 
     def stop(self, grace: float = 0.0) -> None:
         """Ends the process and waits for it. A busy one is killed after `grace` seconds."""
-        if not self.is_open or self._owner != os.getpid():
+        # Its thread's end, its dataset's and the program's can all come at once.
+        if not self.is_open or self._owner != os.getpid() or not self._stopping.acquire(blocking=False):
             return
         try:
             self.hang_up()
@@ -286,9 +290,11 @@ def _stop_at_exit(sandbox: Sandbox) -> None:
 
 
 def stop_idle() -> None:
-    """A busy sandbox belongs to a daemon thread, and dies when its lifeline closes."""
+    """A daemon thread may call at any moment, so its sandbox is left to die when the lifeline closes."""
     for sandbox in list(_running):
-        if sandbox.sent == sandbox.answered:
+        thread = sandbox._thread()
+        in_use = thread and thread.daemon and thread.is_alive() and thread is not threading.current_thread()
+        if sandbox.sent == sandbox.answered and not in_use:
             sandbox.stop()
     reap_the_dying()
 
