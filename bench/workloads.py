@@ -10,7 +10,7 @@ from PIL import Image
 
 
 class Workload(torch.utils.data.Dataset):
-    #: About two seconds of an epoch under the stock loader, on two cores.
+    #: A few seconds of an epoch under the stock loader, on two cores.
     length = 0
     batch_size = 32
     shape = ()
@@ -59,7 +59,7 @@ class Spectrogram(Workload):
 class Cloud(Workload):
     """25 kB: Open3D thins out 20,000 points and estimates their normals."""
 
-    length = 384
+    length = 768
     shape = (1024, 6)
 
     def __init__(self, length=None, points=20_000):

@@ -3,10 +3,15 @@
 #include "private/module.h"
 #include "private/digest.h"
 #include <errno.h>
+#include <sched.h>
 #include <sys/socket.h>
+#include <time.h>
 #include <unistd.h>
 
 #define MAX_DESCRIPTORS 64
+#define POLL_NS 100000
+#define SHORT_WAIT_NS 150000
+#define TIME_SLICE_NS 1000000
 
 struct header {
     uint64_t checksum, kind;
@@ -59,6 +64,34 @@ static PyObject *send_method(PyObject *Py_UNUSED(module), PyObject *const *args,
     return sent < 0 ? failed(Py_False) : Py_NewRef(Py_True);
 }
 
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+/* Waking an idle core can take longer than a quick call does, above all in a virtual machine. So after a short wait,
+   the next one starts by polling. It yields in between, since on a busy machine the peer may need this very core.
+   A yield to unrelated work costs a whole time slice, so after one of those there is no polling for a while. */
+static ssize_t receive_soon(int socket, struct msghdr *message) {
+    static __thread int64_t last_wait = INT64_MAX, no_polling_until;
+    int64_t start = nanoseconds(), now = start;
+    ssize_t size = -1;
+    errno = EAGAIN;
+    if (last_wait < SHORT_WAIT_NS && start > no_polling_until) {
+        while (size < 0 && errno == EAGAIN && now - start < POLL_NS) {
+            sched_yield();
+            size = recvmsg(socket, message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+            now = nanoseconds();
+        }
+        int64_t lost = now - start;
+        if (lost > TIME_SLICE_NS) no_polling_until = now + (lost < 10 * TIME_SLICE_NS ? lost : 10 * TIME_SLICE_NS) * 10;
+    }
+    if (size < 0 && errno == EAGAIN) size = recvmsg(socket, message, MSG_CMSG_CLOEXEC);
+    last_wait = nanoseconds() - start;
+    return size;
+}
+
 /* receive(socket, scratch) -> (kind, payload, descriptors), or None if nothing came in time.
    The kind is 0 for a packet that is not ours, and -1 if this process had no room for its descriptors. */
 static PyObject *receive_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
@@ -73,7 +106,7 @@ static PyObject *receive_method(PyObject *Py_UNUSED(module), PyObject *const *ar
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2, .msg_control = &control, .msg_controllen = sizeof control};
     ssize_t size;
     Py_BEGIN_ALLOW_THREADS
-    size = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
+    size = receive_soon(socket, &message);
     /* A peer that died with unread packets shows as a reset, ahead of the packets that it had sent. */
     if (size < 0 && errno == ECONNRESET) size = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
     Py_END_ALLOW_THREADS

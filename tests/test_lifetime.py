@@ -252,3 +252,25 @@ def test_a_pipe_that_the_caller_closes_is_not_held_open_by_its_sandbox():
         assert closed.communicate(timeout=PATIENCE)[0] == b"frame"
         write(kept.stdin.fileno())
         assert kept.communicate(timeout=PATIENCE)[0] == b"frame"
+
+
+def test_daemon_threads_may_call_and_end_while_the_program_exits(tmp_path):
+    code = """
+        import threading
+
+        same = isolate.sandboxed(abs)
+        ready = threading.Barrier(5)
+
+        def work(for_ever):
+            same(1)
+            ready.wait()
+            while for_ever:
+                same(1)
+
+        for number in range(4):
+            threading.Thread(target=work, args=(number % 2,), daemon=True).start()
+        ready.wait()
+        print("done")
+    """
+    for _ in range(5):
+        assert run(tmp_path, code) == ("done\n", "")
