@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import signal
@@ -100,7 +101,7 @@ def examine_stuck(box: BlackBox, pid: int, cause: Cause, detail: str | None, out
 
 def _with_stacks(incident: Incident, box: BlackBox, record: Record) -> Incident:
     thread = box.dying_thread()
-    space = AddressSpace(parse_maps(box.maps_text()))
+    space = _space_from(box.maps_text())
     frames = space.stack(thread.addresses)
     incident = replace(
         incident, native_stack=readable(frames), python_stack=_python_stack(box, thread, incident.output)
@@ -125,6 +126,12 @@ def _with_stacks(incident: Incident, box: BlackBox, record: Record) -> Incident:
             place = f"{blamed.file}+{blamed.offset:#x}"
     site = _site(incident.signal or f"exit {incident.exit_code}", incident.library, place)
     return replace(incident, site=site, hint=hint_for(incident, frames))
+
+
+@functools.lru_cache(maxsize=2)
+def _space_from(maps: str) -> AddressSpace:
+    """Forks of one caller have the same code in the same places, and parsing it takes milliseconds."""
+    return AddressSpace(parse_maps(maps))
 
 
 def _crash_detail(record: Record, thread: ThreadRecord, has_address: bool) -> str | None:
