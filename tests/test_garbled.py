@@ -177,7 +177,7 @@ numbers = st.integers(-2, 4) | st.sampled_from([8 * LARGE, 1 << 20, 1 << 70, Non
 def test_any_envelope_is_refused_or_stays_within_its_blocks(returned, opened, closed, spans, body):
     with linked_channels() as (ours, theirs):
         theirs.stage(filled(1))
-        theirs.post(theirs.seal())
+        theirs.send()
         held = ours.open(ours.receive())
         descriptors = [socket.socket(socket.AF_UNIX).detach() if size is None else file_of(size) for _, size in opened]
         envelope = ((returned, [number for number, _ in opened], closed), spans, body)

@@ -22,6 +22,7 @@ def _module(name: str) -> Any:
 
 packets = _module("_packets")
 probes = _module("_probes")
+simple = _module("_simple")
 
 
 def checked(code: int) -> int:

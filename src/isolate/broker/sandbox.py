@@ -140,7 +140,7 @@ class Sandbox:
         """Sends the staged request. If the sandbox is gone, that shows when its reply is awaited."""
         self.sent += 1
         try:
-            self.channel.post(self.channel.seal(), tick)
+            self.channel.send(tick)
         except EOFError:
             return
 

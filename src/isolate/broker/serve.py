@@ -113,7 +113,7 @@ class Server:
                     progress[REQUESTS] += 1
                     self._stage_reply(tenant, packet, limited)
                     # The result's native objects are gone by now. If freeing them crashes, this sample is the one.
-                    channel.post(channel.seal())
+                    channel.send()
                 elif pipes:
                     pipes.follow_the_caller()
         except EOFError:

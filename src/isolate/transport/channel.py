@@ -16,10 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from isolate._native import address_of, packets
+from isolate._native import address_of, packets, simple
 from isolate.transport.blocks import Block, Bytes, Garbled, Inbox, Outbox
 from isolate.transport.codec import Encoder, Side
 from isolate.transport.limits import limit_behind
+from isolate.transport.simple import TYPES
 
 #: Buffers from this size on get a block of their own; smaller ones are quicker to copy through the socket.
 BLOCK_THRESHOLD = 48 << 10
@@ -54,13 +55,15 @@ def socket_pair(tick: float) -> tuple[int, int]:
 
 
 class Channel:
-    """To send: `stage()`, let go of the value, `seal()`, `post()`. The descriptor stays its creator's."""
+    """To send: `stage()`, let go of the value, `send()`. The descriptor stays its creator's."""
 
     def __init__(self, descriptor: int, side: Side) -> None:
         self.descriptor = descriptor
         self.side = side
         self.outbox = outbox = Outbox()
         self.scratch = bytearray(_MAX_PACKET)
+        self._packing = bytearray(BLOCK_THRESHOLD)
+        self._with_arrays = not side.is_caller  # Only a pickle makes arguments read-only.
         self._inbox = Inbox()
         self._body: bytes | _Part = b""
         self._parts: list[_Part] = []
@@ -92,7 +95,10 @@ class Channel:
         _channels.add(self)
 
     def stage(self, value: Any) -> None:
-        """Pickles the next message. If that raises, the channel is as it was."""
+        """Encodes the next message. If that raises, the channel is as it was."""
+        if body := simple.pack(value, TYPES, self._with_arrays, self._packing):
+            self._body = body
+            return
         encoder = self._encoder
         chunks = encoder.chunks
         try:
@@ -108,11 +114,16 @@ class Channel:
         finally:
             encoder.reset()
 
-    def seal(self) -> Packet:
+    def send(self, tick: Callable[[], None] | None = None) -> None:
+        """Posts the staged message."""
+        if self.outbox.blocks or self.outbox.closed or self._inbox.unviewed:
+            self.post(self._seal(), tick)
+        elif not packets.send(self.descriptor, PLAIN, self._body, ()):
+            self.post((PLAIN, self._body, ()), tick)  # type: ignore[arg-type]
+
+    def _seal(self) -> Packet:
         """Makes the staged message final. A block that something here still refers to is copied first."""
         body, outbox = self._body, self.outbox
-        if not (outbox.blocks or outbox.closed or self._inbox.unviewed):
-            return PLAIN, body, ()  # type: ignore[return-value]
         self._views.clear()
         parts = self._parts if isinstance(body, bytes) else [*self._parts, body]
         blocks = list(dict.fromkeys(part[0] for part in parts))
@@ -128,7 +139,7 @@ class Channel:
         return ENVELOPE, pickle.dumps(envelope, 5), tuple(opened.values())
 
     def post(self, packet: Packet, tick: Callable[[], None] | None = None) -> None:
-        """Sends a sealed message, and calls `tick` whenever the socket's wait ends. EOFError if the peer is gone."""
+        """Sends a packet, and calls `tick` whenever the socket's wait ends. EOFError if the peer is gone."""
         try:
             while not packets.send(self.descriptor, *packet):
                 if tick:
@@ -167,7 +178,8 @@ class Channel:
         if kind not in (PLAIN, EVENT) or descriptors:
             body, buffers = self._unwrap(packet)
         try:
-            return pickle.loads(body, buffers=buffers)
+            value = simple.unpack(body, TYPES)
+            return pickle.loads(body, buffers=buffers) if value is NotImplemented else value
         except Exception as error:
             raise Unreadable(f"{type(error).__name__}: {error}") from error
 

@@ -14,7 +14,7 @@ import torch
 from isolate.transport.arrays import Reduction
 
 _NUMPY_TYPES = {
-    getattr(torch, name): np.dtype(name).str
+    getattr(torch, name): np.dtype(name)
     for name in (
         "bool",
         "uint8",
@@ -45,7 +45,7 @@ def array_view(tensor: torch.Tensor) -> Any:
     Tensor.numpy() would make the user's tensor refuse resize_() from then on.
     """
     size, strides = tensor.element_size(), None
-    kind = _NUMPY_TYPES.get(tensor.dtype) or np.dtype(f"i{size}").str
+    kind = _NUMPY_TYPES[tensor.dtype] if tensor.dtype in _NUMPY_TYPES else np.dtype(f"i{size}")
     if not (address := tensor.data_ptr()):  # It is empty, or one of torch's zeros that have no memory.
         return np.zeros(tensor.shape, kind)
     if not tensor.is_contiguous():
@@ -56,10 +56,24 @@ def array_view(tensor: torch.Tensor) -> Any:
         "data": (address, False),
         "shape": tensor.shape,
         "strides": strides,
-        "typestr": kind,
+        "typestr": kind.str,
         "version": 3,
     }
     return np.asarray(memory)
+
+
+def dense_memory(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    """The NumPy dtype, shape, address and size of a tensor that is nothing more than those."""
+    if (
+        tensor.layout is torch.strided
+        and tensor.is_cpu
+        and tensor.dtype in _NUMPY_TYPES
+        and not (tensor.requires_grad or tensor.is_nested or tensor.__dict__ or tensor.is_conj() or tensor.is_neg())
+        and tensor.is_contiguous()
+        and (address := tensor.data_ptr())
+    ):
+        return _NUMPY_TYPES[tensor.dtype], tensor.shape, address, tensor.nbytes
+    return None
 
 
 def reduce_tensor(tensor: torch.Tensor) -> Reduction:

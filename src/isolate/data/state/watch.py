@@ -54,6 +54,7 @@ class View:
         self._far_checked = 0.0
         self._far_seconds = 0.0
         self._credit = float(_BURST)
+        self._due_at = self._pause = 0.0
 
     def changed(self, index: Any) -> list[Node] | None:
         """Far nodes are compared after a pause, when a pass begins, when anything else has changed, once a second,
@@ -61,22 +62,27 @@ class View:
         """
         nodes: list[Node] | None = _changed(self.near)
         now = _clock()
-        cost = self._far_seconds
-        since = now - self._far_checked
-        due = self._credit >= 1 or since > 100 * cost or since > 1 or now - self.last_call > 10 * cost
-        if self._served is not None and type(index) is int:
-            if index in self._served:
-                self._served.clear()
+        due = now >= self._due_at or now - self.last_call > self._pause
+        served = self._served
+        if served is not None and type(index) is int:
+            if index in served:
+                served.clear()
                 due = due or self._credit > -_BURST
-            if len(self._served) < 16384:
-                self._served.add(index)
+            if len(served) < 16384:
+                served.add(index)
         if due or (nodes and not all(isinstance(node, Generator) for node in nodes)):
             if far := _changed(self.far):
                 nodes = (nodes or []) + far
-            self._far_checked = _clock()
-            self._far_seconds = min(self._far_checked - now, 2 * cost or 1)  # The thread may have been preempted.
-            self._credit = max(min(self._credit + since / (100 * self._far_seconds + 1e-9), _BURST) - 1, -_BURST)
+            self._plan_next_check(began=now)
         return nodes
+
+    def _plan_next_check(self, began: float) -> None:
+        since, self._far_checked = began - self._far_checked, _clock()
+        cost = min(self._far_checked - began, 2 * self._far_seconds or 1)  # The thread may have been preempted.
+        self._far_seconds = cost
+        self._credit = max(min(self._credit + since / (100 * cost + 1e-9), _BURST) - 1, -_BURST)
+        self._due_at = self._far_checked + (0 if self._credit >= 1 else min(100 * cost, 1))
+        self._pause = 10 * cost
 
 
 class Watch:
