@@ -9,8 +9,8 @@
 #include <unistd.h>
 
 #define MAX_DESCRIPTORS 64
-#define POLL_NS 100000
-#define SHORT_WAIT_NS 150000
+#define POLL_NS 200000
+#define SHORT_WAIT_NS 250000
 #define TIME_SLICE_NS 1000000
 
 struct header {

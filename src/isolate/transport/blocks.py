@@ -144,23 +144,25 @@ class Outbox:
             return block
         return next((one for one in self.filling.values() if one.address <= address < one.address + one.size), None)
 
-    def hand_over(self, blocks: list[Block]) -> list[int]:
-        """Returns the numbers of blocks that have the same content, and that nothing here can change any more."""
-        leases = [block.lease() if block.lease else None for block in blocks]
-        for block, lease in zip(blocks, leases, strict=True):
+    def hand_over(self, blocks: list[Block]) -> dict[Block, int]:
+        """For each, the number of a block that has the same content, and that nothing here can change any more."""
+        leases = {}
+        for block in blocks:
+            leases[block] = lease = block.lease() if block.lease else None
             if not lease:
-                del self.filling[block.address]
-        numbers = []
-        for block, lease in zip(blocks, leases, strict=True):
+                self.filling.pop(block.address, None)
+        numbers = {}
+        for block, lease in leases.items():
+            final = block
             if lease:
                 source = np.asarray(lease)
                 copy = self.allocate(len(source))
                 copy[:] = source
-                block = self.filling.pop(copy.ctypes.data)
+                final = self.filling.pop(copy.ctypes.data)
                 del copy
-            block.protect(True)
-            self._away.add(block.number)
-            numbers.append(block.number)
+            final.protect(True)
+            self._away.add(final.number)
+            numbers[block] = final.number
         return numbers
 
     def collect(self) -> None:

@@ -124,19 +124,25 @@ class Channel:
     def _seal(self) -> Packet:
         """Makes the staged message final. A block that something here still refers to is copied first."""
         body, outbox = self._body, self.outbox
-        self._views.clear()
-        parts = self._parts if isinstance(body, bytes) else [*self._parts, body]
-        blocks = list(dict.fromkeys(part[0] for part in parts))
-        numbers = dict(zip(blocks, outbox.hand_over(blocks), strict=True))
-        spans = [(numbers[block], offset, size) for block, offset, size in parts]
-        self._parts.clear()
+        spans: list[tuple[int, int, int]] = []
+        opened: dict[int, int] = {}
+        closed: list[int] = []
+        if outbox.blocks or outbox.closed:
+            self._views.clear()
+            parts = self._parts if isinstance(body, bytes) else [*self._parts, body]
+            numbers = outbox.hand_over([part[0] for part in parts])
+            for block, offset, size in parts:
+                spans.append((number := numbers[block], offset, size))
+                if number in outbox.opened:
+                    opened[number] = outbox.opened.pop(number)
+            self._parts.clear()
+            outbox.collect()
+            closed, outbox.closed = outbox.closed[:_MAX_NEWS], outbox.closed[_MAX_NEWS:]
         self._body = b""
-        outbox.collect()
-        opened = {number: outbox.opened.pop(number) for number in numbers.values() if number in outbox.opened}
-        closed, outbox.closed = outbox.closed[:_MAX_NEWS], outbox.closed[_MAX_NEWS:]
         news = (self._inbox.returns(_MAX_NEWS), list(opened), closed)
         envelope = (news, spans, body if isinstance(body, bytes) else None)
-        return ENVELOPE, pickle.dumps(envelope, 5), tuple(opened.values())
+        payload = simple.pack(envelope, TYPES, False, self._packing) or pickle.dumps(envelope, 5)
+        return ENVELOPE, payload, tuple(opened.values())
 
     def post(self, packet: Packet, tick: Callable[[], None] | None = None) -> None:
         """Sends a packet, and calls `tick` whenever the socket's wait ends. EOFError if the peer is gone."""
@@ -211,14 +217,17 @@ class Channel:
             if kind != ENVELOPE:
                 raise Garbled("it wrote something that is no message")
             try:
-                (returned, opened, closed), spans, body = pickle.loads(payload)
+                if (envelope := simple.unpack(payload, TYPES)) is NotImplemented:
+                    envelope = pickle.loads(payload)
+                (returned, opened, closed), spans, body = envelope
                 for number, reusable in returned:
                     self.outbox.take_back(number, reusable)
-                for number, descriptor in zip(opened, descriptors, strict=True):
-                    self._inbox.open(number, descriptor)
+                if opened or descriptors:
+                    for number, descriptor in zip(opened, descriptors, strict=True):
+                        self._inbox.open(number, descriptor)
                 for number in closed:
                     del self._inbox.blocks[number]
-                buffers = self._lend(spans)
+                buffers = self._lend(spans) if spans else []
                 return (buffers.pop() if body is None else body), buffers
             except Garbled:
                 raise
