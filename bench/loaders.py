@@ -45,7 +45,7 @@ def draw(ratios, path):
         bars = axes.bar(
             shown, [row[loader] for loader in shown], color=[COLOURS[loader] for loader in shown], label=shown
         )
-        axes.bar_label(bars, fmt="%.2f", fontsize=8)
+        axes.bar_label(bars, fmt="%.2f", fontsize=8, padding=1, bbox={"color": "white", "pad": 0})
         axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="torch's DataLoader")
         axes.set(title=workload, xticks=[], yticks=[])
         axes.margins(y=0.12)
