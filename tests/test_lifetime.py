@@ -274,3 +274,22 @@ def test_daemon_threads_may_call_and_end_while_the_program_exits(tmp_path):
     """
     for _ in range(5):
         assert run(tmp_path, code) == ("done\n", "")
+
+
+def test_a_lock_that_a_daemon_thread_holds_at_the_exit_stops_no_finaliser(tmp_path):
+    code = """
+        import threading, time
+        from isolate.transport import descriptors
+
+        ready = threading.Event()
+
+        def work():
+            same(1)
+            descriptors.open_private(lambda: ready.set() or time.sleep(600))
+
+        same = isolate.sandboxed(abs)
+        threading.Thread(target=work, daemon=True).start()
+        ready.wait()
+        print("done")
+    """
+    assert run(tmp_path, code) == ("done\n", "")

@@ -62,6 +62,7 @@ class Sandbox:
         self._launch = launch
         self._owner = os.getpid()
         self._thread = weakref.ref(threading.current_thread())
+        self._serves_daemon = threading.current_thread().daemon
         self._stopping = threading.Lock()
         self._output_size = 0
         self._tail = b""
@@ -193,6 +194,8 @@ class Sandbox:
 
     def stop(self, grace: float = 0.0) -> None:
         """Ends the process and waits for it. A busy one is killed after `grace` seconds."""
+        if self.is_open and self._serves_daemon and sys.is_finalizing():
+            return  # It dies with the lifeline. A wait here would wake daemon threads, which torch's code aborts on.
         # Its thread's end, its dataset's and the program's can all come at once.
         if not self.is_open or self._owner != os.getpid() or not self._stopping.acquire(blocking=False):
             return

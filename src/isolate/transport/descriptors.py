@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
@@ -13,16 +14,26 @@ _private: set[int] = set()
 _passed = threading.local()
 
 
+def _usable_lock() -> threading.RLock:
+    """A shutdown stops daemon threads wherever they are, and then finalisers come to close their sandboxes."""
+    if sys.is_finalizing():
+        if _lock.acquire(blocking=False):
+            _lock.release()
+        else:
+            _lock._at_fork_reinit()  # type: ignore[attr-defined]
+    return _lock
+
+
 def open_private(opener: Callable[[], Iterable[int]]) -> list[int]:
     """Calls `opener`, whose descriptors will be closed in every forked child."""
-    with _lock:
+    with _usable_lock():
         opened = list(opener())
         _private.update(opened)
     return opened
 
 
 def close_private(*descriptors: int) -> None:
-    with _lock:
+    with _usable_lock():
         for descriptor in descriptors:
             if descriptor in _private:
                 _private.remove(descriptor)
