@@ -147,10 +147,10 @@ class Outbox:
     def hand_over(self, blocks: list[Block]) -> dict[Block, int]:
         """For each, the number of a block that has the same content, and that nothing here can change any more."""
         leases = {}
-        for block in blocks:
+        for block in dict.fromkeys(blocks):
             leases[block] = lease = block.lease() if block.lease else None
             if not lease:
-                self.filling.pop(block.address, None)
+                del self.filling[block.address]
         numbers = {}
         for block, lease in leases.items():
             final = block

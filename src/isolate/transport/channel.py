@@ -116,10 +116,8 @@ class Channel:
 
     def send(self, tick: Callable[[], None] | None = None) -> None:
         """Posts the staged message."""
-        if self.outbox.blocks or self.outbox.closed or self._inbox.unviewed:
-            self.post(self._seal(), tick)
-        elif not packets.send(self.descriptor, PLAIN, self._body, ()):
-            self.post((PLAIN, self._body, ()), tick)  # type: ignore[arg-type]
+        has_news = self.outbox.blocks or self.outbox.closed or self._inbox.unviewed
+        self.post(self._seal() if has_news else (PLAIN, self._body, ()), tick)  # type: ignore[arg-type]
 
     def _seal(self) -> Packet:
         """Makes the staged message final. A block that something here still refers to is copied first."""
@@ -184,8 +182,7 @@ class Channel:
         if kind not in (PLAIN, EVENT) or descriptors:
             body, buffers = self._unwrap(packet)
         try:
-            value = simple.unpack(body, TYPES)
-            return pickle.loads(body, buffers=buffers) if value is NotImplemented else value
+            return _decode(body, buffers)
         except Exception as error:
             raise Unreadable(f"{type(error).__name__}: {error}") from error
 
@@ -217,17 +214,14 @@ class Channel:
             if kind != ENVELOPE:
                 raise Garbled("it wrote something that is no message")
             try:
-                if (envelope := simple.unpack(payload, TYPES)) is NotImplemented:
-                    envelope = pickle.loads(payload)
-                (returned, opened, closed), spans, body = envelope
+                (returned, opened, closed), spans, body = _decode(payload)
                 for number, reusable in returned:
                     self.outbox.take_back(number, reusable)
-                if opened or descriptors:
-                    for number, descriptor in zip(opened, descriptors, strict=True):
-                        self._inbox.open(number, descriptor)
+                for number, descriptor in zip(opened, descriptors, strict=True):
+                    self._inbox.open(number, descriptor)
                 for number in closed:
                     del self._inbox.blocks[number]
-                buffers = self._lend(spans) if spans else []
+                buffers = self._lend(spans)
                 return (buffers.pop() if body is None else body), buffers
             except Garbled:
                 raise
@@ -249,6 +243,11 @@ class Channel:
                 raise Garbled("it named bytes outside a block")
             buffers.append(views[number][offset : offset + size])
         return buffers
+
+
+def _decode(body: Any, buffers: list[Bytes] | None = None) -> Any:
+    value = simple.unpack(body, TYPES)
+    return pickle.loads(body, buffers=buffers) if value is NotImplemented else value
 
 
 @contextlib.contextmanager

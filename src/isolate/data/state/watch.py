@@ -54,7 +54,7 @@ class View:
         self._far_checked = 0.0
         self._far_seconds = 0.0
         self._credit = float(_BURST)
-        self._due_at = self._pause = 0.0
+        self._due_at = 0.0
 
     def changed(self, index: Any) -> list[Node] | None:
         """Far nodes are compared after a pause, when a pass begins, when anything else has changed, once a second,
@@ -62,7 +62,7 @@ class View:
         """
         nodes: list[Node] | None = _changed(self.near)
         now = _clock()
-        due = now >= self._due_at or now - self.last_call > self._pause
+        due = now >= self._due_at or now - self.last_call > 10 * self._far_seconds
         served = self._served
         if served is not None and type(index) is int:
             if index in served:
@@ -82,7 +82,6 @@ class View:
         self._far_seconds = cost
         self._credit = max(min(self._credit + since / (100 * cost + 1e-9), _BURST) - 1, -_BURST)
         self._due_at = self._far_checked + (0 if self._credit >= 1 else min(100 * cost, 1))
-        self._pause = 10 * cost
 
 
 class Watch:
