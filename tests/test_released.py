@@ -1,0 +1,67 @@
+"""What a release has promised: its signatures, its flags, and the pickles that it wrote."""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+import stored_objects
+
+import isolate
+import isolate.locks
+from isolate.cli.main import COMMANDS
+
+FORMATS = Path(__file__).parent / "formats"
+INTERFACE = json.loads((FORMATS / "interface-1.json").read_text())
+
+
+def parameters_of(thing):
+    parameters = inspect.signature(thing).parameters.values()
+    return [[one.name, one.kind.name, "" if one.default is one.empty else repr(one.default)[:14]] for one in parameters]
+
+
+def flags_of(command):
+    parser = argparse.ArgumentParser()
+    importlib.import_module(f"isolate.cli.{command}").add_arguments(parser)
+    return {
+        name: [type(action).__name__, action.nargs, action.required]
+        for action in parser._actions
+        for name in action.option_strings or [action.dest]
+    }
+
+
+@pytest.mark.parametrize("name", INTERFACE["signatures"])
+def test_a_released_signature_only_gains_optional_keywords(name):
+    then, now = INTERFACE["signatures"][name], parameters_of(getattr(isolate, name))
+    assert [one for one in now if one in then] == then
+    assert all(kind == "KEYWORD_ONLY" and default for _, kind, default in (one for one in now if one not in then))
+
+
+def test_a_failure_keeps_its_fields():
+    assert set(INTERFACE["failure"]) <= {field.name for field in dataclasses.fields(isolate.Failure)}
+
+
+def test_the_errors_keep_their_bases():
+    assert isolate.CrashError.__mro__[1:3] == isolate.HangError.__mro__[1:3] == (isolate.SandboxError, RuntimeError)
+    assert issubclass(isolate.locks.LockLostInFork, RuntimeError)
+
+
+@pytest.mark.parametrize("command", INTERFACE["commands"])
+def test_a_released_command_keeps_its_flags(command):
+    assert command in COMMANDS
+    assert INTERFACE["commands"][command].items() <= flags_of(command).items()
+
+
+@pytest.mark.parametrize("name", stored_objects.OBJECTS)
+def test_a_released_pickle_loads_and_works_as_a_new_object_does(name, tmp_path, monkeypatch):
+    if name.endswith("by-value") and sys.version_info[:2] != (3, 11):
+        pytest.skip("it holds the bytecode of Python 3.11")
+    monkeypatch.chdir(tmp_path)
+    make, observe = stored_objects.OBJECTS[name]
+    released = pickle.loads((FORMATS / "pickles-1" / f"{name}.pickle").read_bytes())
+    assert observe(released) == observe(make()) == observe(pickle.loads(stored_objects.dumps(name)))
