@@ -8,14 +8,14 @@ import sys
 import time
 import traceback
 
+from isolate._diagnosis.autopsy import examine_exit, examine_stuck
+from isolate._diagnosis.blackbox import BlackBox
+from isolate._diagnosis.failure import Failure
 from isolate._files import nameless_file
-from isolate.diagnosis.autopsy import examine_exit, examine_stuck
-from isolate.diagnosis.blackbox import BlackBox
-from isolate.diagnosis.failure import Failure
 
 FRESH_PREAMBLE = """\
 import sys, faults
-from isolate.diagnosis.blackbox import BlackBox
+from isolate._diagnosis.blackbox import BlackBox
 box = BlackBox(int(sys.argv[1]))
 box.arm()
 """

@@ -99,9 +99,9 @@ def class_by_value():
 
 
 def with_scans_list():
-    from isolate.data.quarantine import Quarantine
+    from isolate._supervise.avoid_list import AvoidList
 
-    listed = Quarantine.for_dataset(dataset := Plain(6))
+    listed = AvoidList.for_dataset(dataset := Plain(6))
     listed.add(dataset, isolate.Failure(cause="signal", target="Plain", index=4))
     listed.save("avoid.json")
     try:
@@ -111,8 +111,8 @@ def with_scans_list():
 
 
 def crash_error():
-    from isolate.diagnosis.failure import Thread
-    from isolate.diagnosis.values import Unrestored
+    from isolate._diagnosis.failure import Thread
+    from isolate._diagnosis.values import Unrestored
 
     facts = {"index": Unrestored("<key>"), "other_threads": (Thread("pool", ("wait",), ()),)}
     return isolate.HangError("stuck", isolate.Failure(cause="deadlock", target="Plain", **facts))

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from isolate.cli.check.values import differences, snapshot
+from isolate._cli.check.values import differences, snapshot
 
 leaves = st.one_of(
     st.none(),

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import isolate
-from isolate.cli import CannotRun, printable
-from isolate.cli.factory import split_factory
-from isolate.cli.main import main
+from isolate._cli import CannotRun, printable
+from isolate._cli.factory import split_factory
+from isolate._cli.main import main
 
 TESTS = Path(__file__).parent
 
@@ -32,7 +32,7 @@ def command(*words, cwd=None, **options):
 
 
 def load(text, folder):
-    code = "import sys; from isolate.cli.factory import load_factory; print(load_factory(sys.argv[1])())"
+    code = "import sys; from isolate._cli.factory import load_factory; print(load_factory(sys.argv[1])())"
     return subprocess.run(
         [sys.executable, "-c", code, text], cwd=folder, env=variables(), capture_output=True, text=True
     )
@@ -88,5 +88,5 @@ def test_bad_usage_exits_with_2(words, capsys):
 
 @pytest.mark.parametrize("name", ["doctor", "check"])
 def test_the_commands_own_process_imports_nothing_that_it_examines(name):
-    code = f"import sys, isolate.cli.{name}.command; print({{'torch', 'numpy', 'threadpoolctl'}} & set(sys.modules))"
+    code = f"import sys, isolate._cli.{name}.command; print({{'torch', 'numpy', 'threadpoolctl'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], env=variables(), text=True) == "set()\n"

@@ -18,11 +18,11 @@ import pytest
 from diagnosis_support import Victim, death_of, fresh_death_of, report_of
 
 import isolate
+from isolate._diagnosis import procfs
+from isolate._diagnosis.autopsy import examine_exit
+from isolate._diagnosis.blackbox import BlackBox
+from isolate._diagnosis.failure import Incident
 from isolate._native import address_of, lib
-from isolate.diagnosis import procfs
-from isolate.diagnosis.autopsy import examine_exit
-from isolate.diagnosis.blackbox import BlackBox
-from isolate.diagnosis.failure import Incident
 
 library = faults.library()
 libc = ctypes.CDLL(None)
@@ -222,7 +222,7 @@ def test_isolates_frames_and_the_inherited_stack_are_left_out():
     def load():
         calling_from("data/wrapper.py")(library.segfault)
 
-    incident = death_of(lambda box: calling_from("broker/serve.py")(load))
+    incident = death_of(lambda box: calling_from("_process/server.py")(load))
     assert [" in load: " in frame for frame in incident.python_stack] == [True]
 
 
@@ -275,7 +275,5 @@ def test_closing_a_box_frees_its_descriptors():
 
 
 def test_importing_needs_no_numpy_or_torch():
-    code = (
-        "import sys, isolate.diagnosis.autopsy, isolate.diagnosis.errors; print({'numpy', 'torch'} & set(sys.modules))"
-    )
+    code = "import sys, isolate._diagnosis.autopsy, isolate._errors; print({'numpy', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -10,8 +10,8 @@ import faults
 import pytest
 from diagnosis_support import Victim, report_of
 
+from isolate._diagnosis.autopsy import describe_slow
 from isolate._native import address_of, lib
-from isolate.diagnosis.autopsy import describe_slow
 
 library = faults.library()
 holding_gil = faults.library(hold_gil=True)

@@ -10,7 +10,7 @@ import sys
 import pytest
 from diagnosis_support import fresh_death_of, fresh_victim, report_of
 
-from isolate.diagnosis.autopsy import describe_slow, examine_stuck
+from isolate._diagnosis.autopsy import describe_slow, examine_stuck
 
 
 def needs(module):
@@ -144,7 +144,7 @@ def test_symbols_become_bare_names_without_loading_the_runtime(runtime_loaded):
     code = f"""\
 import ctypes
 from isolate._maps import loaded_libraries
-from isolate.diagnosis.demangle import demangle
+from isolate._diagnosis.demangle import demangle
 if {runtime_loaded}:
     ctypes.CDLL("libstdc++.so.6")
 print([demangle({list(names)}), bool(loaded_libraries("libstdc++"))])

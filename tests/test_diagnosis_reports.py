@@ -16,11 +16,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from isolate.diagnosis import reportfile
-from isolate.diagnosis.errors import CrashError, HangError, SandboxError, error_for
-from isolate.diagnosis.failure import Failure, Thread
-from isolate.diagnosis.reportfile import ReportError, from_json, load, save, to_json, write_atomically
-from isolate.diagnosis.text import last_lines
+from isolate._diagnosis import reportfile
+from isolate._diagnosis.failure import Failure, Thread
+from isolate._diagnosis.reportfile import ReportError, from_json, load, save, to_json, write_atomically
+from isolate._diagnosis.text import last_lines
+from isolate._errors import CrashError, HangError, SandboxError, error_for
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 

@@ -15,11 +15,11 @@ import psutil
 import pytest
 from test_cli import command, variables
 
-from isolate.cli.doctor.environment import environments
-from isolate.cli.doctor.examine import Facts, Library
-from isolate.cli.doctor.findings import findings
-from isolate.cli.doctor.limits import read_limits
-from isolate.cli.doctor.watch import Watch
+from isolate._cli.doctor.environment import environments
+from isolate._cli.doctor.examine import Facts, Library
+from isolate._cli.doctor.findings import findings
+from isolate._cli.doctor.limits import read_limits
+from isolate._cli.doctor.watch import Watch
 
 MODULES = {
     "fine": "import os\nassert 'KMP_DUPLICATE_LIB_OK' not in os.environ\nprint('{ not JSON')",

@@ -4,7 +4,7 @@ import pytest
 from sandbox_support import run
 
 import isolate
-from isolate.cli.main import COMMANDS
+from isolate._cli.main import COMMANDS
 
 pytestmark = pytest.mark.parametrize("platform", ["darwin", "win32"])
 

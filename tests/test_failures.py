@@ -14,7 +14,7 @@ from failure_datasets import Batched, Plain, file_of, misbehave, tries
 from failure_support import new_failures, own_reports, script  # noqa: F401
 
 import isolate
-from isolate.broker import vigil
+from isolate._process import watchdog
 
 pytestmark = pytest.mark.filterwarnings("ignore:isolate. it is not known which part")
 
@@ -233,7 +233,7 @@ def test_a_leak_of_350_kb_a_call_leaves_memory_flat(caplog):
 
 
 def test_a_slow_sample_is_reported_once_and_left_alone(monkeypatch, caplog):
-    monkeypatch.setattr(vigil, "SLOW_SECONDS", 0.1)
+    monkeypatch.setattr(watchdog, "SLOW_SECONDS", 0.1)
     wait = isolate.sandboxed(lambda milliseconds: faults.library().poll_ms(milliseconds))
     assert wait(1500) == 0
     (message,) = caplog.messages

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from failure_support import command, needs, script
 
-from isolate.diagnosis import reportfile
+from isolate._diagnosis import reportfile
 
 EPOCH = """
 import json, isolate

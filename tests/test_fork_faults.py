@@ -15,8 +15,8 @@ import pytest
 from same_support import run_script
 
 import isolate
-from isolate.broker import deadlock
-from isolate.diagnosis import procfs
+from isolate._diagnosis import procfs
+from isolate._process import deadlock
 
 PREAMBLE = """
     import gc, multiprocessing, os, threading, time

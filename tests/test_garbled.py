@@ -15,10 +15,10 @@ from sandbox_support import LARGE, mappings
 import isolate
 from isolate._files import memory_file
 from isolate._native import packets
-from isolate.broker import serve
-from isolate.transport.blocks import Garbled
-from isolate.transport.channel import ENVELOPE, EVENT, PLAIN, Channel, Unreadable, socket_pair
-from isolate.transport.codec import Side
+from isolate._process import server
+from isolate._transport.blocks import Garbled
+from isolate._transport.channel import ENVELOPE, EVENT, PLAIN, Channel, Unreadable, socket_pair
+from isolate._transport.codec import Side
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 
@@ -73,18 +73,18 @@ def test_a_late_write_to_a_delivered_block_crashes_the_writer_only():
 
 
 def send(kind, message):
-    serve.current.channel.post((kind, pickle.dumps(message), ()))
+    server.current.channel.post((kind, pickle.dumps(message), ()))
 
 
 def write(data):
-    os.write(serve.current.channel.descriptor, data)
+    os.write(server.current.channel.descriptor, data)
 
 
 NONSENSE = {
     "stray text": lambda: write(b"a log line, to the wrong descriptor\n"),
     "one byte": lambda: write(b"x"),
     "too long": lambda: write(bytes(200_000)),
-    "closed": lambda: os.close(serve.current.channel.descriptor),
+    "closed": lambda: os.close(server.current.channel.descriptor),
     "all closed": lambda: os.closerange(0, 10_000),
     "unknown kind": lambda: send(9, None),
     "no reply": lambda: send(PLAIN, "text"),
@@ -130,7 +130,7 @@ def test_the_callers_descriptors_stay_flat_through_nonsense():
     counts = set()
     for _ in range(5):
         with pytest.raises(isolate.CrashError):
-            call(lambda: serve.current.channel.post((PLAIN, b"", (os.dup(1), os.dup(2)))))
+            call(lambda: server.current.channel.post((PLAIN, b"", (os.dup(1), os.dup(2)))))
         counts.add(len(os.listdir("/proc/self/fd")))
     assert len(counts) == 1
 

@@ -279,7 +279,7 @@ def test_daemon_threads_may_call_and_end_while_the_program_exits(tmp_path):
 def test_a_lock_that_a_daemon_thread_holds_at_the_exit_stops_no_finaliser(tmp_path):
     code = """
         import threading, time
-        from isolate.transport import descriptors
+        from isolate._process import descriptors
 
         ready = threading.Event()
 

@@ -211,10 +211,10 @@ def test_avoid_counts_in_the_dataset_that_it_was_given_to(workers):
 
 
 def test_avoid_takes_a_scans_list_and_refuses_another_datasets(tmp_path):
-    from isolate.data.quarantine import Quarantine
+    from isolate._supervise.avoid_list import AvoidList
 
     dataset = Other(6, [4], Fault("raise"))
-    listed = Quarantine.for_dataset(dataset)
+    listed = AvoidList.for_dataset(dataset)
     listed.add(dataset, isolate.Failure(cause="signal", target="Other", index=4))
     listed.save(path := tmp_path / "avoid.json")
     loader = isolate.DataLoader(data.Subset(dataset, [4, 5, 0]), num_workers=1, avoid=path, on_crash="drop")

@@ -14,7 +14,7 @@ import stored_objects
 
 import isolate
 import isolate.locks
-from isolate.cli.main import COMMANDS
+from isolate._cli.main import COMMANDS
 
 FORMATS = Path(__file__).parent / "formats"
 INTERFACE = json.loads((FORMATS / "interface-1.json").read_text())
@@ -27,7 +27,7 @@ def parameters_of(thing):
 
 def flags_of(command):
     parser = argparse.ArgumentParser()
-    importlib.import_module(f"isolate.cli.{command}").add_arguments(parser)
+    importlib.import_module(f"isolate._cli.{command}").add_arguments(parser)
     return {
         name: [type(action).__name__, action.nargs, action.required]
         for action in parser._actions

@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import isolate
-from isolate.data import recipe
-from isolate.diagnosis import reportfile
-from isolate.diagnosis.wording import report_named_in
+from isolate._diagnosis import reportfile
+from isolate._diagnosis.wording import report_named_in
+from isolate._supervise import recipe
 
 
 def report_of(call):

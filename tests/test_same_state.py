@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from same_support import assert_same, is_running
 
 import isolate
-from isolate.data.seating import MAX_SANDBOXES
+from isolate._supervise.thread_slots import MAX_SANDBOXES
 
 READY = False
 

@@ -10,7 +10,7 @@ from failure_datasets import Plain, file_of, spotted, tries
 from failure_support import TESTS, command, own_reports, variables  # noqa: F401
 
 import isolate
-from isolate.data.quarantine import Quarantine
+from isolate._supervise.avoid_list import AvoidList
 
 VERSION_1 = TESTS / "formats" / "avoid-1.json"
 
@@ -23,7 +23,7 @@ def scan(folder, factory, *words, status=1):
 
 
 def listed(folder):
-    return {index: failure for index, (failure, _) in Quarantine.load(folder / "bad-samples.json").samples.items()}
+    return {index: failure for index, (failure, _) in AvoidList.load(folder / "bad-samples.json").samples.items()}
 
 
 def test_training_never_loads_what_the_scan_has_listed(tmp_path):
@@ -139,7 +139,7 @@ def test_datasets_without_lists_are_told_apart_by_path_and_description(tmp_path)
 
     for name in ("train", "test"):
         (tmp_path / name).mkdir()
-    found = Quarantine.for_dataset(Folder(tmp_path / "train"))
+    found = AvoidList.for_dataset(Folder(tmp_path / "train"))
     found.add(Folder(tmp_path / "train"), isolate.Failure(cause="exit", target="Folder", index=1, description="a"))
     found.save(path := tmp_path / "list.json")
     assert isolate.sandboxed(Folder(tmp_path / "train"), avoid=path)[0] == 0

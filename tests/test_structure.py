@@ -27,11 +27,14 @@ PUBLIC = [
 ]
 MAY_IMPORT = {
     "locks": set(),
-    "transport": set(),
-    "diagnosis": set(),
-    "broker": {"transport", "diagnosis"},
-    "data": {"broker", "transport", "diagnosis", "locks"},
-    "cli": {"data", "broker", "transport", "diagnosis", "locks"},
+    "_transport": set(),
+    "_diagnosis": set(),
+    "_process": {"_transport", "_diagnosis"},
+    "_state": {"_process", "_transport", "_diagnosis"},
+    "_supervise": {"_state", "_process", "_transport", "_diagnosis", "_calls"},
+    "_calls": {"_supervise", "_state", "_process", "_transport", "_diagnosis"},
+    "_loading": {"_calls", "_supervise", "_state", "_process", "_transport", "_diagnosis", "locks"},
+    "_cli": {"_calls", "_supervise", "_state", "_process", "_diagnosis", "locks"},
 }
 
 
@@ -48,7 +51,8 @@ def imports_of(path):
 
 def test_the_public_names_are_these():
     assert isolate.__all__ == PUBLIC
-    assert [name for name in dir(isolate) if not name.startswith("_") and name not in MAY_IMPORT] == PUBLIC
+    modules = {"locks", *(path.stem for path in (PACKAGE / "_released").glob("*.py"))}
+    assert [name for name in dir(isolate) if not name.startswith("_") and name not in modules] == PUBLIC
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -71,9 +75,9 @@ def test_imports_point_one_way(layer):
 
 
 def test_the_library_uses_torchs_private_modules_in_one_place():
-    library = [path for path in PACKAGE.rglob("*.py") if "cli" not in path.relative_to(PACKAGE).parts]
+    library = [path for path in PACKAGE.rglob("*.py") if "_cli" not in path.relative_to(PACKAGE).parts]
     users = {path.name for path in library for name in imports_of(path) if name.startswith("torch.") and "._" in name}
-    assert users == {"torch_internals.py"}
+    assert users == {"_torch_internals.py"}
 
 
 def test_importing_it_changes_nothing():

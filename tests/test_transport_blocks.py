@@ -10,7 +10,7 @@ import pytest
 from sandbox_support import LARGE, block_of, blocks, run
 
 import isolate
-from isolate.transport import blocks as blocks_module
+from isolate._transport import blocks as blocks_module
 
 
 def filled(value, size=LARGE):

@@ -14,8 +14,8 @@ from hypothesis.extra import numpy as hnp
 
 import isolate
 from isolate._native import simple
-from isolate.transport.channel import BLOCK_THRESHOLD
-from isolate.transport.simple import TYPES
+from isolate._transport.channel import BLOCK_THRESHOLD
+from isolate._transport.simple import TYPES
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 dtypes = st.sampled_from([np.dtype(code) for code in "?bBhHiIlLqQefdFD"])

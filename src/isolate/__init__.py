@@ -1,6 +1,7 @@
 """Run native code under a lock or in a sandbox, and learn which sample and which library failed."""
 
 import importlib as _importlib
+import os as _os
 import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
@@ -20,24 +21,27 @@ __all__ = [
     "sandboxed",
 ]
 
+# Pickles from earlier releases import modules that have since moved. This folder has stand-ins under their old names.
+__path__.append(_os.path.join(__path__[0], "_released"))
+
 # Each name is imported when it is first used, so that `import isolate` is quick and changes nothing.
 _HOMES = {
     "locks": ("lock_fftw_planner", "locked", "locked_library"),
-    "diagnosis.errors": ("CrashError", "HangError", "SandboxError"),
-    "diagnosis.failure": ("Failure",),
-    "data.decorator": ("note", "refresh", "sandboxed"),
-    "data.loading.batcher": ("Batcher",),
-    "data.loading.dataloader": ("DataLoader",),
-    "data.ledger": ("failures",),
+    "_errors": ("CrashError", "HangError", "SandboxError"),
+    "_diagnosis.failure": ("Failure",),
+    "_calls.decorator": ("note", "refresh", "sandboxed"),
+    "_loading.batcher": ("Batcher",),
+    "_loading.dataloader": ("DataLoader",),
+    "_supervise.run_log": ("failures",),
 }
 
 if _TYPE_CHECKING:
-    from isolate.data.decorator import note, refresh, sandboxed
-    from isolate.data.ledger import failures
-    from isolate.data.loading.batcher import Batcher
-    from isolate.data.loading.dataloader import DataLoader
-    from isolate.diagnosis.errors import CrashError, HangError, SandboxError
-    from isolate.diagnosis.failure import Failure
+    from isolate._calls.decorator import note, refresh, sandboxed
+    from isolate._diagnosis.failure import Failure
+    from isolate._errors import CrashError, HangError, SandboxError
+    from isolate._loading.batcher import Batcher
+    from isolate._loading.dataloader import DataLoader
+    from isolate._supervise.run_log import failures
     from isolate.locks import lock_fftw_planner, locked, locked_library
 else:
 
@@ -45,7 +49,7 @@ else:
         home = next((home for home, names in _HOMES.items() if name in names), None)
         if home is None:
             raise AttributeError(f"module 'isolate' has no attribute {name!r}")
-        if _sys.platform != "linux" and home.startswith("data."):
+        if _sys.platform != "linux" and home.startswith(("_calls", "_loading", "_supervise")):
             home = "_elsewhere"
         globals()[name] = getattr(_importlib.import_module(f"isolate.{home}"), name)
         return globals()[name]

@@ -2,7 +2,7 @@
 
 import sys
 
-from isolate.cli.main import main
+from isolate._cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

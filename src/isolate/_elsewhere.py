@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from isolate.diagnosis.errors import SandboxError
+from isolate._errors import SandboxError
 
 #: What isolate.DataLoader takes beyond torch's arguments.
 _LOADER_OPTIONS = frozenset(
@@ -52,8 +52,8 @@ def __getattr__(name: str) -> Any:
 def _batcher() -> type:
     import torch
 
-    from isolate.data.loading import batches, samplers, slots
-    from isolate.data.state.families import global_states_kept
+    from isolate._loading import batch_buffer, batches, samplers
+    from isolate._state.rng_adapters import global_states_kept
     from isolate.locks import locked
 
     ignored = _LOADER_OPTIONS - {"sample_timeout"} | {"timeout", "num_workers", "prefetch_factor"}
@@ -87,8 +87,8 @@ def _batcher() -> type:
             return map(self._finish, filter(None, map(batches.filled, pending)))
 
         def _fill(self, epoch: int, number: int, indices: list[Any]) -> Any:
-            layout = slots.layout_of(self._shape(number) if callable(self._shape) else self._shape, self._dtype)
-            memory = slots.Slots(layout, len(indices), slots.plain_memory)
+            layout = batch_buffer.layout_of(self._shape(number) if callable(self._shape) else self._shape, self._dtype)
+            memory = batch_buffer.Slots(layout, len(indices), batch_buffer.plain_memory)
             with self._lock, global_states_kept():
                 samplers.seed_globals(samplers.seed_for(self.seed, epoch, number))
                 return None, memory.fill(self.dataset, indices, self._processor, self._options)

@@ -1,0 +1,100 @@
+"""The public functions of subprocess mode."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from isolate._calls.function import Sandboxed, unwrap
+from isolate._calls.proxy import proxy_for, subclass_of
+from isolate._options import Options, SharedOptions, read_options
+from isolate._process import server
+from isolate._state import targets
+from isolate._state.attributes import Attributes
+from isolate._state.tables import MAX_TABLE
+from isolate._state.walk import facets_of
+from isolate._supervise.fingerprint import family_name
+from isolate._supervise.run_log import run_log
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+T = TypeVar("T")
+_NOTHING: Any = object()
+
+
+@overload
+def sandboxed(target: T, /, *, timeout: float | None = None, **options: Unpack[SharedOptions]) -> T: ...
+@overload
+def sandboxed(*, timeout: float | None = None, **options: Unpack[SharedOptions]) -> Callable[[T], T]: ...
+def sandboxed(target: Any = _NOTHING, /, **options: Any) -> Any:
+    """Runs a function, a method, or the samples of a dataset, class or iterable, in a subprocess.
+
+    on_crash: "raise", "replace", or a function `failure -> sample`. It covers crashes, exits and hangs.
+    timeout: seconds for one call, not counting start-up.
+    retries: further tries of one sample; 0 runs a call at most once.
+    max_failures: the distinct bad samples of a dataset that are passed over before it stops; None for no limit.
+    describe: `(dataset, index) -> text`, for reports.
+    start: "auto", "fork" or "fresh".
+    setup: `()` or `(dataset)`, run first in each sandbox.
+    env, python: the sandbox's variables, and another environment's interpreter.
+    max_memory, max_calls: when a leaking sandbox is renewed.
+    report_dir: where reports are kept.
+    avoid: a list from `python -m isolate scan`, whose samples go straight to `on_crash`.
+    """
+    checked = read_options(options)
+    if target is _NOTHING:
+        return lambda later: _apply(later, checked)
+    return _apply(target, checked)
+
+
+def _apply(target: Any, options: Options) -> Any:
+    target = unwrap(target)
+    if isinstance(target, Sandboxed):
+        return Sandboxed(target.function, options, target.name)
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(Sandboxed(target.__func__, options))
+    if isinstance(target, property):
+        raise TypeError("put @isolate.sandboxed below @property, on the function itself")
+    if isinstance(target, type):
+        return subclass_of(target, options)
+    if inspect.isgenerator(target) or inspect.iscoroutine(target) or inspect.isasyncgen(target):
+        raise TypeError(f"{target!r} is already running in this process. Sandbox the function that made it.")
+    if isinstance(target, str | bytes):
+        raise TypeError(f"isolate.sandboxed takes no library's name, such as {target!r}. Did you mean isolate.locked?")
+    if inspect.isroutine(target) or (callable(target) and (hasattr(target, "__name__") or hasattr(target, "func"))):
+        return Sandboxed(target, options)
+    return proxy_for(target, options)
+
+
+def note(**facts: Any) -> None:
+    """Leaves facts, such as a file's name, for the report if this sample crashes. Outside a sandbox it does nothing."""
+    if server.current:
+        server.current.box.set_note(facts)
+
+
+def refresh(dataset: Any) -> None:
+    """Gives the dataset new sandboxes, which see every change to it, and has its bad samples tried again."""
+    pending, seen = [dataset], set()
+    for thing in map(unwrap, pending):
+        if id(thing) in seen:
+            continue
+        seen.add(id(thing))
+        if target := targets.by_address.get(id(thing)):
+            target.generation += 1
+            run_log().forgive(family_name(type(thing)))
+            for seat in list(target.hosts):
+                seat.renew()
+        pending += _possible_parts(thing)
+
+
+def _possible_parts(thing: Any) -> list[Any]:
+    """Where Subset, ConcatDataset and other wrappers may keep their datasets."""
+    if inspect.ismethod(thing):
+        return [thing.__self__]
+    if isinstance(thing, dict | list | tuple):
+        parts = list(thing.values() if isinstance(thing, dict) else thing)
+        is_of_records = len(parts) > MAX_TABLE and not hasattr(parts[0], "__dict__")
+        return [] if is_of_records else parts
+    return list(targets.attributes_of(thing).values()) if Attributes in facets_of(thing) else []

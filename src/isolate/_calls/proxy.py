@@ -1,0 +1,206 @@
+"""What `sandboxed` makes of a dataset, an iterable or a class that its user cannot edit."""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+import dataclasses
+import functools
+import os
+import sys
+import uuid
+import weakref
+from typing import Any, SupportsIndex
+
+from isolate._calls.function import Sandboxed
+from isolate._options import Options
+from isolate._state.targets import let_go_of_unused, target_for
+from isolate._state.walk import declare_holder
+from isolate._transport.classes import is_importable
+
+
+def methods_to_sandbox(kind: type) -> list[str]:
+    """The ways in which a class gives out samples."""
+    data = sys.modules.get("torch.utils.data")
+    abstract = vars(data.Dataset).get("__getitem__") if data else None
+    has = [
+        name
+        for name in ("__getitem__", "__getitems__", "__iter__", "__call__")
+        if _method(kind, name) not in (None, abstract)
+    ]
+    if data and issubclass(kind, data.IterableDataset):
+        return ["__iter__"]
+    if "__getitem__" in has or "__getitems__" in has:
+        return [name for name in has if name.startswith("__get") or name == "__iter__"]
+    return has
+
+
+def _method(kind: type, name: str) -> Any:
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+
+
+def _options_for(name: str, names: list[str], options: Options) -> Options:
+    """`on_crash` is meant for indexing, where a dataset can also be iterated."""
+    if name == "__iter__" and len(names) > 1:
+        return dataclasses.replace(options, on_crash="raise", avoid=None)
+    return options
+
+
+class Proxy:
+    """Passes everything on to the original, and runs the methods that give out samples in a sandbox."""
+
+    __slots__ = ("__weakref__", "__wrapped__", "_isolate_methods", "_isolate_options")
+    __wrapped__: Any
+    _isolate_methods: dict[str, Sandboxed]
+    _isolate_options: Options
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # isinstance() asks this, after the real type
+        return type(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+    def __del__(self, let_go: Any = let_go_of_unused) -> None:  # The globals are gone at shutdown.
+        object.__setattr__(self, "__wrapped__", None)
+        let_go()
+
+    def __dir__(self) -> list[str]:
+        return dir(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return f"sandboxed({self.__wrapped__!r})"
+
+    def __copy__(self) -> Any:
+        return proxy_for(copy.copy(self.__wrapped__), self._isolate_options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return proxy_for(copy.deepcopy(self.__wrapped__, memo), self._isolate_options)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return proxy_for, (self.__wrapped__, self._isolate_options)
+
+
+def proxy_for(original: Any, options: Options) -> Any:
+    kind: Any = type(original)
+    names = methods_to_sandbox(kind)
+    if not names:
+        raise TypeError(
+            f"isolate.sandboxed takes a function, a dataset, an iterable or a class of those, not {kind.__name__} "
+            f"{original!r:.60}. Its options go by name, as in @isolate.sandboxed(timeout=10)."
+        )
+    proxy: Any = object.__new__(_proxy_class(kind, tuple(names)))
+    methods = {name: Sandboxed(_FORWARDERS[name], _options_for(name, names, options), name) for name in names}
+    for name, value in {"__wrapped__": original, "_isolate_methods": methods, "_isolate_options": options}.items():
+        object.__setattr__(proxy, name, value)
+    target = target_for(original)
+    target.kinds.add(options.kind)
+    if not _is_being_unpickled():
+        target.lineage = target.lineage or f"{os.getpid()}.{target.token}"
+    if options.avoid:
+        options.avoid.check_belongs_to(original)
+    return proxy
+
+
+def _is_being_unpickled() -> bool:
+    return bool(getattr(sys.modules["multiprocessing"].current_process(), "_inheriting", False))
+
+
+def _get_one(self: Any, index: Any) -> Any:
+    return self[index]
+
+
+def _get_many(self: Any, indices: Any) -> Any:
+    return self.__getitems__(indices)
+
+
+def _iterate(self: Any) -> Any:
+    return iter(self)
+
+
+def _call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return self(*args, **kwargs)
+
+
+_FORWARDERS: dict[str, Any] = {
+    "__getitem__": _get_one,
+    "__getitems__": _get_many,
+    "__iter__": _iterate,
+    "__call__": _call,
+}
+
+
+@functools.lru_cache(maxsize=256)
+def _proxy_class(kind: type, names: tuple[str, ...]) -> type:
+    """Python looks special methods up on the class, so the proxy's class has just those that the original's has."""
+
+    def sandboxed(name: str) -> Any:
+        return lambda self, /, *args, **kwargs: self._isolate_methods[name](self.__wrapped__, *args, **kwargs)
+
+    def passed_on(name: str) -> Any:
+        return lambda self, /, *args, **kwargs: getattr(self.__wrapped__, name)(*args, **kwargs)
+
+    plain = ("__len__", "__bool__", "__contains__", "__setitem__", "__delitem__", "__call__", "__enter__", "__exit__")
+    body = {name: passed_on(name) for name in plain if _method(kind, name)}
+    body.update({name: sandboxed(name) for name in names})
+    if _method(kind, "__add__"):  # torch's makes a ConcatDataset, which must hold the proxy
+        body["__add__"] = lambda self, other: _method(kind, "__add__")(self, other)
+    if _method(kind, "__enter__"):
+        body["__enter__"] = lambda self: self if (value := self.__wrapped__.__enter__()) is self.__wrapped__ else value
+    return type(kind.__name__, (Proxy,), {**body, "__slots__": ()})
+
+
+_subclasses: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+
+def subclass_of(base: type, options: Options, key: str | None = None) -> type:
+    """`key` names the class in pickles, so that instances which are loaded together share it."""
+    if key and (existing := _subclasses.get(key)):
+        return existing
+    names = methods_to_sandbox(base)
+    if not names:
+        raise TypeError(
+            f"{base.__name__} has no __getitem__, __iter__ or __call__ to sandbox. Decorate the method that you mean."
+        )
+    key = key or uuid.uuid4().hex
+    made: list[type] = []
+
+    def inherited(name: str) -> Sandboxed:
+        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return getattr(super(made[0], self), name)(*args, **kwargs)
+
+        method.__wrapped__ = _method(base, name)  # type: ignore[attr-defined]
+        return Sandboxed(method, _options_for(name, names, options), name)
+
+    def __reduce_ex__(self: Any, protocol: SupportsIndex) -> Any:
+        reduction = super(made[0], self).__reduce_ex__(protocol)  # type: ignore[arg-type]
+        kind = type(self)
+        if kind is not made[0] or is_importable(kind, frozenset(kind.__qualname__.split(".")[:1])):
+            return reduction
+        # The class's name leads to the original, so the pickle says how to make the subclass again.
+        make, arguments, *rest = reduction
+        if make is kind:
+            return _make_instance, (base, options, key, None, arguments), *rest
+        if make in (copyreg.__newobj__, copyreg.__newobj_ex__, copyreg._reconstructor):  # type: ignore[attr-defined]
+            return _make_instance, (base, options, key, make, arguments[1:]), *rest
+        return reduction
+
+    body = {name: inherited(name) for name in names}
+    facts = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    made.append(type(base)(base.__name__, (base,), {**body, **facts, "__reduce_ex__": __reduce_ex__}))
+    _subclasses[key] = made[0]
+    return made[0]
+
+
+def _make_instance(base: type, options: Options, key: str, make: Any, arguments: tuple[Any, ...]) -> Any:
+    kind = subclass_of(base, options, key)
+    return make(kind, *arguments) if make else kind(*arguments)
+
+
+declare_holder(Proxy, "__wrapped__")

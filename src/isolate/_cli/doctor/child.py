@@ -1,0 +1,174 @@
+"""Runs one of our modules in a process of its own, follows its events, and leaves nothing of it behind."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from isolate._diagnosis.text import last_lines
+
+from .scene import Scene, of_crash, of_hang, records
+from .watch import Watch, family
+
+Event = dict[str, Any]
+
+_POLL_SECONDS = 0.02
+_LOOK_SECONDS = 0.25
+_EXIT_SECONDS = 5.0
+
+
+@dataclass
+class Ending:
+    """How a child ended. "done" means that it said so; "exit" that it left without a word."""
+
+    how: Literal["done", "signal", "exit", "deadlock", "silence"] = "done"
+    #: A signal's name, an exit status, or how long the silence was.
+    detail: str = ""
+    events: list[Event] = field(default_factory=list)
+    #: The last lines that it and its workers printed.
+    output: list[str] = field(default_factory=list)
+    scene: Scene = field(default_factory=Scene)
+
+    def all(self, name: str) -> list[Event]:
+        return [event for event in self.events if event["event"] == name]
+
+    def last(self, name: str) -> Event | None:
+        return next((event for event in reversed(self.events) if event["event"] == name), None)
+
+
+def run(
+    python: str,
+    variables: Mapping[str, str],
+    module: str,
+    orders: Mapping[str, Any],
+    *,
+    patience: Callable[[Event | None], float],
+    tick: Callable[[Event | None], None],
+    see_deadlocks: bool = True,
+) -> Ending:
+    """`patience` says how many seconds of silence may follow an event. `tick` is called often, with the latest."""
+    ending = Ending()
+    with tempfile.TemporaryDirectory(prefix="isolate-") as name:
+        folder = Path(name)
+        (folder / "orders").write_text(json.dumps(orders))
+        (folder / "events").touch()
+        with _started([python, "-m", module, name], variables, folder / "output") as pid:
+            culprit = _follow(pid, folder, ending, patience, tick, see_deadlocks)
+            output = _tail(folder / "output")
+            ending.output = [line.strip("\0 ") for line in last_lines(output) if line.strip("\0 ")]
+            done = ending.last("done")
+            if ending.how in ("deadlock", "silence"):
+                ending.scene = of_hang(folder, [culprit] if culprit else [member.pid for member in family(pid)])
+            elif not done or "died" in done:
+                ending.scene = of_crash(folder, output)
+            elif not done.get("abruptly"):
+                _wait_until(lambda: _status(pid) is not None, _EXIT_SECONDS)  # The user's exit handlers tidy up.
+    return ending
+
+
+@contextlib.contextmanager
+def _started(command: list[str], variables: Mapping[str, str], output: Path) -> Iterator[int]:
+    lifeline, held = os.pipe()
+    try:
+        with output.open("ab") as log:
+            process = subprocess.Popen(
+                command,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                pass_fds=[lifeline],
+            )
+        try:
+            # If we are killed, our end of the pipe closes, and the kernel passes that on to the group as a SIGKILL.
+            # It reaches workers that are too stuck to notice anything.
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -process.pid)
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+            yield process.pid
+        finally:
+            members = family(process.pid)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # The leader is not reaped yet, so the id is still ours.
+            for member in members:
+                with contextlib.suppress(OSError):
+                    os.kill(member.pid, signal.SIGKILL)
+            process.wait()
+            _wait_until(lambda: not family(process.pid), _EXIT_SECONDS)
+    finally:
+        os.close(lifeline)
+        os.close(held)
+
+
+def _follow(
+    pid: int,
+    folder: Path,
+    ending: Ending,
+    patience: Callable[[Event | None], float],
+    tick: Callable[[Event | None], None],
+    see_deadlocks: bool,
+) -> int | None:
+    """Fills in `ending`. Returns the deadlocked process, if there is one."""
+    watch = Watch(pid)
+    next_look = time.monotonic() + _LOOK_SECONDS
+    unread = b""
+    with (folder / "events").open("rb") as events:
+        while True:
+            status = _status(pid)  # Before reading, so that last words are not missed.
+            *lines, unread = (unread + events.read()).split(b"\n")
+            news = [json.loads(line) for line in lines]
+            ending.events += news
+            latest = ending.events[-1] if ending.events else None
+            tick(latest)
+            if any(event["event"] == "done" for event in news):
+                return None
+            if status is not None:
+                ending.how, ending.detail = status
+                return None
+            if news:
+                watch.reset()
+                next_look = time.monotonic() + _LOOK_SECONDS
+            elif time.monotonic() >= next_look:
+                next_look = time.monotonic() + _LOOK_SECONDS
+                # Only the child and its workers: other descendants may wait for ever by design.
+                if culprit := watch.look(records(folder) if see_deadlocks else ()):
+                    ending.how = "deadlock"
+                    return culprit
+                if watch.silent_seconds > patience(latest):
+                    state = "computing" if watch.busy else "waiting"
+                    ending.how, ending.detail = "silence", f"still {state} after {watch.silent_seconds:.0f} s"
+                    return None
+            time.sleep(_POLL_SECONDS)
+
+
+def _status(pid: int) -> tuple[Literal["signal", "exit"], str] | None:
+    result = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | os.WNOHANG)
+    if result is None:
+        return None
+    if result.si_code == os.CLD_EXITED:
+        return "exit", f"exit status {result.si_status}"
+    names = {int(known): known.name for known in signal.Signals}
+    return "signal", names.get(result.si_status, f"signal {result.si_status}")
+
+
+def _tail(path: Path) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 4096))
+        return file.read()
+
+
+def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)

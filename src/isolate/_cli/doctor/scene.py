@@ -1,0 +1,130 @@
+"""Where a child or one of its workers crashed or hangs.
+
+Each of them keeps a file in the child's folder: a black box, as a sandbox does, or, where the C helper is not built for
+its Python, only faulthandler's text.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import signal
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from isolate._diagnosis import python_stacks
+
+if TYPE_CHECKING:
+    from isolate._diagnosis.blackbox import BlackBox
+    from isolate._diagnosis.failure import Incident
+
+_STACK_SIGNAL = signal.SIGUSR2
+
+
+class Scene(NamedTuple):
+    #: A distribution with its version, or a system library's file.
+    library: str | None = None
+    #: The innermost line of the user's code.
+    place: str | None = None
+    heap_corruption: bool = False
+    signal: str | None = None
+
+    def __str__(self) -> str:
+        """To follow a word such as "SIGSEGV" or "deadlock"."""
+        heap = ", heap corruption noticed" * self.heap_corruption
+        return heap + (f" in {self.library}" if self.library else "") + (f" at {self.place}" if self.place else "")
+
+
+def keep_record(folder: str) -> None:
+    """For the child itself. A worker calls it again, since torch puts in signal handlers of its own."""
+    try:
+        from isolate._diagnosis.blackbox import BlackBox
+    except ImportError:
+        stacks = os.open(f"{folder}/{os.getpid()}.stacks", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        faulthandler.disable()
+        faulthandler.enable(stacks)
+        faulthandler.register(_STACK_SIGNAL, stacks)
+        return
+    with contextlib.closing(BlackBox()) as model:
+        size = os.fstat(model.fd).st_size
+    descriptor = os.open(f"{folder}/new-{os.getpid()}", os.O_RDWR | os.O_CREAT, 0o600)
+    os.ftruncate(descriptor, size)
+    BlackBox(descriptor).arm()
+    os.rename(f"{folder}/new-{os.getpid()}", f"{folder}/{os.getpid()}.box")
+
+
+def records(folder: Path) -> dict[int, Path]:
+    """By process, the newest first, so that workers come before the child."""
+    paths = sorted(folder.glob("[0-9]*"), key=lambda path: int(path.stem), reverse=True)
+    return {int(path.stem): path for path in paths}
+
+
+def of_crash(folder: Path, output: bytes) -> Scene:
+    scenes = []
+    for path in records(folder).values():
+        if path.suffix == ".stacks":
+            scenes.append(_from_text(path))
+            continue
+        from isolate._diagnosis.autopsy import examine_exit
+
+        with _opened(path) as box:
+            incident = examine_exit(box, None, output)
+        if incident.cause == "signal" or incident.exit_code:
+            scenes.append(_from_incident(incident))
+    return _best(scenes)
+
+
+def of_hang(folder: Path, pids: Iterable[int]) -> Scene:
+    """The processes must be killed next."""
+    scenes = []
+    for pid, path in records(folder).items():
+        if pid not in pids:
+            continue
+        if path.suffix == ".stacks":
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, _STACK_SIGNAL)
+            time.sleep(0.3)
+            scenes.append(_from_text(path))
+            continue
+        from isolate._diagnosis.autopsy import examine_stuck
+
+        with _opened(path) as box:
+            incident = examine_stuck(box, pid, "timeout", None, b"")
+        scenes.append(_from_incident(incident))
+        # When threads do the loading, the main one only waits for them.
+        scenes += [Scene(place=place(thread.python_stack)) for thread in incident.other_threads]
+    return _best(scenes)
+
+
+def place(stack: Sequence[str]) -> str | None:
+    """Frames are "path:line in function", innermost first. Code with no file, such as Cython's, is not the user's."""
+    for frame in filter(python_stacks.is_yours, stack):
+        where = python_stacks.place(frame)
+        if os.path.isfile(where.rpartition(":")[0]):
+            return os.path.basename(where)
+    return None
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BlackBox]:
+    from isolate._diagnosis.blackbox import BlackBox
+
+    with contextlib.closing(BlackBox(os.open(path, os.O_RDWR))) as box:
+        yield box
+
+
+def _from_incident(incident: Incident) -> Scene:
+    library = " ".join(filter(None, [incident.library, incident.library_version]))
+    return Scene(library or None, place(incident.python_stack), incident.heap_corruption, incident.signal)
+
+
+def _from_text(path: Path) -> Scene:
+    threads = sorted(path.read_text(errors="replace").split("\n\n"), key=lambda text: "Current thread" not in text)
+    return _best([Scene(place=place(stack)) for text in threads for stack in python_stacks.parse(text).values()])
+
+
+def _best(scenes: list[Scene]) -> Scene:
+    return max(scenes, key=lambda scene: (bool(scene.place), bool(scene.library)), default=Scene())

@@ -1,0 +1,217 @@
+"""From a report's recipe to the dataset or function, as it was when it failed."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from isolate._calls.function import Sandboxed, unwrap
+from isolate._calls.proxy import methods_to_sandbox
+from isolate._diagnosis.failure import Failure
+from isolate._diagnosis.text import quote_path
+from isolate._options import Options, read_options
+from isolate._process.script import Script, import_script, is_guard
+from isolate._state.rng_adapters import adapter_for, set_global_states
+from isolate._supervise.fingerprint import length_of, record_mark
+from isolate._supervise.recipe import decode, decode_states, generator_in
+
+from .. import CannotRun
+from ..factory import load_factory
+from ..samples import build, declared_options, is_batcher, load_sample, parts_of, processing_of
+
+
+class Subject(NamedTuple):
+    #: A dataset, or a plain function.
+    thing: Any
+    #: Of the dataset; None for a function.
+    method: str | None
+    options: Options
+    #: Takes the dataset and an index.
+    load: Callable[[Any, Any], Any]
+    #: The args and kwargs, if the failure was in a call and not at an index.
+    call: tuple[tuple[Any, ...], dict[str, Any]] | None
+    random_states: dict[str, bytes]
+    #: Before the first of the report's recent samples.
+    first_random_states: dict[str, bytes]
+    #: The states of the dataset's own generators, by attribute.
+    generators: dict[str, Any]
+
+    def rewind_generators(self) -> None:
+        for name, state in self.generators.items():
+            generator = generator_in(getattr(self.thing, name, None))
+            if family := adapter_for(generator):
+                with contextlib.suppress(TypeError, ValueError, RuntimeError):  # It is now of another kind.
+                    family.put(generator, state)
+
+
+class _NeedsFactory(Exception):
+    """Why the report alone is not enough."""
+
+
+def rebuild(failure: Failure, factory: str | None) -> Subject:
+    recipe = failure.recipe
+    with _checked(failure):
+        method = recipe.get("method", "__getitem__")
+        method = "__iter__" if failure.stage == "iteration" and method == "__getitem__" else method
+        factory = factory or _factory_in(recipe)
+        call = None if method in ("__getitem__", "__getitems__") else _call_in(recipe, method)
+        states = decode_states(recipe.get("random", {}))
+        first_states = decode_states(recipe.get("first_random", {})) or states
+        for each in (first_states, states):
+            set_global_states(each)
+    try:
+        made = build(load_factory(factory), factory) if factory else _from_report(failure)
+        if recipe.get("batcher") and not is_batcher(made):
+            raise _NeedsFactory("it failed under a Batcher, whose processor a report cannot keep")
+    except _NeedsFactory as reason:
+        what = "Batcher" if recipe.get("batcher") else "dataset" if method else "function"
+        raise CannotRun(
+            f"{failure.target.partition('(')[0]} cannot be rebuilt from the report alone: {reason}.\n"
+            f"Name a function that takes no arguments and returns the {what}:\n"
+            f"  python -m isolate replay {quote_path(failure.report or 'REPORT')} module:factory"
+        ) from None
+    load, batchers_options = processing_of(made) if is_batcher(made) else (load_sample, None)
+    target = _target_in(made.dataset if is_batcher(made) else made, factory, failure) if factory else made
+    thing = target.function if isinstance(target, Sandboxed) else unwrap(target)
+    with _checked(failure):
+        own = batchers_options or declared_options(target, method or "")
+        limits = {name: recipe[name] for name in ("timeout", "max_memory") if recipe.get(name)}
+        options = read_options(
+            {**limits, "max_calls": None, **({"start": "fresh"} if recipe.get("fresh") else {})}, own
+        )
+        for name, value in recipe.get("numbers", {}).items():
+            getattr(thing, "__dict__", {})[name] = decode(value)
+        generators = {name: decode(state) for name, state in recipe.get("generators", {}).items()}
+    return Subject(thing, method, options, load, call, states, first_states, generators)
+
+
+@contextlib.contextmanager
+def _checked(failure: Failure) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise CannotRun(f"{failure.report} is damaged: its recipe is not valid ({error})") from None
+
+
+def _call_in(recipe: dict[str, Any], method: str | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if "call" not in recipe and method == "__iter__":
+        return (), {}
+    call = recipe.get("call", {"missing": "they were not kept"})
+    if "missing" in call:
+        raise CannotRun(f"the report does not hold the arguments of the call: {call['missing']}")
+    return _decode_call(call)
+
+
+def _decode_call(call: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return tuple(decode(call["args"])), {name: decode(value) for name, value in call["kwargs"].items()}
+
+
+def _factory_in(recipe: dict[str, Any]) -> str | None:
+    """Also goes to the folder of the run that failed, against which the recipe's paths are meant."""
+    with contextlib.suppress(OSError):
+        os.chdir(recipe.get("cwd", "."))
+    sys.path.insert(0, os.getcwd())
+    return str(recipe["factory"]) if recipe.get("factory") else None
+
+
+def _target_in(made: Any, factory: str, failure: Failure) -> Any:
+    if failure.recipe.get("method", "__getitem__") is None:
+        if not callable(made):
+            raise CannotRun(f"{factory} returned a {type(made).__name__}, and the report is of a function")
+        return made
+    name = failure.target.partition(".")[0]
+    alike = [part for part in parts_of(made) if type(unwrap(part)).__name__ == name]
+    if not alike:
+        raise CannotRun(f"{factory} returned a {type(made).__name__}, and the report is of a {name}")
+    dataset = min(alike, key=lambda part: bool(_difference(part, failure)))
+    if difference := _difference(dataset, failure):
+        print(f"This may not be the sample that failed: {difference}.", file=sys.stderr)
+    return dataset
+
+
+def _from_report(failure: Failure) -> Any:
+    recipe = failure.recipe
+    with _checked(failure):
+        constructor = recipe.get("constructor", {})
+        if recipe.get("batcher"):
+            return None
+        if "module" not in recipe:
+            raise _NeedsFactory("it has no recipe")
+        if "missing" in constructor:
+            raise _NeedsFactory(constructor["missing"])
+        module, name, file = str(recipe["module"]), str(recipe["name"]), recipe["file"] and str(recipe["file"])
+        args, kwargs = _decode_call(constructor) if recipe["method"] else ((), {})
+        states = decode_states(constructor.get("random", {}))
+    found = _find(module, name, file)
+    if not recipe["method"]:
+        if not isinstance(found, Sandboxed):
+            raise _NeedsFactory(f"{module}.{name} is not a function that is decorated with isolate.sandboxed")
+        return found
+    if not isinstance(found, type) or not (methods_to_sandbox(found) or _is_declared(found, str(recipe["method"]))):
+        raise _NeedsFactory(f"{module}.{name} is not a dataset's class")
+    with _checked(failure):
+        set_global_states(states)
+    try:
+        dataset = found(*args, **kwargs)
+    except Exception as error:
+        raise _NeedsFactory(f"its constructor raised {type(error).__name__}: {error}") from error
+    if difference := _difference(dataset, failure):
+        raise _NeedsFactory(f"when it is built again, {difference}")
+    return dataset
+
+
+def _is_declared(kind: type, method: str) -> bool:
+    return isinstance(getattr(kind, method, None), Sandboxed)
+
+
+def _find(module: str, name: str, file: str | None) -> Any:
+    if "<" in name:
+        raise _NeedsFactory(f"{name} cannot be imported")
+    try:
+        holder = _import_script(file) if module == "__main__" else _import_module(module, file)
+        return functools.reduce(getattr, name.split("."), holder)
+    except _NeedsFactory:
+        raise
+    except (Exception, SystemExit) as error:
+        raise _NeedsFactory(f"importing {module}.{name} raised {type(error).__name__}: {error}") from error
+
+
+def _import_module(module: str, file: str | None) -> Any:
+    if file:
+        root = file
+        for _ in range(module.count(".") + 1 + (os.path.basename(file) == "__init__.py")):
+            root = os.path.dirname(root)
+        if root not in sys.path:
+            sys.path.insert(0, root)
+    return importlib.import_module(module)
+
+
+def _import_script(file: str | None) -> Any:
+    statements = []
+    if file:
+        with open(file, "rb") as source:  # It may have been edited since.
+            statements = ast.parse(source.read()).body
+    if not file or not statements or not is_guard(statements[-1]):
+        raise _NeedsFactory(
+            "it is defined in a notebook, or in a script that would start the whole run if it were imported "
+            '(define it outside `if __name__ == "__main__":`, and do the work inside)'
+        )
+    sys.argv[:] = [file]
+    sys.path.insert(0, os.path.dirname(file))
+    import_script(Script(file))
+    return sys.modules["__main__"]
+
+
+def _difference(dataset: Any, failure: Failure) -> str | None:
+    recipe, dataset = failure.recipe, unwrap(dataset)
+    if "length" in recipe and (length := length_of(dataset)) != recipe["length"]:
+        return f"it has {length} samples, and the report's had {recipe['length']}"
+    if "record" in recipe and record_mark(dataset, failure.index) != recipe["record"]:
+        return f"index {failure.index} holds another record than it did"
+    return None

@@ -1,0 +1,122 @@
+"""Runs a sequence of samples in a new sandbox, and says where it ended."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from isolate._calls.bound_call import BoundCall
+from isolate._calls.function import Sandboxed
+from isolate._diagnosis.failure import Incident
+from isolate._errors import SandboxError
+from isolate._options import Options, takes_dataset
+from isolate._process.sandbox import Died
+from isolate._state.rng_adapters import global_states, set_global_states
+from isolate._state.targets import target_for
+from isolate._supervise.call_handler import CALL
+from isolate._supervise.retry import is_fork_error
+from isolate._supervise.slot import Raised
+
+from .. import CannotRun, printable
+from .rebuild import Subject
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    """One sample. If it has no states, it takes those that the step before has left, and keeps them."""
+
+    index: Any
+    random_states: dict[str, bytes] | None = None
+
+
+class Death(NamedTuple):
+    step: Step
+    incident: Incident
+    #: Set if it was not in the sample.
+    stage: str | None
+
+
+class Trials:
+    def __init__(self, subject: Subject, options: Options) -> None:
+        self.subject = subject
+        self.options = options
+        #: What the last step of the last trial raised.
+        self.error: BaseException | None = None
+
+    @property
+    def can_go_fresh(self) -> bool:
+        return self.options.start == "auto" and not self.options.starts_fresh
+
+    def run(self, steps: Sequence[Step]) -> Death | None:
+        """As in training, what deadlocks or is refused in a fork is moved to a fresh interpreter."""
+        death = self._run(steps)
+        is_forks_fault = death.incident.cause == "deadlock" if death else self.error and is_fork_error(self.error)
+        if is_forks_fault and self.can_go_fresh:
+            forked, self.options = self.options, dataclasses.replace(self.options, start="fresh")
+            try:
+                return self._run(steps)
+            except CannotRun:
+                self.options = dataclasses.replace(forked, start="fork")
+        return death
+
+    def run_inline(self, steps: Sequence[Step]) -> None:
+        subject, setup = self.subject, self.options.setup
+        if setup:
+            setup(*[subject.thing] * takes_dataset(setup))
+        subject.rewind_generators()
+        function, owner = self._work()
+        for step in steps:
+            set_global_states(step.random_states or {})
+            function(*owner, step.index)
+
+    def _run(self, steps: Sequence[Step]) -> Death | None:
+        work, owner = self._work()
+        function = Sandboxed(work, self.options, "__getitem__")
+        route = BoundCall(self.options, [target_for(one) for one in (function, *owner)], alone=True)
+        self.subject.rewind_generators()
+        try:
+            for step in steps:
+                step.random_states = step.random_states or global_states()
+                set_global_states(step.random_states)
+                self.error = None
+                try:
+                    route.attempt(route.seat, CALL, (step.index,), {})
+                except Died as died:
+                    return Death(step, died.incident, route.seat.stage)
+                except Raised as raised:
+                    if route.seat.stage:
+                        raise CannotRun(f"its sandbox did not start: {raised.error!r}") from None
+                    self.error = raised.error
+                except SandboxError as error:
+                    raise CannotRun(str(error)) from None
+        finally:
+            route.seat.close()
+        return None
+
+    def _work(self) -> tuple[Any, list[Any]]:
+        """A function of an index, and the dataset if that comes first among its arguments."""
+        thing, method, call = self.subject.thing, self.subject.method, self.subject.call
+        if call is None:
+            return self.subject.load, [thing]
+        if method is None:
+            return functools.partial(_call_function, thing, call), []
+        return functools.partial(_call_method, method, call), [thing]
+
+
+def _call_method(name: str, call: Any, dataset: Any, index: Any) -> None:
+    _call_function(getattr(dataset, name), call, index, is_stream=name == "__iter__")
+
+
+def _call_function(function: Any, call: Any, index: Any, is_stream: bool = False) -> None:
+    result = function(*call[0], **call[1])
+    if is_stream or inspect.isgenerator(result):
+        collections.deque(result, maxlen=0)
+
+
+def say(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)

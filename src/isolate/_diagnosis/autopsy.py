@@ -1,0 +1,199 @@
+"""Works out what happened to a sandbox that is dead, stuck or slow. It says less when it knows less."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from isolate._diagnosis import procfs, python_stacks
+from isolate._diagnosis.blackbox import BlackBox, Record, ThreadRecord
+from isolate._diagnosis.failure import Cause, Incident, Thread
+from isolate._diagnosis.hints import hint_for
+from isolate._diagnosis.native_stacks import AddressSpace, Frame, culprit, in_allocator, readable
+from isolate._diagnosis.slow import describe_slow
+from isolate._diagnosis.text import last_lines
+from isolate._maps import mappings, parse_maps
+from isolate._native import lib
+
+__all__ = ["describe_slow", "examine_exit", "examine_stuck"]
+
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS}
+#: The kernel gives no address with this code, as for a pointer that is not canonical.
+_SI_KERNEL = 0x80
+#: A fault this near the stack pointer is the stack's end: anything nearer that is in use is mapped.
+_STACK_REACH = 65536
+#: For the native stacks, and again for the Python ones. Longer than the helper's own limit on one step.
+_ANSWER_SECONDS = 1.0
+_OVERFLOW = "stack overflow"
+_ALLOCATOR_COMPLAINT = re.compile(
+    r"(malloc|free|realloc|munmap_chunk|mremap_chunk|malloc_consolidate|tcache_thread_shutdown)\(\): "
+    r"|double free or corruption|corrupted (size vs\. prev_size|double-linked list)|malloc\.c:\d+"
+)
+
+
+def examine_exit(box: BlackBox, status: int | None, output: bytes) -> Incident:
+    """`status` is from waitpid, or None if someone else reaped the process. `output` is the tail of what it printed."""
+    record = box.record()
+    signalled = record.ending == lib.ISOLATE_BOX_SIGNALLED and 0 < record.signal < signal.NSIG
+    exited = record.ending == lib.ISOLATE_BOX_EXITED and 0 <= record.exit_code < 256
+    incident = Incident(cause="exit", note=box.note(), output=last_lines(output))
+
+    # The record comes before the status, which may only show how a process ended that was already dying.
+    if signalled and record.sent_by_other:
+        sender = f"process {record.sender}" if record.sender > 0 else "another process"
+        incident = replace(incident, cause="killed", signal=_signal_name(record.signal), detail=f"sent by {sender}")
+    elif signalled:
+        return _with_stacks(replace(incident, cause="signal", signal=_signal_name(record.signal)), box, record)
+    elif exited:
+        return _with_stacks(replace(incident, exit_code=record.exit_code), box, record)
+    elif status is None:
+        incident = replace(incident, cause="killed", detail="it left no record, and its exit status is unknown")
+    elif not os.WIFSIGNALED(status):
+        incident = replace(incident, exit_code=os.WEXITSTATUS(status))
+    elif (number := os.WTERMSIG(status)) in _FAULTS:
+        damaged = _allocator_complained(incident.output)
+        incident = replace(incident, cause="signal", signal=_signal_name(number), heap_corruption=damaged)
+    else:
+        incident = replace(incident, cause="killed", signal=_signal_name(number), detail=_killer(box, number))
+    return replace(incident, hint=hint_for(incident))
+
+
+def examine_stuck(box: BlackBox, pid: int, cause: Cause, detail: str | None, output: bytes) -> Incident:
+    """Takes the stacks of a live process. Its threads never run on, so the caller must kill it next."""
+    tasks = procfs.tasks(pid)
+    # Read first: the signal takes each thread out of its system call.
+    waits = {task.id: procfs.wait_of(pid, task.id) for task in tasks}
+    answers = _stop_threads(box, pid, tasks)
+    space = AddressSpace(mappings(pid))
+    python = python_stacks.parse(box.python_text()) if answers else {}
+    serving_id = box.record().serving_thread
+    serving = next((answer.id for answer in answers.values() if answer.python_id == serving_id), pid)
+
+    incident = Incident(cause=cause, detail=detail, note=box.note(), output=last_lines(output))
+    frames: list[Frame] = []
+    others = []
+    for task in tasks:
+        if answer := answers.get(task.id):
+            stack, python_stack = space.stack(answer.addresses), python.get(answer.python_id, ())
+        else:
+            wait = waits[task.id]
+            stack, python_stack = space.stack([wait.address] if wait else []), ()
+        if task.id == serving:
+            frames = stack
+        else:
+            others.append(Thread(f"{task.name} (thread {task.id})", readable(stack), python_stack))
+
+    incident = replace(incident, python_stack=python.get(serving_id, ()), other_threads=tuple(others))
+    blamed = culprit(frames)
+    # Waiting in libc or running bytecode is no library's doing.
+    if blamed and not blamed.is_plumbing:
+        library, version = space.library_of(blamed)
+        incident = replace(incident, library=library, library_version=version)
+    # A loop is caught at a different instruction each time, so the site is the line that called it.
+    site = _site(cause, incident.library, _python_place(incident))
+    return replace(incident, native_stack=readable(frames), site=site, hint=hint_for(incident, frames))
+
+
+def _with_stacks(incident: Incident, box: BlackBox, record: Record) -> Incident:
+    thread = box.dying_thread()
+    space = _space_from(box.maps_text())
+    frames = space.stack(thread.addresses)
+    incident = replace(
+        incident, native_stack=readable(frames), python_stack=_python_stack(box, thread, incident.output)
+    )
+    if incident.cause == "signal":
+        has_address = record.signal in (signal.SIGSEGV, signal.SIGBUS) and 0 < record.code != _SI_KERNEL
+        incident = replace(
+            incident,
+            address=record.address if has_address else None,
+            detail=_crash_detail(record, thread, has_address),
+        )
+        damaged = in_allocator(frames) or (record.signal == signal.SIGABRT and _allocator_complained(incident.output))
+        incident = replace(incident, heap_corruption=damaged and incident.detail != _OVERFLOW)
+
+    place = _python_place(incident)
+    if blamed := culprit(frames):
+        library, version = space.library_of(blamed)
+        incident = replace(incident, library=library, library_version=version)
+        if incident.detail == _OVERFLOW:
+            place = f"{_OVERFLOW} from {place}"  # it strikes at any instruction of the recursion
+        elif blamed.path and not blamed.is_plumbing:
+            place = f"{blamed.file}+{blamed.offset:#x}"
+    site = _site(incident.signal or f"exit {incident.exit_code}", incident.library, place)
+    return replace(incident, site=site, hint=hint_for(incident, frames))
+
+
+@functools.lru_cache(maxsize=2)
+def _space_from(maps: str) -> AddressSpace:
+    """Forks of one caller have the same code in the same places, and parsing it takes milliseconds."""
+    return AddressSpace(parse_maps(maps))
+
+
+def _crash_detail(record: Record, thread: ThreadRecord, has_address: bool) -> str | None:
+    addresses = thread.addresses
+    if has_address and addresses and record.address == addresses[0]:
+        return "a call through a null pointer" if record.address == 0 else "a jump to where there is no code"
+    if has_address and record.signal == signal.SIGSEGV and abs(record.address - record.stack_pointer) < _STACK_REACH:
+        return _OVERFLOW
+    if record.unwinding_faulted:
+        return "the stack seems to be overwritten"
+    if thread.python_id != record.serving_thread:
+        return "in a background thread"
+    return None
+
+
+def _python_stack(box: BlackBox, thread: ThreadRecord, output: Sequence[str]) -> tuple[str, ...]:
+    # After a fatal error of its own, the interpreter has printed the stacks and shut faulthandler down.
+    stacks = python_stacks.parse(box.python_text() or "\n".join(output))
+    own = stacks.get(thread.python_id) or stacks.get(0, ())
+    # A pool's thread says nothing of the sample. The thread that waits for it does.
+    return own if any(map(python_stacks.is_yours, own)) else stacks.get(box.record().serving_thread) or own
+
+
+def _python_place(incident: Incident) -> str | None:
+    return python_stacks.place(incident.python_stack[0]) if incident.python_stack else None
+
+
+def _site(what: str, library: str | None, place: str | None) -> str | None:
+    return " ".join(filter(None, [what, library, place])) if library or place else None
+
+
+def _allocator_complained(output: Sequence[str]) -> bool:
+    return any(map(_ALLOCATOR_COMPLAINT.search, output[-2:]))
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _killer(box: BlackBox, number: int) -> str | None:
+    before = box.oom_kills_at_start
+    if number == signal.SIGKILL and before is not None and (procfs.oom_kills() or 0) > before:
+        return "probably by the OOM killer"  # the count does not name its victims
+    return None
+
+
+def _stop_threads(box: BlackBox, pid: int, tasks: Sequence[procfs.Task]) -> dict[int, ThreadRecord]:
+    """Has each thread write its native stack and stop. Then, with nothing moving, one writes the Python stacks."""
+    number = lib.isolate_stack_signal()
+    willing = [task.id for task in tasks if task.answers(number)][: lib.ISOLATE_BOX_MAX_THREADS - 1]
+    asked = [thread for thread in willing if lib.isolate_ask_for_stack(pid, thread) == 0]
+    _wait_until(lambda: len(box.stopped_threads(len(asked))) == len(asked))
+    answers = {answer.id: answer for answer in box.stopped_threads(len(asked)) if answer.id in asked}
+    if answers and lib.isolate_ask_for_stack(pid, next(iter(answers))) == 0:
+        _wait_until(lambda: box.record().python_done == lib.ISOLATE_BOX_DONE)
+    return answers
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.001)

@@ -1,0 +1,204 @@
+"""The text of a report: what failed, where, how sure we are, and what to do."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from isolate._diagnosis.python_stacks import shorten, your_code
+from isolate._diagnosis.text import plain, quote_path, safe_repr, unquote_path
+from isolate._diagnosis.values import is_integer
+
+if TYPE_CHECKING:
+    from isolate._diagnosis.failure import Failure
+
+_HEADING_WIDTH = 13
+_SHOWN_FRAMES = 6
+_SHOWN_OUTPUT = 5
+_SHOWN_RECENT = 16
+_SHOWN_THREAD_GROUPS = 8
+_NAMELESS = re.compile(r"(.+)\+0x[0-9a-f]+")
+_REPLAY = "python -m isolate replay "
+_REPORT_LINE = re.compile(rf"^ +(?:reproduce +{_REPLAY}|report +)(.+)$", re.MULTILINE)
+
+_VERBS = {
+    "signal": "crashed",
+    "exit": "exited",
+    "deadlock": "deadlocked",
+    "timeout": "timed out",
+    "memory": "ran out of memory",
+    "killed": "was killed",
+    "garbled": "sent a garbled reply",
+    "listed": "is listed as bad",
+}
+_STAGES = {
+    "start": "while its sandbox was starting",
+    "setup": "during setup=",
+    "worker_init_fn": "during worker_init_fn",
+    "collate_fn": "during collate_fn",
+    "iteration": "during iteration",
+}
+_PROCESSES = {"fork": "a new fork", "fresh": "a fresh interpreter"}
+_POLICIES = {
+    "replace": 'on_crash="replace": another sample takes the place of a bad one',
+    "drop": 'on_crash="drop": a bad sample is left out',
+    "call": "on_crash is called to stand in for a bad sample",
+}
+
+
+def label(failure: Failure) -> str:
+    target = plain(failure.target, 120)
+    if failure.index is not None and not target.endswith(")"):
+        return f"{target}[{_subscript(failure.index)}]"
+    return target if failure.stage or target.endswith(")") else f"{target}()"
+
+
+def report(failure: Failure) -> str:
+    lines = [_headline(failure)]
+    for heading, texts in _rows(failure):
+        for position, text in enumerate(texts):
+            lines.append(f"  {'' if position else heading:<{_HEADING_WIDTH}}{plain(text, 600)}")
+    if failure.report:
+        heading, command = ("report", "") if failure.cause == "killed" else ("reproduce", _REPLAY)
+        lines.append(f"  {heading:<{_HEADING_WIDTH}}{command}{quote_path(failure.report)}")
+    # The policy applies only to a sample that is to blame.
+    if not (failure.delivered or failure.stage or failure.cause == "killed"):
+        if failure.policy == "raise":
+            is_call = label(failure).endswith(")")  # which has no other index to take
+            policy = "lambda failure: ..." if is_call else '"replace"'
+            lines.append(f"  {'carry on':<{_HEADING_WIDTH}}on_crash={policy}")
+        else:
+            lines.append(f"  {'policy':<{_HEADING_WIDTH}}{plain(_POLICIES.get(failure.policy, failure.policy))}")
+    return "\n".join(lines)
+
+
+def report_named_in(text: str) -> str | None:
+    """The file of the last report in a text, such as a traceback."""
+    for match in reversed(list(_REPORT_LINE.finditer(text))):
+        # Exactly under a heading: a row's further lines are indented more, and may be a library's output.
+        if match[0][2] != " ":
+            try:
+                return unquote_path(match[1])
+            except ValueError:
+                return None
+    return None
+
+
+def _subscript(index: object) -> str:
+    if isinstance(index, tuple) and len(index) > 1:
+        return plain(", ".join(map(_index_text, index[:100])), 80)
+    return plain(_index_text(index), 80)
+
+
+def _index_text(index: object, nested: bool = False) -> str:
+    if is_integer(index) and not isinstance(index, int):
+        index = int(index)  # type: ignore[call-overload]
+    if isinstance(index, slice) and not nested:
+        parts = (index.start, index.stop) if index.step is None else (index.start, index.stop, index.step)
+        return ":".join("" if part is None else _index_text(part, nested=True) for part in parts)
+    if isinstance(index, list) and not nested:
+        shown = [_index_text(part, nested=True) for part in index[:8]]
+        return f"[{', '.join(shown)}{f', and {len(index) - 8} more' if len(index) > 8 else ''}]"
+    return safe_repr(index)
+
+
+def _headline(failure: Failure) -> str:
+    words = [label(failure)]
+    if failure.description:
+        words.append(f"({plain(failure.description, 200)})")
+    words.append(_VERBS.get(failure.cause, "failed"))
+    if failure.stage:
+        words.append(_STAGES.get(failure.stage) or f"during {plain(failure.stage)}")
+    if failure.heap_corruption:
+        words[-1] += ","
+        words.append("heap corruption noticed")
+    if failure.library:
+        words.append(plain(f"in {failure.library} {failure.library_version or ''}".rstrip()))
+
+    facts = []
+    if failure.signal:
+        facts.append(failure.signal + ("" if failure.address is None else f" at address {failure.address:#x}"))
+    if failure.exit_code is not None:
+        facts.append(f"exit code {failure.exit_code}")
+    if failure.detail:
+        facts.append(failure.detail)
+    return " ".join(words) + (f": {plain(', '.join(facts))}" if facts else "")
+
+
+def _rows(failure: Failure) -> Iterator[tuple[str, Sequence[str]]]:
+    if yours := your_code(failure.python_stack):
+        yield "your code", [shorten(yours)]
+        # The frames inside it, in other people's packages, show how the native code was reached.
+        inner = failure.python_stack[: failure.python_stack.index(yours)]
+        yield "by way of", _first([shorten(frame) for frame in inner], 3)
+    yield "native", _first(_folded(failure.native_stack), _SHOWN_FRAMES)
+    yield "threads", list(_thread_lines(failure))
+    if failure.note:
+        yield "note", [", ".join(f"{name}={safe_repr(value)}" for name, value in failure.note.items())]
+    yield "last output", failure.output[-_SHOWN_OUTPUT:]
+
+    if failure.delivered:
+        yield "delivered", ["it passed alone in a new process, so it is not blamed"]
+    elif failure.confirmed:
+        verb = {"signal": "crashes", "exit": "exits", "deadlock": "deadlocks"}.get(failure.cause, "fails")
+        alone = "" if failure.stage else " alone"
+        yield "confirmed", [f"it {verb} again{alone}, in {_PROCESSES.get(failure.confirmed, failure.confirmed)}"]
+    if failure.recent and failure.cause != "killed":
+        if failure.delivered and failure.cause == "signal":
+            yield "suspects", [f"an earlier sample may have damaged the heap; the latest were {_recent(failure)}"]
+        elif failure.delivered or (failure.heap_corruption and not failure.confirmed):
+            yield "before it", [f"the process had served {_recent(failure)}"]
+    yield "remarks", failure.remarks
+    if failure.hint:
+        yield "hint", [failure.hint]
+    if where := _where(failure):
+        yield "where", [where]
+
+
+def _first(frames: Sequence[str], count: int) -> list[str]:
+    if len(frames) <= count + 1:
+        return list(frames)
+    return [*frames[:count], f"and {len(frames) - count} more frames"]
+
+
+def _folded(frames: Sequence[str]) -> list[str]:
+    """A stripped library's frames say little, so each run of them shares a line."""
+    lines = []
+    for file, run in itertools.groupby(frames, key=lambda frame: (match := _NAMELESS.fullmatch(frame)) and match[1]):
+        first, *rest = run
+        if file and rest:
+            callers = ", ".join(frame[len(file) :] for frame in rest[:4])
+            lines.append(f"{first}, called from {callers}{', ...' if rest[4:] else ''}")
+        else:
+            lines += [first, *rest]
+    return lines
+
+
+def _recent(failure: Failure) -> str:
+    return ", ".join(plain(_index_text(index), 30) for index in failure.recent[-_SHOWN_RECENT:])
+
+
+def _thread_lines(failure: Failure) -> Iterator[str]:
+    """A pool's threads are all in one place, so alike threads share their lines."""
+    groups: dict[tuple[tuple[str, ...], tuple[str, ...]], list[str]] = {}
+    for thread in failure.other_threads:
+        groups.setdefault((thread.native_stack, thread.python_stack), []).append(thread.name)
+    ordered = sorted(groups.items(), key=lambda group: not group[0][1])
+    for (native, python), names in ordered[:_SHOWN_THREAD_GROUPS]:
+        yield names[0] + (f" and {len(names) - 1} alike" if len(names) > 1 else "")
+        yours = your_code(python)
+        for frame in [*([shorten(yours)] if yours else []), *_folded(native)[:3]]:
+            yield f"  {frame}"
+    if hidden := sum(len(names) for _, names in ordered[_SHOWN_THREAD_GROUPS:]):
+        yield f"and {hidden} more threads"
+
+
+def _where(failure: Failure) -> str:
+    places = [
+        f"{name} {value}" for name, value in (("rank", failure.rank), ("worker", failure.worker)) if value is not None
+    ]
+    count = failure.bad_so_far
+    parts = [", ".join(places), f"{count} bad sample{'' if count == 1 else 's'} so far" if count else ""]
+    return "; ".join(filter(None, parts))

@@ -1,0 +1,203 @@
+"""The options that `sandboxed`, `Batcher` and `DataLoader` share, checked once."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import inspect
+import math
+import numbers
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypedDict
+
+from isolate._diagnosis.failure import Failure
+from isolate._process.protocol import Launch
+from isolate._supervise.avoid_list import AvoidList
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+class SharedOptions(TypedDict, total=False):
+    on_crash: Literal["raise", "replace", "drop"] | Callable[[Failure], Any]
+    retries: int
+    max_failures: int | None
+    describe: Callable[[Any, Any], object] | None
+    start: Literal["auto", "fork", "fresh"]
+    setup: Callable[..., object] | None
+    env: Mapping[str, str | None] | None
+    python: str | os.PathLike[str] | None
+    max_memory: int | str | None
+    max_calls: int | None
+    report_dir: str | os.PathLike[str] | None
+    avoid: str | os.PathLike[str] | Iterable[Any] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    on_crash: str | Callable[[Failure], Any] = "raise"
+    timeout: float | None = None
+    retries: int = 1
+    max_failures: int | None = 20
+    describe: Callable[[Any, Any], object] | None = None
+    start: str = "auto"
+    setup: Callable[..., object] | None = None
+    env: tuple[tuple[str, str | None], ...] = ()
+    python: str | None = None
+    max_memory: int | None = None
+    max_calls: int | None = None
+    report_dir: str | None = None
+    avoid: AvoidList | None = None
+
+    @property
+    def launch(self) -> Launch:
+        return Launch(self.env, self.python, self.max_memory, self.max_calls)
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """Equal for targets that can share a sandbox."""
+        return self.start, id(self.setup), self.launch
+
+    @property
+    def policy(self) -> str:
+        return self.on_crash if isinstance(self.on_crash, str) else "call"
+
+    @property
+    def starts_fresh(self) -> bool:
+        # Libraries read their variables when they are loaded, which in a fork has already happened.
+        return self.start == "fresh" or (self.start == "auto" and bool(self.python or self.env))
+
+
+def read_options(given: Mapping[str, Any], base: Options | None = None, *, may_drop: bool = False) -> Options:
+    """Raises TypeError or ValueError, with the reason."""
+    values: dict[str, Any] = {}
+    for name, value in given.items():
+        if name not in _READERS:
+            guess = "".join(f" Did you mean {near}=?" for near in difflib.get_close_matches(name, _READERS, 1))
+            raise TypeError(f"isolate has no option {name}=.{guess} Its options are {', '.join(_READERS)}.")
+        values[name] = None if value is None and name in _OPTIONAL else _READERS[name](name, value)
+    options = dataclasses.replace(base or Options(), **values)
+    if options.on_crash == "drop" and not may_drop:
+        raise ValueError(
+            'on_crash="drop" needs isolate.DataLoader or isolate.Batcher: a call has to return something. '
+            'Use on_crash="replace", or a callable.'
+        )
+    if options.python and options.start == "fork":
+        raise ValueError('python= needs a new interpreter, so it cannot go with start="fork"')
+    return options
+
+
+def takes_dataset(setup: Callable[..., object]) -> bool:
+    return not _accepts(setup, 0)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def _accepts(function: Callable[..., object], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # A built-in may not tell.
+        pass
+    return True
+
+
+def _function(name: str, value: Any, form: str, *counts: int) -> Any:
+    if not callable(value) or not any(_accepts(value, count) for count in counts):
+        raise TypeError(f"{name} must be a function of the form {form}, not {value!r}")
+    if inspect.iscoroutinefunction(value) or inspect.isgeneratorfunction(value):
+        raise TypeError(f"{name} must be a plain function: a call of a coroutine or a generator would not run it")
+    return value
+
+
+def _choice(name: str, value: Any, *choices: str) -> Any:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def _policy(name: str, value: Any) -> Any:
+    if callable(value):
+        return _function(name, value, "(failure) -> sample", 1)
+    return _choice(f"{name}, unless it is a function,", value, "raise", "replace", "drop")
+
+
+def _seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds or None, not {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be more than 0 seconds, or None for no limit, not {value}")
+    return float(value)
+
+
+def _size(name: str, value: Any) -> int:
+    if isinstance(value, str):
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmg]i?|)b?", value.strip().lower())
+        if not match:
+            raise ValueError(f'{name} must be a number of bytes, or text such as "500MB" or "2 GiB", not {value!r}')
+        value = float(match[1]) * _UNITS[match[2]]
+    size = whole_number(name, int(value) if isinstance(value, float) and math.isfinite(value) else value, 1)
+    if size < 10**6:
+        raise ValueError(
+            f'{name} is in bytes, and {size} is less than any sample needs. Write "{size}MB" for megabytes.'
+        )
+    if size > 2**60:
+        raise ValueError(f"{name} is more than any machine has. None means no limit.")
+    return size
+
+
+def _variables(name: str, value: Any) -> tuple[tuple[str, str | None], ...]:
+    if value is None:
+        return ()
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a dict of variables, not {value!r}")
+    for key, text in value.items():
+        if not isinstance(key, str) or not isinstance(text, str | None):
+            raise TypeError(f"{name} must map names to strings, or to None to unset one, but has {key!r}: {text!r}")
+        if not key or "=" in key or "\0" in key + (text or ""):
+            raise ValueError(f"{name} has {key!r}, which cannot be set as a variable")
+    return tuple(sorted(value.items()))
+
+
+def _path(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, not {value!r}")
+    path = os.fsdecode(value)
+    if "\0" in path:
+        raise ValueError(f"{name} has a null character, which no path can have")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _interpreter(name: str, value: Any) -> str:
+    path = _path(name, value)
+    found = shutil.which(os.path.join(path, "bin", "python")) or shutil.which(path) or shutil.which(os.fspath(value))
+    if not found:
+        raise ValueError(f"{name} must be an interpreter, or the folder of an environment, and {value} is neither")
+    return os.path.abspath(found)  # Following its link would leave a virtual environment.
+
+
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    "on_crash": _policy,
+    "timeout": _seconds,
+    "retries": lambda name, value: whole_number(name, value, 0),
+    "max_failures": lambda name, value: whole_number(name, value, 0),
+    "describe": lambda name, value: _function(name, value, "(dataset, index) -> text", 2),
+    "start": lambda name, value: _choice(name, value, "auto", "fork", "fresh"),
+    "setup": lambda name, value: _function(name, value, "() or (dataset)", 0, 1),
+    "env": _variables,
+    "python": _interpreter,
+    "max_memory": _size,
+    "max_calls": lambda name, value: whole_number(name, value, 1),
+    "report_dir": _path,
+    "avoid": lambda name, value: AvoidList.from_option(value),
+}
+_OPTIONAL = set(_READERS) - {"on_crash", "retries", "start", "env"}

@@ -1,0 +1,131 @@
+"""Forks the caller, and mends what a fork breaks in the child."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import multiprocessing.util
+import os
+import random
+import resource
+import signal
+import stat
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+from isolate._native import lib
+from isolate._process import collector
+from isolate._process.descriptors import passing
+from isolate._process.output import warning_filters
+
+#: What a terminal or a scheduler sends to a whole job.
+JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def fork(main: Callable[[], None], keep: Iterable[int]) -> int:
+    """Runs `main` in a mended child, which keeps the given private descriptors. Returns the id to wait for."""
+    if sys.version_info >= (3, 12):
+        _silence_warning_about_threads()
+    collector.freeze_in_children()
+    lib.isolate_flush_stdio()  # or the child would write the caller's buffered output again
+    offsets = _read_only_files()
+    random_state = random.getstate()
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+    try:
+        with passing(keep):
+            pid = os.fork()
+            if pid == 0:
+                _run_child(main, offsets, random_state, on_main_thread)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return pid
+
+
+def _run_child(
+    main: Callable[[], None],
+    offsets: dict[int, tuple[int, int]],
+    random_state: tuple[object, ...],
+    on_main_thread: bool,
+) -> NoReturn:
+    try:
+        if on_main_thread:  # The kernel ties this to the forking thread, which only the main one outlives.
+            lib.isolate_die_with_parent()
+        if "numba.np.ufunc.omppool" in sys.modules:
+            _step_down_a_generation()
+        random.setstate(random_state)  # Python reseeds it in a child.
+        _give_files_their_own_offsets(offsets)
+        _mend_multiprocessing()
+        main()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # never back into the caller's code
+
+
+def _mend_multiprocessing() -> None:
+    """As in its own children. Else a manager's proxy shares the caller's connection, and a Queue has no thread."""
+    util: Any = multiprocessing.util
+    util._finalizer_registry.clear()
+    util._run_after_forkers()
+
+
+def _step_down_a_generation() -> None:
+    """numba's OpenMP layer ends a direct child of the process that started it, but lets a grandchild run.
+
+    The process in between only waits, and then ends in the same way as its child.
+    """
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    pid = os.fork()
+    if pid == 0:
+        lib.isolate_die_with_parent()
+        return
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # or it would hold the channel, and the caller's pipes, open
+    status = os.waitpid(pid, 0)[1]
+    if os.WIFSIGNALED(status):
+        number = os.WTERMSIG(status)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+        os.kill(os.getpid(), number)
+    os._exit(os.WEXITSTATUS(status))
+
+
+def _silence_warning_about_threads() -> None:
+    """It warns of the deadlocks that the ladder is there to catch."""
+    text = r"This process .* is multi-threaded"
+    if not any(message and message.pattern == text for _, message, *_ in warning_filters()):
+        warnings.filterwarnings("ignore", text, DeprecationWarning, __name__)
+
+
+def _read_only_files() -> dict[int, tuple[int, int]]:
+    """The inode and offset of each. They are read before the fork, as the caller may move on right after it."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                status = os.fstat(descriptor)
+                flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+                if stat.S_ISREG(status.st_mode) and flags & os.O_ACCMODE == os.O_RDONLY:
+                    found[descriptor] = status.st_ino, os.lseek(descriptor, 0, os.SEEK_CUR)
+    return found
+
+
+def _give_files_their_own_offsets(offsets: dict[int, tuple[int, int]]) -> None:
+    for descriptor, (inode, offset) in offsets.items():
+        with contextlib.suppress(OSError):
+            if os.fstat(descriptor).st_ino != inode:
+                continue
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_NOFOLLOW
+            own = os.open(f"/proc/self/fd/{descriptor}", flags)
+            try:
+                os.lseek(own, offset, os.SEEK_SET)
+                os.dup2(own, descriptor, os.get_inheritable(descriptor))
+            finally:
+                os.close(own)

@@ -1,0 +1,45 @@
+"""A fork loses GNU OpenMP's pool of threads, and the child waits for them for ever. So the pool is ended first."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import threading
+
+from isolate._diagnosis import procfs
+from isolate._maps import loaded_libraries
+
+_PAUSE_SOFT = 1
+_PF_FORKNOEXEC = 0x40
+_once = threading.Lock()
+#: Copies that may have lost their pool in a fork before we were there. Pausing one would wait for the lost threads.
+_spoiled: set[str] = set()
+
+
+def pause_before_forks() -> None:
+    """From now on, pauses each loaded copy before every fork, the DataLoader's included."""
+    if _once.acquire(blocking=False):
+        if _was_forked():
+            _spoiled.update(loaded_libraries("libgomp"))
+        os.register_at_fork(before=_pause)
+
+
+def _was_forked() -> bool:
+    fields = procfs.read("/proc/self/stat").rpartition(")")[2].split()
+    return len(fields) < 7 or bool(int(fields[6]) & _PF_FORKNOEXEC)
+
+
+@functools.lru_cache(maxsize=1)
+def _copies(code_size: object) -> list[str]:
+    """Reading the mappings takes milliseconds, so it is done only when the size of the loaded code has changed."""
+    return loaded_libraries("libgomp")
+
+
+def _pause() -> None:
+    # Only the calling thread's pool is ended, which is the only one that the child will miss.
+    for path in _copies(procfs.status("/proc/self").get("VmLib") or object()):
+        if path not in _spoiled:
+            with contextlib.suppress(OSError, AttributeError):  # Before GCC 9 there is no pause.
+                ctypes.CDLL(path, mode=os.RTLD_NOLOAD).omp_pause_resource_all(_PAUSE_SOFT)

@@ -1,0 +1,165 @@
+"""Brings a sandbox's prints, warnings and log records to the caller, whose streams and handlers may be anything.
+
+Output goes to two files in memory, not pipes: a library can write any amount without waiting for a reader, and what
+it wrote just before a crash is still there.
+"""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import io
+import logging
+import mmap
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from isolate._native import lib
+from isolate._process import exceptions
+from isolate._transport.channel import Channel
+
+_CHUNK = 1 << 20
+_LONGEST_TEXT = 16_000
+_PLAIN = (str, int, float, bool, type(None))
+
+
+def divert(stdout: int, stderr: int, channel: Channel) -> None:
+    """In the sandbox: sends output to the two files, and warnings and dying threads to the channel."""
+    for source, target, name in ((stdout, 1, "stdout"), (stderr, 2, "stderr")):
+        os.dup2(source, target)
+        _replaced.append(getattr(sys, name))
+        # Code may have kept the original stream, so that one is set up anew. This drops the caller's unwritten text,
+        # and takes no lock that a thread of the caller's might have held.
+        stream: Any = getattr(sys, f"__{name}__")
+        if type(stream) is not io.TextIOWrapper:
+            stream = io.TextIOWrapper.__new__(io.TextIOWrapper)
+        with contextlib.suppress(ValueError):
+            _replaced.append(stream.buffer)
+        stream.__init__(io.FileIO(target, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
+        setattr(sys, name, stream)
+    lib.isolate_unbuffer_stdout()
+
+    def show_warning(
+        message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None
+    ) -> None:
+        text = _shortened(str(message))
+        if not _try_to_send(channel, ("warning", text, category, filename, lineno)):
+            sys.stderr.write(warnings.formatwarning(text, category, filename, lineno))
+
+    def thread_died(facts: Any) -> None:
+        threading.__excepthook__(facts)
+        if facts.exc_value and facts.exc_type is not SystemExit:
+            ways, text = exceptions.pack(facts.exc_value, channel.side)
+            for fewer in (ways, ways[-2:], []):
+                if _try_to_send(channel, ("thread", (fewer, text[-_LONGEST_TEXT:]))):
+                    break
+
+    warnings.showwarning = show_warning
+    threading.excepthook = thread_died
+
+
+#: The caller's streams. Were one collected, it would write its buffer a second time.
+_replaced: list[Any] = []
+
+
+def divert_logging(channel: Channel) -> None:
+    """In the sandbox: the caller's handlers get each record. Those added from now on also run here."""
+    inherited = {id(handler): handler for logger in _loggers() for handler in logger.handlers}
+
+    def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
+        handled = False
+        one: logging.Logger | None = logger
+        while one:
+            for handler in one.handlers:
+                if id(handler) not in inherited and record.levelno >= handler.level:
+                    handler.handle(record)
+                    handled = True
+            one = one.parent if one.propagate else None
+        fields = {name: value if type(value) in _PLAIN else str(value) for name, value in vars(record).items()}
+        trace = record.exc_text or (record.exc_info and logging.Formatter().formatException(record.exc_info))
+        try:
+            message = record.getMessage()
+        except (TypeError, ValueError, KeyError):  # A faulty logging call is no reason to lose a sample.
+            message = f"{record.msg} {record.args}"
+        fields.update(msg=message, args=None, exc_info=None, exc_text=trace or None)
+        if _try_to_send(channel, ("log", fields, handled)):
+            return
+        fields = {name: _shortened(value) if type(value) is str else value for name, value in fields.items()}
+        if not _try_to_send(channel, ("log", fields, handled)):
+            print(message, trace or "", file=sys.stderr)
+
+    logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign, assignment]
+
+
+def _shortened(text: str) -> str:
+    excess, half = len(text) - _LONGEST_TEXT, _LONGEST_TEXT // 2
+    return f"{text[:half]} [{excess:,} characters left out] {text[-half:]}" if excess > 0 else text
+
+
+def _loggers() -> list[logging.Logger]:
+    return [logging.root, *(one for one in logging.root.manager.loggerDict.values() if isinstance(one, logging.Logger))]
+
+
+def _try_to_send(channel: Channel, event: tuple[Any, ...]) -> bool:
+    try:
+        return channel.send_event(event)
+    except Exception:  # It does not pickle, or this is a child of the sandbox, which has no channel.
+        return False
+
+
+def warning_filters() -> list[Any]:
+    """The list that is in force. From Python 3.14, `catch_warnings` may keep it in a context variable."""
+    module: Any = warnings
+    filters: list[Any] = module._get_filters() if sys.version_info >= (3, 14) else module.filters
+    return filters
+
+
+def show_warning(text: str, category: type[Warning], filename: str, line: int) -> None:
+    """In the caller. The sandbox has applied the filters already."""
+    message = category.__new__(category, text)
+    warnings._showwarnmsg(warnings.WarningMessage(message, category, filename, line))  # type: ignore[attr-defined]
+
+
+def show_record(fields: dict[str, Any], handled: bool) -> None:
+    logger = logging.getLogger(fields["name"])
+    if logger.hasHandlers() or not handled:
+        logger.callHandlers(logging.makeLogRecord(fields))
+
+
+class Spool:
+    """The caller's side of one of the two files."""
+
+    def __init__(self, descriptor: int, stream: Callable[[], Any]) -> None:
+        self.descriptor = descriptor
+        self._stream = stream
+        self._read = 0
+        self._freed = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+
+    def forward(self) -> bytes:
+        """Writes what is new to the caller's stream, and returns the end of it."""
+        size = os.fstat(self.descriptor).st_size
+        if size < self._read:  # Someone opened /dev/stdout for writing, which emptied it.
+            self._read = self._freed = 0
+        tail = b""
+        while self._read < size and (chunk := os.pread(self.descriptor, min(_CHUNK, size - self._read), self._read)):
+            self._read += len(chunk)
+            tail = (tail + chunk)[-4096:]
+            stream, text = self._stream(), self._decoder.decode(chunk)
+            with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, full, or None
+                encoding = getattr(stream, "encoding", None) or "utf-8"
+                stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+                stream.flush()
+        if self._read - self._freed >= _CHUNK:
+            self._free()
+        return tail
+
+    def _free(self) -> None:
+        size = (self._read - self._freed) // _CHUNK * _CHUNK
+        with contextlib.suppress(OSError, ValueError), mmap.mmap(self.descriptor, size, offset=self._freed) as pages:
+            pages.madvise(mmap.MADV_REMOVE)
+        self._freed += size

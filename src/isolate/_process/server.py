@@ -1,0 +1,216 @@
+"""The sandbox's side: it settles in, and then answers one request at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import gc
+import io
+import multiprocessing.util
+import os
+import pickle
+import resource
+import select
+import signal
+import sys
+import traceback
+from collections.abc import Iterable
+from typing import Any, NamedTuple, NoReturn
+
+from isolate._diagnosis.blackbox import BlackBox
+from isolate._errors import SandboxError
+from isolate._native import address_of, checked, lib, packets
+from isolate._process import exceptions, output
+from isolate._process.descriptors import open_private
+from isolate._process.forking import JOB_SIGNALS
+from isolate._process.pipes import InheritedPipes
+from isolate._process.protocol import (
+    ANSWER,
+    ORPHANED,
+    OVER_MEMORY,
+    QUESTION,
+    RAISED,
+    REQUESTS,
+    RETURNED,
+    UNREADABLE,
+    Handler,
+    Launch,
+)
+from isolate._transport import classes
+from isolate._transport.blocks import Garbled
+from isolate._transport.channel import Channel, Unreadable
+from isolate._transport.codec import Encoder, Side, explain
+
+#: Set in a sandbox.
+current: Server | None = None
+
+
+class Ends(NamedTuple):
+    """The sandbox's descriptors."""
+
+    channel: int
+    lifeline: int
+    stdout: int
+    stderr: int
+
+
+def survived_signals() -> list[int]:
+    """The job's signals that the caller handles or ignores. Its sandboxes must live through those too."""
+    return [number for number in JOB_SIGNALS if signal.getsignal(number) not in (signal.SIG_DFL, None)]
+
+
+def dumps_core() -> bool:
+    """Only on request: each dump takes seconds, and the size of the trainer."""
+    return bool(os.environ.get("ISOLATE_CORE_DUMPS"))
+
+
+class Server:
+    def __init__(self, ends: Ends, box: BlackBox, side: Side, launch: Launch, survived: Iterable[int]) -> None:
+        global current
+        current = self
+        self.box = box
+        #: Files of the caller's that the work here may write to.
+        self.inherited_files: list[Any] = []
+        #: Samples served, which `max_calls` limits.
+        self.calls = 0
+        self._launch = launch
+        self._lifeline = ends.lifeline
+        self._memory_at_start: int | None = None
+        open_private(lambda: ends)
+        _die_with(ends.lifeline)
+        # A child that returns instead of leaving would answer too, and its reply would pass for the next sample.
+        checked(lib.isolate_withhold_from_forks(ends.channel, ends.lifeline))
+        self.channel = Channel(ends.channel, side)
+        output.divert(ends.stdout, ends.stderr, self.channel)
+        classes.forget_caller()
+        self._survived = list(survived)
+        _reset_signals(self._survived)
+        _yield_to_the_trainer()
+        for name, value in launch.env:
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        lib.isolate_hang_up_when_ending(ends.channel)
+        box.arm()
+        checked(lib.isolate_answer_questions(QUESTION, address_of(box.progress) + 8 * ANSWER))
+
+    def serve(self, handler: Handler, forked_from: int | None = None) -> NoReturn:
+        pipes = InheritedPipes(forked_from, self._lifeline) if forked_from else None
+        channel, progress = self.channel, self.box.progress
+        output.divert_logging(channel)
+        if not channel.side.forked:  # It has imported the caller's script, which may have set the same handlers.
+            _reset_signals(self._survived)
+        limited = self._launch.max_calls is not None or self._launch.max_memory is not None
+        modules = 0
+        try:
+            channel.send_event(("ready", os.getpid()))
+            while True:
+                if modules != len(sys.modules):  # A library may have brought handlers of its own.
+                    modules = len(sys.modules)
+                    self.box.arm()
+                if packet := channel.receive():
+                    progress[REQUESTS] += 1
+                    self._stage_reply(handler, packet, limited)
+                    # The result's native objects are gone by now. If freeing them crashes, this sample is the one.
+                    channel.send()
+                elif pipes:
+                    pipes.follow_the_caller()
+        except EOFError:
+            self._leave(0)
+
+    def start_counting_memory(self) -> None:
+        """Call it when start-up is over."""
+        limit = self._launch.max_memory
+        if limit is not None and self._memory_at_start is None:
+            if (memory := lib.isolate_private_memory()) < 0:
+                raise SandboxError(f"max_memory= needs to read /proc/self/statm: {os.strerror(-memory)}")
+            self._memory_at_start = memory
+            flag = address_of(self.box.progress) + 8 * OVER_MEMORY
+            checked(lib.isolate_guard_memory(memory + 2 * limit, flag))
+
+    def needs_renewal(self) -> bool:
+        max_calls, max_memory = self._launch.max_calls, self._launch.max_memory
+        if max_calls is not None and self.calls >= max_calls:
+            return True
+        if max_memory is None or self._memory_at_start is None:
+            return False
+        return bool(lib.isolate_private_memory() - self._memory_at_start > max_memory)
+
+    def _stage_reply(self, handler: Handler, packet: Any, limited: bool) -> None:
+        channel = self.channel
+        try:
+            status, value = RETURNED, handler.answer(channel.open(packet))
+        except (Unreadable, Garbled) as error:
+            status, value = UNREADABLE, str(error)
+        except SystemExit as error:
+            self._exit_as_asked(error)
+        except BaseException as error:
+            status, value = RAISED, exceptions.pack(error, channel.side)
+        rest = handler.changes(), packets.output_size(), limited and self.needs_renewal()
+        try:
+            channel.stage((status, value, *rest))
+        except (MemoryError, OSError) as error:
+            refusal: Exception = SandboxError(f"there is no room to send the result: {error}")
+            channel.stage((RAISED, exceptions.pack(refusal, channel.side), *rest))
+        except Exception as error:
+            refusal = pickle.PicklingError(explain(value, "result", error, Encoder(channel.side).encode))
+            channel.stage((RAISED, exceptions.pack(refusal, channel.side), *rest))
+
+    def _exit_as_asked(self, error: SystemExit) -> NoReturn:
+        """sys.exit() ends the sandbox as it would any program. Its stack is unwound by now, so it is sent along."""
+        frames = [
+            f"{frame.filename}:{frame.lineno} in {frame.name}: {frame.line}".removesuffix(": ")
+            for frame in reversed(traceback.extract_tb(error.__traceback__))
+            if not frame.filename.startswith((os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen"))
+        ]
+        self.channel.send_event(("exit", frames[:100]))
+        if not isinstance(error.code, int | None):
+            print(error.code, file=sys.stderr)
+        self._leave(error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None))
+
+    def _leave(self, code: int) -> NoReturn:
+        """Flushes what was written here. The caller's exit handlers and finalisers are not ours to run."""
+        opened_here = [thing for thing in gc.get_objects() if type(thing) in (io.TextIOWrapper, io.BufferedWriter)]
+        for file in [*self.inherited_files, *opened_here]:
+            with contextlib.suppress(Exception):
+                file.flush()
+        lib.isolate_flush_stdio()
+        multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # A Queue sends what it still holds.
+        os._exit(code)
+
+
+def _die_with(lifeline: int) -> None:
+    """Has the kernel send SIGKILL when the pipe's other end closes, even to a sandbox that is stuck in C.
+
+    It goes to the sandbox's own process group, and so also to the programs that a sample has started.
+    """
+    leads = lib.isolate_lead_group(ORPHANED) == 0
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid() if leads else os.getpid())
+        fcntl.fcntl(lifeline, getattr(fcntl, "F_SETSIG", 10), signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    poller = select.poll()
+    poller.register(lifeline)
+    if poller.poll(0):
+        os._exit(0)
+
+
+def _reset_signals(survived: Iterable[int]) -> None:
+    """The caller's handlers, which may save a checkpoint, must not run here too."""
+    signal.set_wakeup_fd(-1)
+    ignored: set[int] = {signal.SIGINT, *survived}
+    for known in {*JOB_SIGNALS, signal.SIGCHLD, signal.SIGQUIT, signal.SIGCONT, signal.SIGWINCH}:
+        signal.signal(known, signal.SIG_IGN if known in ignored else signal.SIG_DFL)
+    for number in ignored:
+        checked(lib.isolate_survive(number))
+    for stop in (signal.SIGTTIN, signal.SIGTTOU):  # Its group is in the background, where a terminal would stop it.
+        signal.signal(stop, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def _yield_to_the_trainer() -> None:
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")
+    if not dumps_core():
+        resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))

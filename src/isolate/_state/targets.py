@@ -1,0 +1,146 @@
+"""The datasets and functions that sandboxes can serve. A fork knows those that existed when it was made."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from isolate._state.rng_adapters import global_states
+from isolate._state.tables import slot_names
+
+
+class Construction(NamedTuple):
+    """How a dataset was built, so that a fresh interpreter can get its handles by building it again."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    random_states: dict[str, bytes]
+    #: The id() of each attribute when the constructor returned. Empty until then.
+    attributes: dict[str, int]
+
+
+class Target:
+    def __init__(self, thing: Any) -> None:
+        self.token = next(_tokens)
+        #: The Options.kind of each way in which it is served.
+        self.kinds: set[tuple[Any, ...]] = set()
+        self.construction: Construction | None = None
+        #: Names this object in its forks too. None for one that came by pickle, as in a spawned worker.
+        self.lineage: str | None = None
+        self.is_being_built = False
+        #: Raised by refresh().
+        self.generation = 0
+        #: Those to tell, through forget(token), when the object is gone.
+        self.hosts: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._address = id(thing)
+        self.get: Callable[[], Any]
+        try:
+            self.get = weakref.ref(thing, lambda _: self.leave())
+        except TypeError:
+            self.get = lambda: thing
+            _pinned.append(self)
+
+    def leave(self) -> None:
+        if by_address and by_address.get(self._address) is self:  # The globals are gone at shutdown.
+            del by_address[self._address]
+            for host in list(self.hosts):
+                host.forget(self.token)
+
+
+#: An entry leaves with its object, so an address that is used again gets a new token.
+by_address: dict[int, Target] = {}
+_pinned: list[Target] = []
+_tokens = itertools.count(1)
+
+
+def target_for(thing: Any) -> Target:
+    if target := by_address.get(id(thing)):
+        return target
+    let_go_of_unused()
+    return by_address.setdefault(id(thing), Target(thing))
+
+
+def let_go_of_unused() -> None:
+    """An object without weak references is held, until nothing else refers to it."""
+    for held in [one for one in _pinned if sys.getrefcount(one.get()) <= 2]:
+        with contextlib.suppress(ValueError):  # Another thread was first.
+            _pinned.remove(held)
+            held.leave()
+
+
+def of_kind(kind: tuple[Any, ...]) -> list[Target]:
+    return [target for target in list(by_address.values()) if kind in target.kinds]
+
+
+def register_instances(owner: type, method: Any) -> None:
+    """Has each new instance of `owner` entered, so that one fork serves them all, and its construction recorded."""
+    hook = vars(owner).get("__new__")
+    if not isinstance(hook, _NewHook) or hook.owner is not owner:  # @dataclass(slots=True) makes the class again.
+        hook = hook.original if isinstance(hook, _NewHook) else hook
+        hook = owner.__new__ = _NewHook(owner, hook)  # type: ignore[assignment, method-assign]
+    hook.methods.append(method)
+
+
+class _NewHook:
+    """Stands in for __new__. __init__ is wrapped late, since @dataclass and subclasses add theirs after we are here."""
+
+    def __init__(self, owner: type, original: Any) -> None:
+        self.owner = owner
+        self.original = original
+        self.methods: list[Any] = []
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
+        def __new__(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+            make = self.original.__get__(None, cls) if self.original else super(self.owner, cls).__new__  # type: ignore[arg-type]
+            made = make(cls) if make is object.__new__ else make(cls, *args, **kwargs)
+            if isinstance(made, cls):
+                target_for(made).kinds.update(method.options.kind for method in self.methods)
+                if cls.__init__ is not object.__init__ and not hasattr(vars(cls).get("__init__"), "_isolate_records"):
+                    cls.__init__ = _recording(cls)
+                elif cls.__init__ is object.__init__ and make is object.__new__ and (args or kwargs):
+                    raise TypeError(f"{cls.__name__}() takes no arguments")
+            return made
+
+        __new__.__wrapped__ = owner.__init__  # type: ignore[attr-defined, misc]  # for inspect.signature()
+        return __new__
+
+
+def _recording(cls: Any) -> Callable[..., None]:
+    own = vars(cls).get("__init__")
+
+    @functools.wraps(cls.__init__)
+    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        record(self, own.__get__(self, cls) if own else super(cls, self).__init__, args, kwargs)
+
+    __init__._isolate_records = True  # type: ignore[attr-defined]
+    return __init__
+
+
+def record(instance: Any, initialise: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    target = target_for(instance)
+    if target.construction:  # A subclass's constructor has called this one.
+        return initialise(*args, **kwargs)
+    target.construction = Construction(args, kwargs, global_states(), {})
+    target.lineage = f"{os.getpid()}.{target.token}"
+    target.is_being_built = True
+    try:
+        initialise(*args, **kwargs)
+    finally:
+        target.is_being_built = False
+    attributes = attributes_of(instance)
+    target.construction.attributes.update({name: id(value) for name, value in attributes.items()})
+
+
+def attributes_of(thing: Any) -> dict[str, Any]:
+    """Its __dict__ and its slots."""
+    found = dict(getattr(thing, "__dict__", {}))
+    for name in slot_names(type(thing)):
+        with contextlib.suppress(AttributeError):
+            found[name] = object.__getattribute__(thing, name)
+    return found

@@ -1,0 +1,70 @@
+"""Moves a dataset or function into a fresh sandbox, with the module and class variables that its code reads.
+
+The sandbox imports its modules anew, so whatever the caller has set in them since would be missing.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from isolate._state.nodes import UNBOUND, Node
+from isolate._state.pickling import TransferPickler, TransferUnpickler
+from isolate._state.shared_memory import Unshareable
+from isolate._state.tables import ClassAttributes, Globals
+from isolate._transport.classes import is_importable
+
+#: A module's name or a class; the variables that pickle; and the names of the others.
+_Variables = tuple[Any, dict[str, Any], list[str]]
+
+
+def pack(pickler: TransferPickler, root: Any, name: str, nodes: Iterable[Node]) -> bytes:
+    variables = [found for node in nodes if (found := _variables_of(node, pickler))]
+    # The variables come first, since a constructor that runs again may read them.
+    return pickler.ship(variables, f"a variable that {name} reads") + pickler.ship(root, name)
+
+
+def unpack(unpickler: TransferUnpickler) -> Any:
+    for holder, values, handles in unpickler.load():
+        holder = importlib.import_module(holder) if isinstance(holder, str) else holder
+        # A flag such as `loaded` must not arrive without the handle that it speaks of.
+        only_missing = any(vars(holder).get(name) is None for name in handles)
+        for name, value in values.items():
+            present = vars(holder).get(name, UNBOUND)
+            if present is UNBOUND or not (only_missing or _is_same_definition(present, value)):
+                setattr(holder, name, value)
+    return unpickler.load()
+
+
+def _variables_of(node: Node, pickler: TransferPickler) -> _Variables | None:
+    holder: Any
+    if type(node) is ClassAttributes and is_importable(node.subject, pickler.side.main_names):
+        holder = node.subject
+        values = {name: value for name, value in node.known.items() if not hasattr(type(value), "__get__")}
+    elif type(node) is Globals and (holder := node.live.get("__name__")) in sys.modules:
+        if holder in ("__main__", "__mp_main__") and not pickler.side.main_names:
+            return None  # Its functions go by value, and take their globals along.
+        values = node.known
+    else:
+        return None
+    values = {name: value for name, value in values.items() if value is not UNBOUND}
+    handles = [name for name, value in values.items() if _is_handle(value, pickler)]
+    return holder, {name: value for name, value in values.items() if name not in handles}, handles
+
+
+def _is_handle(value: Any, pickler: TransferPickler) -> bool:
+    """Whether the sandbox is left with the one that its own import has made."""
+    try:
+        return not pickler.pickles(value)
+    except Unshareable:
+        return False  # Shipping it fails, with the reason.
+
+
+def _is_same_definition(present: Any, value: Any) -> bool:
+    if isinstance(present, types.ModuleType):
+        return present is value
+    name = getattr(present, "__qualname__", None) if callable(present) else None
+    return name is not None and "<" not in name and name == getattr(value, "__qualname__", None)

@@ -1,0 +1,1 @@
+"""What follows when a sandbox fails: slots, retries, bad samples, the run's log and stored lists."""

@@ -1,0 +1,80 @@
+"""Things in a dataset that forks share, or copy, in a way that its author would not expect."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import socket
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from isolate import _torch_internals
+from isolate._state.attributes import Attributes
+from isolate._state.graph import Graph
+from isolate._state.nodes import Node
+from isolate._state.rngs import Rng
+from isolate._state.tables import Table
+from isolate._supervise.run_log import run_log
+
+
+def flush_writable_files(graph: Graph) -> list[Any]:
+    """Empties their buffers before a fork, so that the sandbox can flush them without writing anything twice."""
+    files = [value for _, _, value in _values(graph.nodes.values()) if _is_writable_file(value)]
+    for file in files:
+        with contextlib.suppress(OSError, ValueError):
+            file.flush()
+    return files
+
+
+def warn_of_shared_handles(graph: Graph, tokens: tuple[int, ...], name: Callable[[], str]) -> None:
+    connections = (socket.socket, getattr(sys.modules.get("sqlite3"), "Connection", socket.socket))
+    nodes = [node for token in tokens for node in graph.reach.get(token, ()) if isinstance(node, Attributes)]
+    for node, key, value in _values(nodes):
+        if issubclass(type(value), connections) or _is_writable_file(value):
+            place = f"{name().partition('[')[0]}{graph.paths[node.number]}.{key}"
+            if run_log().learn("shared handle", place):
+                warnings.warn(
+                    f"isolate: {place} is a connection or a writable file, and every forked sandbox shares it with "
+                    "its caller. If samples use it, open it in setup=.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+
+
+def warn_of_copied_generators(graph: Graph, changes: dict[Any, Any], name: Callable[[], str]) -> None:
+    """Each worker notes where the dataset's own generators stand after their first use. Two alike are copies."""
+    for number, state in changes.items():
+        node = graph.nodes.get(number)
+        if type(number) is not int or not isinstance(node, Rng) or node.was_used:
+            continue
+        node.was_used = True
+        worker = _torch_internals.worker_info()
+        if worker is None or worker.num_workers < 2:
+            continue
+        place = f"{name().partition('[')[0]}{graph.paths[number]}"
+        mark = hashlib.blake2b(state, digest_size=8).hexdigest()
+        run_log().learn("drew", place, mark, worker.id)
+        others = (other for other in range(worker.num_workers) if other != worker.id)
+        if any(run_log().knows("drew", place, mark, other) for other in others) and run_log().learn("copied", place):
+            warnings.warn(
+                f"isolate: every worker has a copy of the generator {place} in the same state, so they all draw the "
+                "same numbers. Seed it in worker_init_fn, from get_worker_info().seed.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def _values(nodes: Iterable[Node]) -> Iterator[tuple[Node, Any, Any]]:
+    return ((node, *item) for node in nodes if isinstance(node, Table) for item in node.known.items())
+
+
+def _is_writable_file(value: Any) -> bool:
+    if type(value) not in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO):
+        return False
+    try:
+        return bool(value.writable() and value.fileno() > 2)
+    except (OSError, ValueError):
+        return False

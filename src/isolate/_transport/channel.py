@@ -1,0 +1,277 @@
+"""One end of the link between a caller and its sandbox: pickles on a socket, and large buffers in shared blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import pickle
+import resource
+import select
+import socket
+import struct
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from isolate._native import address_of, packets, simple
+from isolate._transport.blocks import Block, Bytes, Garbled, Inbox, Outbox
+from isolate._transport.codec import Encoder, Side
+from isolate._transport.limits import limit_behind
+from isolate._transport.simple import TYPES
+
+#: Buffers from this size on get a block of their own; smaller ones are quicker to copy through the socket.
+BLOCK_THRESHOLD = 48 << 10
+#: One message lends this many blocks at most. Further buffers travel inside its pickle.
+MAX_BLOCKS = 32
+_MAX_BODY = 96 << 10
+_MAX_PACKET = 160 << 10
+_MAX_NEWS = 2048
+_IDLE_MICROSECONDS = 250_000
+
+# The kinds of packet. An ENVELOPE has news of blocks beside its pickle; an EVENT may come at any time.
+NO_ROOM, PLAIN, ENVELOPE, EVENT = -1, 1, 2, 3
+
+Packet = tuple[int, bytes, tuple[int, ...]]
+_Part = tuple[Block, int, int]
+
+
+class Unreadable(Exception):
+    """A message came whole, but could not be unpickled here. The cause says why."""
+
+
+def socket_pair(tick: float) -> tuple[int, int]:
+    """The caller's end, whose every wait ends after `tick` seconds, and the sandbox's, which wakes less often."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    for end in (ours, theirs):
+        end.setblocking(True)  # whatever socket.setdefaulttimeout() says
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _MAX_PACKET)
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(tick * 1e6)))
+    theirs.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, _IDLE_MICROSECONDS))
+    return ours.detach(), theirs.detach()
+
+
+class Channel:
+    """To send: `stage()`, let go of the value, `send()`. The descriptor stays its creator's."""
+
+    def __init__(self, descriptor: int, side: Side) -> None:
+        self.descriptor = descriptor
+        self.side = side
+        self.outbox = outbox = Outbox()
+        self.scratch = bytearray(_MAX_PACKET)
+        self._packing = bytearray(BLOCK_THRESHOLD)
+        self._with_arrays = not side.is_caller  # Only a pickle makes arguments read-only.
+        self._inbox = Inbox()
+        self._body: bytes | _Part = b""
+        self._parts: list[_Part] = []
+        #: Keeps staged blocks from being taken for abandoned.
+        self._views: list[Any] = []
+        parts, views = self._parts, self._views  # The encoder must not refer to the channel, or blocks would linger.
+
+        def allocate(size: int) -> Bytes:
+            shared = size >= BLOCK_THRESHOLD and len(outbox.filling) < MAX_BLOCKS
+            return outbox.allocate(size) if shared else np.empty(size, np.uint8)
+
+        def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+            raw: Any = buffer.raw()
+            if raw.nbytes < BLOCK_THRESHOLD or len(parts) >= MAX_BLOCKS:
+                return True
+            address = address_of(raw)
+            block = outbox.find(address)
+            if block is None:
+                source, raw = raw, outbox.allocate(raw.nbytes)
+                raw[:] = np.frombuffer(source, np.uint8)  # NumPy copies without the GIL.
+                address = address_of(raw)
+                block = outbox.filling[address]
+            views.append(raw)
+            parts.append((block, address - block.address, raw.nbytes))
+            return False
+
+        self.allocate: Callable[[int], Bytes] = allocate
+        self._encoder = Encoder(side, allocate, stays_in_band, read_only=side.is_caller)
+        _channels.add(self)
+
+    def stage(self, value: Any) -> None:
+        """Encodes the next message. If that raises, the channel is as it was."""
+        if body := simple.pack(value, TYPES, self._with_arrays, self._packing):
+            self._body = body
+            return
+        encoder = self._encoder
+        chunks = encoder.chunks
+        try:
+            encoder.dump(value)
+            if len(chunks) == 1 and len(chunks[0]) <= _MAX_BODY:
+                self._body = chunks[0]
+            else:
+                self._body = self._gather([pickle.PickleBuffer(chunk).raw() for chunk in chunks])
+        except BaseException:
+            self._parts.clear()
+            self._views.clear()
+            raise
+        finally:
+            encoder.reset()
+
+    def send(self, tick: Callable[[], None] | None = None) -> None:
+        """Posts the staged message."""
+        has_news = self.outbox.blocks or self.outbox.closed or self._inbox.unviewed
+        self.post(self._seal() if has_news else (PLAIN, self._body, ()), tick)  # type: ignore[arg-type]
+
+    def _seal(self) -> Packet:
+        """Makes the staged message final. A block that something here still refers to is copied first."""
+        body, outbox = self._body, self.outbox
+        spans: list[tuple[int, int, int]] = []
+        opened: dict[int, int] = {}
+        closed: list[int] = []
+        if outbox.blocks or outbox.closed:
+            self._views.clear()
+            parts = self._parts if isinstance(body, bytes) else [*self._parts, body]
+            numbers = outbox.hand_over([part[0] for part in parts])
+            for block, offset, size in parts:
+                spans.append((number := numbers[block], offset, size))
+                if number in outbox.opened:
+                    opened[number] = outbox.opened.pop(number)
+            self._parts.clear()
+            outbox.collect()
+            closed, outbox.closed = outbox.closed[:_MAX_NEWS], outbox.closed[_MAX_NEWS:]
+        self._body = b""
+        news = (self._inbox.returns(_MAX_NEWS), list(opened), closed)
+        envelope = (news, spans, body if isinstance(body, bytes) else None)
+        payload = simple.pack(envelope, TYPES, False, self._packing) or pickle.dumps(envelope, 5)
+        return ENVELOPE, payload, tuple(opened.values())
+
+    def post(self, packet: Packet, tick: Callable[[], None] | None = None) -> None:
+        """Sends a packet, and calls `tick` whenever the socket's wait ends. EOFError if the peer is gone."""
+        try:
+            while not packets.send(self.descriptor, *packet):
+                if tick:
+                    tick()
+        except OSError as error:
+            if error.errno != errno.ETOOMANYREFS:
+                raise
+            with _most_descriptors():
+                while not packets.send(self.descriptor, *packet):
+                    if tick:
+                        tick()
+        finally:
+            for descriptor in packet[2]:
+                os.close(descriptor)
+
+    def send_event(self, event: tuple[Any, ...]) -> bool:
+        """Sends a small message from any thread, at any time. False if it is too large."""
+        payload = Encoder(self.side).encode(event)
+        if len(payload) <= _MAX_BODY:
+            self.post((EVENT, payload, ()))
+        return len(payload) <= _MAX_BODY
+
+    def receive(self) -> Packet | None:
+        """The next packet, or None when the socket's wait ends. EOFError if the peer is gone."""
+        packet: Packet | None = packets.receive(self.descriptor, self.scratch)
+        return packet
+
+    def is_readable(self) -> bool:
+        poller = select.poll()
+        poller.register(self.descriptor, select.POLLIN)
+        return bool(poller.poll(0))
+
+    def open(self, packet: Packet) -> Any:
+        kind, body, descriptors = packet
+        buffers = None
+        if kind not in (PLAIN, EVENT) or descriptors:
+            body, buffers = self._unwrap(packet)
+        try:
+            return _decode(body, buffers)
+        except Exception as error:
+            raise Unreadable(f"{type(error).__name__}: {error}") from error
+
+    def close(self) -> None:
+        """Unmaps every block that no result refers to, and forgets the descriptor."""
+        self.outbox.close()
+        self._inbox.close()
+        self._parts.clear()
+        self._views.clear()
+        self.descriptor = -1
+
+    def _gather(self, chunks: list[memoryview]) -> bytes | _Part:
+        size = sum(map(len, chunks))
+        if size <= _MAX_BODY:
+            return b"".join(chunks)
+        view = self.outbox.allocate(size)
+        self._views.append(view)
+        target, at = view.data, 0
+        for chunk in chunks:
+            target[at : at + len(chunk)] = chunk
+            at += len(chunk)
+        return self.outbox.filling[address_of(view)], 0, size
+
+    def _unwrap(self, packet: Packet) -> tuple[Any, list[Bytes]]:
+        kind, payload, descriptors = packet
+        try:
+            if kind == NO_ROOM:
+                raise Unreadable("the limit on open files (ulimit -n) leaves no room to receive shared memory")
+            if kind != ENVELOPE:
+                raise Garbled("it wrote something that is no message")
+            try:
+                (returned, opened, closed), spans, body = _decode(payload)
+                for number, reusable in returned:
+                    self.outbox.take_back(number, reusable)
+                for number, descriptor in zip(opened, descriptors, strict=True):
+                    self._inbox.open(number, descriptor)
+                for number in closed:
+                    del self._inbox.blocks[number]
+                buffers = self._lend(spans)
+                return (buffers.pop() if body is None else body), buffers
+            except Garbled:
+                raise
+            except MemoryError as error:
+                raise Unreadable(str(error)) from error
+            except Exception as error:
+                raise Garbled(f"its message made no sense ({type(error).__name__})") from error
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def _lend(self, spans: list[tuple[int, int, int]]) -> list[Bytes]:
+        views: dict[int, Bytes] = {}
+        buffers = []
+        for number, offset, size in spans:
+            if number not in views:
+                views[number] = self._inbox.lend(number)
+            if not 0 <= offset <= offset + size <= len(views[number]):
+                raise Garbled("it named bytes outside a block")
+            buffers.append(views[number][offset : offset + size])
+        return buffers
+
+
+def _decode(body: Any, buffers: list[Bytes] | None = None) -> Any:
+    value = simple.unpack(body, TYPES)
+    return pickle.loads(body, buffers=buffers) if value is NotImplemented else value
+
+
+@contextlib.contextmanager
+def _most_descriptors() -> Iterator[None]:
+    """Descriptors that all of a user's processes have sent, and nobody has read, count against the sender's limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ETOOMANYREFS:
+            raise
+        raise OSError(error.errno, limit_behind(error)) from None
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    """A child must not be able to write into blocks that its parent will be lent."""
+    for channel in list(_channels):
+        channel.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)

@@ -1,0 +1,30 @@
+"""The types that native/simple.c needs to write and read small messages without pickle."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+_DTYPES = tuple(np.dtype(code) for code in "fldBi?hebHILqQFD")  # the common ones first
+
+
+@functools.cache
+def _tensors() -> ModuleType:
+    from isolate._transport import tensors
+
+    return tensors
+
+
+def _describe_tensor(thing: Any) -> Any:
+    return _tensors().dense_memory(thing) if type(thing) is getattr(sys.modules.get("torch"), "Tensor", None) else None
+
+
+def _make_tensor(array: Any) -> Any:
+    return _tensors().torch.from_numpy(array)
+
+
+TYPES = (np.ndarray, _DTYPES, tuple(dtype.type for dtype in _DTYPES), "dtype", _describe_tensor, _make_tensor)

@@ -1,1 +1,0 @@
-"""What knows about datasets: the decorator, their state and the two loaders."""
