@@ -11,7 +11,17 @@ import time
 from multiprocessing.connection import Pipe
 
 import pytest
-from test_locks import PATIENCE, every_form, fresh_name, held_elsewhere, in_thread, is_free, run_python, until, until_in
+from test_locked import (
+    PATIENCE,
+    every_form,
+    fresh_name,
+    held_elsewhere,
+    in_thread,
+    is_free,
+    run_python,
+    until,
+    until_in,
+)
 
 import isolate
 from isolate.locks import LockLostInFork, _machine, _process

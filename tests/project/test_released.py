@@ -16,7 +16,7 @@ import isolate
 import isolate.locks
 from isolate._cli.main import COMMANDS
 
-FORMATS = Path(__file__).parent / "formats"
+FORMATS = Path(__file__).parents[1] / "formats"
 INTERFACE = json.loads((FORMATS / "interface-1.json").read_text())
 
 

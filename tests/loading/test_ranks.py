@@ -14,7 +14,7 @@ from loader_ranks import BAD, EPOCHS, LENGTH
 
 import isolate
 
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parents[1] / "support"
 pytestmark = pytest.mark.timeout(600)
 
 
@@ -31,7 +31,7 @@ def torchrun(tmp_path_factory):
         with socket.create_server(("127.0.0.1", 0)) as spare:
             port = spare.getsockname()[1]
         command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-        command += [f"--master-port={port}", "--local-addr=127.0.0.1", TESTS / "loader_ranks.py", job, folder]
+        command += [f"--master-port={port}", "--local-addr=127.0.0.1", SUPPORT / "loader_ranks.py", job, folder]
         variables = {
             **os.environ,
             "PYTHONPATH": str(Path(isolate.__file__).parent.parent),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 #: For each page with examples: what they need, and what must hold once they have run.
 EXAMPLES = {
@@ -23,7 +23,7 @@ EXAMPLES = {
 
 
 def run(*command, cwd):
-    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests" / "support"), os.environ.get("PYTHONPATH")]))
     variables = {**os.environ, "PYTHONPATH": path, "LD_LIBRARY_PATH": str(cwd)}
     done = subprocess.run(
         [sys.executable, *command], cwd=cwd, env=variables, capture_output=True, text=True, timeout=170

@@ -14,7 +14,8 @@ import pytest
 
 import isolate
 
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parent
+TESTS = SUPPORT.parent
 #: Only a test that has failed waits this long.
 PATIENCE = 120
 PRELUDE = "import os, signal, sys, threading, time\nimport numpy as np\nimport faults, isolate\n"
@@ -25,7 +26,7 @@ both_starts = pytest.mark.parametrize("start", ["fork", "fresh"])
 
 
 def variables(folder):
-    path = os.pathsep.join([str(TESTS), str(Path(isolate.__file__).parent.parent)])
+    path = os.pathsep.join([str(SUPPORT), str(Path(isolate.__file__).parent.parent)])
     return {**os.environ, "PYTHONPATH": path, "XDG_CACHE_HOME": str(folder / "cache")}
 
 

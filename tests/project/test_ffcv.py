@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ffcv"), reason="needs FFCV")
-EXAMPLE = [sys.executable, str(Path(__file__).parent.parent / "examples" / "ffcv_loader.py")]
+EXAMPLE = [sys.executable, str(Path(__file__).parents[2] / "examples" / "ffcv_loader.py")]
 
 
 def run(*words):

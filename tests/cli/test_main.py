@@ -12,11 +12,11 @@ from isolate._cli import CannotRun, printable
 from isolate._cli.factory import split_factory
 from isolate._cli.main import main
 
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parents[1] / "support"
 
 
 def variables(**more):
-    path = os.pathsep.join([str(TESTS), str(Path(isolate.__file__).parent.parent)])
+    path = os.pathsep.join([str(SUPPORT), str(Path(isolate.__file__).parent.parent)])
     merged = {**os.environ, "PYTHONPATH": path, **more}
     return {name: value for name, value in merged.items() if value is not None}
 

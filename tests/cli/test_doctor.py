@@ -13,7 +13,7 @@ import venv
 
 import psutil
 import pytest
-from test_cli import command, variables
+from test_main import command, variables
 
 from isolate._cli.doctor.environment import environments
 from isolate._cli.doctor.examine import Facts, Library

@@ -10,7 +10,7 @@ from pathlib import Path
 import cffi
 import faults
 import pytest
-from test_locks import PATIENCE, fresh_name, held_elsewhere, in_thread, run_python, until_in, wrong_answers
+from test_locked import PATIENCE, fresh_name, held_elsewhere, in_thread, run_python, until_in, wrong_answers
 
 import isolate
 

@@ -12,7 +12,7 @@ import pytest
 
 import isolate
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("PIL")
     or not (importlib.util.find_spec("pyfftw") or ctypes.util.find_library("fftw3")),

@@ -11,7 +11,8 @@ import pytest
 
 import isolate
 
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parent
+TESTS = SUPPORT.parent
 
 
 def needs(*modules):
@@ -21,7 +22,7 @@ def needs(*modules):
 
 
 def variables(folder):
-    path = os.pathsep.join([str(TESTS), str(Path(isolate.__file__).parent.parent)])
+    path = os.pathsep.join([str(SUPPORT), str(Path(isolate.__file__).parent.parent)])
     # OpenMP's threads spin while they wait, which on a busy machine slows Open3D a hundredfold.
     return {**os.environ, "OMP_WAIT_POLICY": "passive", "PYTHONPATH": path, "XDG_CACHE_HOME": str(folder / "cache")}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 USE = """
 import importlib.util, os, pathlib, numpy, isolate
 assert importlib.util.find_spec("torch") is None

@@ -11,6 +11,7 @@ import sys
 import threading
 from pathlib import Path
 
+import faults
 import psutil
 import pytest
 import torch
@@ -205,7 +206,7 @@ for batch in loader:
 
 @pytest.mark.parametrize("ending", ["exit", signal.SIGINT, signal.SIGKILL])
 def test_stuck_workers_end_with_their_trainer(ending):
-    path = os.pathsep.join([str(Path(__file__).parent), str(Path(isolate.__file__).parent.parent)])
+    path = os.pathsep.join([str(Path(faults.__file__).parent), str(Path(isolate.__file__).parent.parent)])
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [sys.executable, "-c", f"import signal; signal.signal(2, signal.default_int_handler)\n{TRAINER}"]
     with subprocess.Popen(command, env={**os.environ, "PYTHONPATH": path}, **pipes) as trainer:

@@ -7,7 +7,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from test_cli import command
+from test_main import command
 
 pytest.importorskip("torch")
 pytestmark = pytest.mark.timeout(600)  # One check starts a dozen interpreters that import torch.

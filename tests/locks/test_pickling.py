@@ -7,7 +7,7 @@ import threading
 
 import cloudpickle
 import pytest
-from test_locks import is_free, run_python
+from test_locked import is_free, run_python
 
 import isolate
 
