@@ -10,6 +10,7 @@ import os
 from collections.abc import Generator
 from typing import Any
 
+from isolate import _atfork
 from isolate._calls.bound_call import BoundCall
 from isolate._errors import SandboxError
 from isolate._options import Options
@@ -109,4 +110,4 @@ def _forget_in_child() -> None:
 
 
 _parents: list[Any] = []
-os.register_at_fork(after_in_child=_forget_in_child)
+_atfork.register("streams", after_in_child=_forget_in_child)

@@ -7,6 +7,7 @@ import os
 import signal
 import time
 
+from isolate import _atfork
 from isolate._diagnosis import procfs
 from isolate._process.watchdog import TICK
 
@@ -77,4 +78,4 @@ def _signal(number: int, *pids: int) -> None:
             os.kill(pid, number)
 
 
-os.register_at_fork(after_in_child=_dying.clear)
+_atfork.register("children", after_in_child=_dying.clear)

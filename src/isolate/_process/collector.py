@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import gc
-import os
 import threading
+
+from isolate import _atfork
 
 _once = threading.Lock()
 _lock = threading.RLock()
@@ -18,7 +19,9 @@ def freeze_in_children() -> None:
     That includes the DataLoader's workers: they collect between samples, outside any sandbox.
     """
     if _once.acquire(blocking=False):
-        os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_freeze)
+        _atfork.register(
+            "collector", before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_freeze
+        )
 
 
 def _before_fork() -> None:

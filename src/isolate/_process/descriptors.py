@@ -8,6 +8,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
+from isolate import _atfork
+
 # Held across every fork, so that no thread forks between another's opening of a descriptor and its entry here.
 _lock = threading.RLock()
 _private: set[int] = set()
@@ -57,4 +59,4 @@ def _close_in_child() -> None:
 
 
 # Not wrapped in Python functions: a Ctrl-C that came during the fork would be raised in one, and keep the lock held.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_close_in_child)
+_atfork.register("descriptors", before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_close_in_child)

@@ -8,6 +8,7 @@ import functools
 import os
 import threading
 
+from isolate import _atfork
 from isolate._diagnosis import procfs
 from isolate._maps import loaded_libraries
 
@@ -23,7 +24,7 @@ def pause_before_forks() -> None:
     if _once.acquire(blocking=False):
         if _was_forked():
             _spoiled.update(loaded_libraries("libgomp"))
-        os.register_at_fork(before=_pause)
+        _atfork.register("openmp", before=_pause)
 
 
 def _was_forked() -> bool:

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from isolate import _atfork
 from isolate._diagnosis.autopsy import examine_exit, examine_stuck
 from isolate._diagnosis.blackbox import BlackBox
 from isolate._diagnosis.failure import Cause, Incident
@@ -310,4 +311,4 @@ def _close_boxes_in_child() -> None:
     _running.clear()
 
 
-os.register_at_fork(after_in_child=_close_boxes_in_child)
+_atfork.register("sandboxes", after_in_child=_close_boxes_in_child)

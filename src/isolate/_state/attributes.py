@@ -20,6 +20,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from isolate import _atfork
 from isolate._native import probes
 from isolate._state.nodes import DICT, UNBOUND, is_scalar
 from isolate._state.tables import MAX_TABLE, Table
@@ -170,7 +171,7 @@ def _is_counter(kind: type, name: str) -> bool:
 
 #: By the id() of an instance's __dict__.
 _trapped: dict[int, weakref.WeakSet[Attributes]] = {}
-os.register_at_fork(after_in_child=_trapped.clear)
+_atfork.register("attributes", after_in_child=_trapped.clear)
 
 
 class _Trap:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from isolate import _atfork
 from isolate._native import probes
 from isolate._state.graph import MAX_NODES, Graph, Step
 from isolate._state.nodes import Node, is_scalar
@@ -270,4 +270,4 @@ def _after_fork_in_child() -> None:
     _threads.clear()
 
 
-os.register_at_fork(after_in_child=_after_fork_in_child)
+_atfork.register("tracker", after_in_child=_after_fork_in_child)

@@ -17,6 +17,7 @@ import os
 import threading
 from typing import Any, NamedTuple
 
+from isolate import _atfork
 from isolate._diagnosis import reportfile
 from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import plain
@@ -187,4 +188,4 @@ def _after_fork_in_child() -> None:
             _run_log.__init__(_run_log.descriptor)  # type: ignore[misc]
 
 
-os.register_at_fork(after_in_child=_after_fork_in_child)
+_atfork.register("run_log", after_in_child=_after_fork_in_child)

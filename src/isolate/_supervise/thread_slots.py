@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from typing import Any
 
+from isolate import _atfork
 from isolate._options import Options
 from isolate._state import targets
 from isolate._state.targets import Target
@@ -71,4 +71,4 @@ def _forget_in_child() -> None:
 
 
 _parents: list[Any] = []
-os.register_at_fork(after_in_child=_forget_in_child)
+_atfork.register("thread_slots", after_in_child=_forget_in_child)

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from isolate import _atfork
 from isolate._files import forbid_shrinking, nameless_file
 from isolate._native import checked, lib
 from isolate._transport.limits import limit_behind
@@ -305,6 +306,9 @@ def _after_fork_in_child() -> None:
 
 
 # Again after the fork, for what another thread received in between.
-os.register_at_fork(
-    before=_make_lent_blocks_private, after_in_parent=_make_lent_blocks_private, after_in_child=_after_fork_in_child
+_atfork.register(
+    "blocks",
+    before=_make_lent_blocks_private,
+    after_in_parent=_make_lent_blocks_private,
+    after_in_child=_after_fork_in_child,
 )

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from isolate import _atfork
 from isolate._native import address_of, packets, simple
 from isolate._transport.blocks import Block, Bytes, Garbled, Inbox, Outbox
 from isolate._transport.codec import Encoder, Side
@@ -274,4 +275,4 @@ def _close_in_child() -> None:
         channel.close()
 
 
-os.register_at_fork(after_in_child=_close_in_child)
+_atfork.register("channels", after_in_child=_close_in_child)

@@ -21,6 +21,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from isolate import _atfork
 from isolate.locks import _process
 from isolate.locks._process import deadlock_error, process_lock, waiting_chain
 
@@ -30,7 +31,6 @@ _WAY_OUT = "Set ISOLATE_LOCK_DIR to a folder of your own, the same in every proc
 
 _locks: dict[str, MachineLock] = {}
 _open_files: set[_LockFile] = set()
-_first_use = threading.Lock()
 
 
 class _LockFile:
@@ -209,8 +209,8 @@ def machine_lock(name: str) -> MachineLock:
         import fcntl  # noqa: F401
     except ImportError:
         raise NotImplementedError('scope="machine" needs flock, which this system lacks: use scope="process"') from None
-    if _first_use.acquire(blocking=False) and hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+    if not _locks:
+        _atfork.register("machine_locks", before=_before_fork, after_in_child=_after_fork_in_child)
     return _locks.get(name) or _locks.setdefault(name, MachineLock(name))
 
 

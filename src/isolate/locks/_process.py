@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Container
 from typing import Any, TypeVar
+
+from isolate import _atfork
 
 T = TypeVar("T")
 
@@ -19,7 +20,6 @@ _WAIT_SLICE_SECONDS = 0.1 if sys.platform == "win32" else -1
 _locks: dict[str, ProcessLock] = {}
 # The threads that are about to fork, each with the locks that it has taken for that.
 _forkers: dict[int, list[ProcessLock]] = {}
-_first_use = threading.Lock()
 
 
 class LockLostInFork(RuntimeError):
@@ -132,12 +132,14 @@ class ProcessLock:
 
 def process_lock(name: str) -> ProcessLock:
     """The one lock of that name."""
-    if _first_use.acquire(blocking=False) and hasattr(os, "register_at_fork"):
-        # Later hooks run first. Ours must run before those of this module and of logging, which it imports: they take
-        # locks that the thread we wait for may need.
+    if not _locks:
+        # The fork hooks of concurrent.futures, and of logging, which it imports, take locks that the thread we wait for
+        # may need. Hooks that are registered later run first, so both modules are imported before we register.
         with contextlib.suppress(RuntimeError):  # raised once the main thread has ended
             import concurrent.futures.thread  # noqa: F401
-        os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
+        _atfork.register(
+            "process_locks", before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
+        )
     return _locks.get(name) or _locks.setdefault(name, ProcessLock(name))
 
 

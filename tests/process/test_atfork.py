@@ -1,0 +1,87 @@
+"""The one list of fork hooks."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from isolate import _atfork
+
+
+def run(code, *arguments):
+    command = [sys.executable, "-c", textwrap.dedent(code), *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+
+
+def test_no_other_module_registers_a_hook_with_python():
+    package = Path(_atfork.__file__).parent
+    assert [path.name for path in package.rglob("*.py") if "register_at_fork" in path.read_text()] == ["_atfork.py"]
+
+
+def test_a_name_without_a_place_is_refused():
+    with pytest.raises(ValueError, match=r"'unlisted' has no place in isolate\._atfork\.ORDER"):
+        _atfork.register("unlisted", before=print)
+
+
+@pytest.mark.parametrize("names", [_atfork.ORDER, _atfork.ORDER[::-1], sorted(_atfork.ORDER)])
+def test_hooks_run_in_the_stated_order_even_if_each_raises(names):
+    code = """
+        import os, sys
+        from isolate import _atfork
+
+        calls = []
+
+        def hook(name):
+            def record():
+                calls.append(name)
+                raise RuntimeError(name)
+            return record
+
+        for name in sys.argv[1:]:
+            _atfork.register(name, before=hook(name), after_in_parent=hook(name), after_in_child=hook(name))
+        if os.fork():
+            os.wait()
+        print(*calls)
+    """
+    done = run(code, *names)
+    assert done.stdout.splitlines() == [" ".join(_atfork.ORDER + _atfork.ORDER[::-1])] * 2
+    assert done.stderr.count("RuntimeError: ") == 3 * len(names)
+
+
+def test_nothing_is_registered_before_the_first_use():
+    code = """
+        import sys
+        import isolate
+
+        assert "isolate._atfork" not in sys.modules
+        from isolate import _atfork, locked
+
+        assert not _atfork._entries
+        from isolate import sandboxed
+
+        assert not {"process_locks", "machine_locks", "openmp", "collector"} & set(_atfork._entries)
+    """
+    run(code)
+
+
+def test_ctrl_c_during_a_fork_does_not_keep_the_descriptors_lock_held():
+    code = """
+        import ctypes, functools, os, signal
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        # The first hook after the fork. It runs no Python code, so the signal is still pending for the next hook.
+        os.register_at_fork(after_in_parent=functools.partial(ctypes.CDLL(None).kill, os.getpid(), int(signal.SIGINT)))
+        from isolate._process import descriptors
+
+        try:
+            if not os.fork():
+                os._exit(0)
+        except KeyboardInterrupt:
+            print("KeyboardInterrupt")
+        os.wait()
+        assert not descriptors._lock._is_owned()
+    """
+    done = run(code)
+    assert "KeyboardInterrupt" in done.stdout + done.stderr
