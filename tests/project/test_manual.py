@@ -14,11 +14,15 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 #: For each page with examples: what they need, and what must hold once they have run.
 EXAMPLES = {
     "README.md": ([], "sum(map(len, loader)) == 40"),
-    "choosing.md": ([], "train[BAD][0] != BAD and SafeScans(root)[1][0] == 1 and sum(map(len, loader)) == 40"),
+    "start.md": ([], "sum(map(len, loader)) == 40 and [one.index for one in isolate.failures()] == [BAD]"),
+    "choosing.md": (
+        [],
+        "train[BAD][0] != BAD and SafeScans(root)[1][0] == 1 and sum(map(len, loader)) == 40 and transform(-1) == 1",
+    ),
     "failures.md": ([], "train[BAD][0] != BAD and not isolate.failures()"),
     "loaders.md": (["accelerate"], "sum(map(len, loader)) == 40 and sum(len(one.input) for one in batcher) == 39"),
-    "locks.md": (["pyfftw"], "spectrum[0] == 8 and codec.codec_version() == 7 and transform(-1) == 1"),
-    "same-samples.md": (["open3d"], "Scans()[0] is None and 'open3d' not in sys.modules"),
+    "reference.md": (["pyfftw"], "spectrum[0] == 8 and codec.codec_version() == 7"),
+    "limits.md": (["open3d"], "Scans()[0] is None and 'open3d' not in sys.modules"),
 }
 
 
@@ -44,12 +48,13 @@ def test_the_examples_of_a_page_run(page, tmp_path):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("open3d"), reason="needs open3d")
-def test_the_readmes_report_is_what_its_example_prints(tmp_path):
+def test_the_report_in_the_manual_is_what_its_example_prints(tmp_path):
     said = run(ROOT / "examples" / "scans.py", cwd=tmp_path)
-    shown = re.search(r"```\n(isolate\.CrashError.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    for start in ("isolate.CrashError: Scans[57] (scans/0057.ply) crashed in open3d", "  your code", "  confirmed"):
-        (line,) = (line for line in shown.splitlines() if line.startswith(start))
-        assert (start if "Crash" in start else line) in said
+    for page in ("README.md", "docs/failures.md"):
+        shown = re.search(r"```\n(isolate\.CrashError.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+        for start in ("isolate.CrashError: Scans[57] (scans/0057.ply) crashed in open3d", "  your code", "  confirmed"):
+            (line,) = (line for line in shown.splitlines() if line.startswith(start))
+            assert (start if "Crash" in start else line) in said
     assert said.endswith("100 samples\n")
 
 
