@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import importlib
 import inspect
 import json
 import pickle
@@ -14,7 +13,7 @@ import stored_objects
 
 import isolate
 import isolate.locks
-from isolate._cli.main import COMMANDS
+from isolate._cli.main import COMMANDS, command_module
 
 FORMATS = Path(__file__).parents[1] / "formats"
 INTERFACE = json.loads((FORMATS / "interface-1.json").read_text())
@@ -27,7 +26,7 @@ def parameters_of(thing):
 
 def flags_of(command):
     parser = argparse.ArgumentParser()
-    importlib.import_module(f"isolate._cli.{command}").add_arguments(parser)
+    command_module(command).add_arguments(parser)
     return {
         name: [type(action).__name__, action.nargs, action.required]
         for action in parser._actions

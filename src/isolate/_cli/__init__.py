@@ -1,5 +1,7 @@
 """The commands of `python -m isolate`."""
 
+from isolate._diagnosis.text import plain
+
 
 class CannotRun(Exception):
     """A command could not do its job. The message is printed without a traceback, and the exit status is 2."""
@@ -7,4 +9,9 @@ class CannotRun(Exception):
 
 def printable(text: str) -> str:
     """Escapes control characters, so that a name or a library's output cannot drive the terminal or forge a line."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    return plain(text, limit=len(text))
+
+
+def lines_without(report: str, heading: str) -> list[str]:
+    """The lines of a failure's report, less the row whose advice does not apply to this command."""
+    return [line for line in report.split("\n") if not line.startswith(f"  {heading}")]

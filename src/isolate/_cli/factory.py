@@ -13,6 +13,8 @@ from typing import Any
 
 from . import CannotRun
 
+FACTORY_HELP = "module:name or file.py:name of a callable that takes no arguments and returns the dataset"
+
 
 def split_factory(text: str) -> tuple[str, str]:
     """Returns the module or file, and the name in it. Imports nothing."""
@@ -38,7 +40,7 @@ def load_factory(text: str) -> Callable[[], Any]:
         try:
             found = getattr(found, part)
         except AttributeError:
-            raise CannotRun(f"{source} has no {name!r}{_offer(found)}") from None
+            raise CannotRun(f"{source} has no {name!r}{_suggestions(found)}") from None
     if not callable(found):
         raise CannotRun(
             f"{text} is a {type(found).__name__} object, which cannot be called. "
@@ -53,11 +55,11 @@ def _import_file(path: Path) -> ModuleType:
     if "." in path.stem:
         raise CannotRun(f"{path.name} cannot be imported, because of the dot in {path.stem!r}. Rename the file.")
     folder, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
-    while (folder / "__init__.py").is_file() and folder.name.isidentifier():  # It may use relative imports.
+    while (folder / "__init__.py").is_file() and folder.name.isidentifier():  # The file may use relative imports.
         folder, parts = folder.parent, [folder.name, *parts]
     name = ".".join(parts)
     sys.path.insert(0, str(folder))
-    if path.parent != folder:  # Or it may be a script that imports its neighbours by their bare names.
+    if path.parent != folder:  # A script inside a package may import its neighbours by their bare names.
         sys.path.append(str(path.parent))
     module = _import(name)
     origin = getattr(module, "__file__", None)
@@ -78,10 +80,10 @@ def _import(name: str) -> ModuleType:
         advice = ""
         if isinstance(error, SystemExit):
             advice = '\nPut the code that runs it as a script under `if __name__ == "__main__":`.'
-        raise CannotRun(f"importing {name} raised {type(error).__name__}: {error}{_place(error)}{advice}") from error
+        raise CannotRun(f"importing {name} raised {type(error).__name__}: {error}{_location(error)}{advice}") from error
 
 
-def _place(error: BaseException) -> str:
+def _location(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
@@ -90,10 +92,10 @@ def _place(error: BaseException) -> str:
     return f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
 
 
-def _offer(holder: Any) -> str:
+def _suggestions(owner: Any) -> str:
     names = [
         name
-        for name, value in getattr(holder, "__dict__", {}).items()
-        if callable(value) and name[0] != "_" and getattr(value, "__module__", None) == getattr(holder, "__name__", "")
+        for name, value in getattr(owner, "__dict__", {}).items()
+        if callable(value) and name[0] != "_" and getattr(value, "__module__", None) == getattr(owner, "__name__", "")
     ]
     return f". It defines {', '.join(names[:12])}." if names else ""

@@ -1,4 +1,4 @@
-"""Picks the command. Each is a module of this package with `add_arguments(parser)` and `run(arguments) -> int`."""
+"""Picks the command. Each command's module has `add_arguments(parser)` and `run(arguments) -> int`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from . import CannotRun, printable
 
@@ -33,10 +34,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\ninterrupted", file=sys.stderr)
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # The reader has left, as `head` does. Python would fail again when it flushes at exit.
+        # The reader has closed the pipe, as `head` does. Python would fail again when it flushes stdout at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return status
+
+
+def command_module(name: str) -> ModuleType:
+    """A command that is a package keeps its __init__.py empty, so that its child processes import only their part."""
+    module = importlib.import_module(f".{name}", __package__)
+    return importlib.import_module(".command", module.__name__) if hasattr(module, "__path__") else module
 
 
 def _require_linux() -> None:
@@ -56,7 +63,7 @@ def _dispatch(words: list[str]) -> int:
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if words[:1] == [name]:  # Only the chosen command pays for its imports.
             _require_linux()
-            module = importlib.import_module(f".{name}", __package__)
+            module = command_module(name)
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     arguments = parser.parse_args(words)

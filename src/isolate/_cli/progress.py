@@ -40,7 +40,7 @@ class Progress:
         self.update(status)
 
     def update(self, status: str | None = None) -> None:
-        """Says what is going on now. It is cheap: call it while waiting, to keep the clock running."""
+        """Redraws only when a redraw is due, so call it freely while waiting, to keep the elapsed time running."""
         if status is not None:
             self._status = status
         now = time.monotonic()

@@ -27,9 +27,9 @@ from isolate._supervise.fingerprint import description_of, length_of
 from isolate._supervise.retry import is_blameless
 from isolate._supervise.run_log import run_log
 
-from . import CannotRun, printable
+from . import CannotRun, lines_without, printable
 from .doctor.options import at_least, seconds
-from .factory import load_factory, split_factory
+from .factory import FACTORY_HELP, load_factory, split_factory
 from .progress import Progress
 from .samples import (
     build,
@@ -44,13 +44,13 @@ from .samples import (
 
 _DEFAULT_TIMEOUT = 60.0
 _SECONDS_BETWEEN_SAVES = 5.0
-#: If this many samples fail before any has loaded, the fault is hardly theirs.
-_HOPELESS = 32
+#: If this many samples fail before any has loaded, the dataset or the environment is broken, and the scan stops.
+_GIVE_UP_AFTER = 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, cores = parser.add_argument, min(len(os.sched_getaffinity(0)), 16)
-    add("factory", help="module:name or file.py:name of a callable that takes no arguments and returns the dataset")
+    add("factory", help=FACTORY_HELP)
     add("-o", "--output", default="bad-samples.json", metavar="FILE", help="the list (default: bad-samples.json)")
     add("--workers", type=at_least(1), default=cores, metavar="N", help=f"sandboxes at once (default: {cores})")
     add("--timeout", type=seconds, metavar="SECONDS", help="for one sample (default: the dataset's own, or 60)")
@@ -68,9 +68,9 @@ def run(arguments: argparse.Namespace) -> int:
     source, name = split_factory(arguments.factory)
     recipe.factory = f"{os.path.abspath(source) if source.endswith('.py') else source}:{name}"
     made = build(load_factory(arguments.factory), arguments.factory)
-    dataset = _dataset_in(made.dataset if is_batcher(made) else made, arguments.factory)
+    dataset = _dataset_to_scan(made.dataset if is_batcher(made) else made, arguments.factory)
     load, own = processing_of(made) if is_batcher(made) else (load_sample, declared_options(dataset) or Options())
-    options = _options(own, arguments)
+    options = _scan_options(own, arguments)
     is_resumed = os.path.exists(partial) and not arguments.restart
     try:
         scan = Scan(unwrap(dataset), load, options, AvoidList.load(partial) if is_resumed else None)
@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise CannotRun(f"{error}\nTo start again, pass --restart.") from None
     if is_resumed:
         print(f"Resuming after {scan.done} of {scan.length} samples.", file=sys.stderr)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler sends at its time limit
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler sends it at the time limit.
     try:
         scan.run(arguments.workers, partial)
     except (KeyboardInterrupt, CannotRun):
@@ -100,17 +100,18 @@ class Scan:
         self.found.check_belongs_to(dataset, options.describe)
         self.length = len(dataset)
         #: Every index below `_next` is done, except the pending ones.
-        self._next, self._pending, self._unexplained_before = _position(earlier) if earlier else (0, set(), 0)
-        self._again = sorted(self._pending, reverse=True)
+        self._next, self._pending, self._unexplained_before = _saved_position(earlier) if earlier else (0, set(), 0)
+        #: The indices that were pending when an earlier scan was interrupted.
+        self._left_over = sorted(self._pending, reverse=True)
         self._dataset = dataset
         self._describe = options.describe
-        self._load = Sandboxed(_dropping(load), options, "__getitem__")
-        self._has_hope = earlier is not None
-        self._sites: set[str | None] = set()
+        self._load = Sandboxed(_discarding_result(load), options, "__getitem__")
+        self._any_loaded = earlier is not None
+        self._reported_sites: set[str | None] = set()
         self._lock = threading.Lock()
         self._stopped = False
         #: Log records and lines to show, a CannotRun, or None from a thread that has finished.
-        self._news: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     @property
     def done(self) -> int:
@@ -118,12 +119,12 @@ class Scan:
 
     @property
     def unexplained(self) -> int:
-        """Crashes whose sample then passed alone."""
+        """The number of crashes whose sample then passed alone."""
         return self._unexplained_before + run_log().delivered
 
     def run(self, workers: int, partial: str) -> None:
         logger = logging.getLogger("isolate")
-        logger.handlers, logger.propagate = [logging.handlers.QueueHandler(self._news)], False
+        logger.handlers, logger.propagate = [logging.handlers.QueueHandler(self._messages)], False
         threads = [threading.Thread(target=self._work, daemon=True) for _ in range(workers)]
         for thread in threads:
             thread.start()
@@ -132,17 +133,17 @@ class Scan:
             with Progress("scan", self.length) as progress:
                 while workers:
                     with contextlib.suppress(queue.Empty):
-                        news = self._news.get(timeout=0.1)
-                        if isinstance(news, CannotRun):
-                            raise news
-                        workers -= news is None
-                        for line in str(getattr(news, "msg", news)).split("\n") if news else ():
+                        message = self._messages.get(timeout=0.1)
+                        if isinstance(message, CannotRun):
+                            raise message
+                        workers -= message is None
+                        for line in str(getattr(message, "msg", message)).split("\n") if message else ():
                             progress.say(line)
                     progress.advance(self.done - progress.done, f"{len(self.found.samples)} bad")
                     if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
                         self.save(partial)
                         saved = time.monotonic()
-            for thread in threads:  # Each stops its sandbox as it ends.
+            for thread in threads:  # A thread stops its sandbox as it ends.
                 thread.join()
         finally:
             with self._lock:
@@ -160,24 +161,24 @@ class Scan:
 
     def _work(self) -> None:
         try:
-            while (index := self._take()) is not None:
-                self._record(index, self._try(index))
+            while (index := self._next_index()) is not None:
+                self._record(index, self._load_sample(index))
         except BaseException as error:
-            self._news.put(error if isinstance(error, CannotRun) else CannotRun(f"{type(error).__name__}: {error}"))
-        self._news.put(None)
+            self._messages.put(error if isinstance(error, CannotRun) else CannotRun(f"{type(error).__name__}: {error}"))
+        self._messages.put(None)
 
-    def _take(self) -> int | None:
+    def _next_index(self) -> int | None:
         with self._lock:
-            if self._again and not self._stopped:
-                return self._again.pop()
+            if self._left_over and not self._stopped:
+                return self._left_over.pop()
             if self._stopped or self._next == self.length:
                 return None
             self._pending.add(self._next)
             self._next += 1
             return self._next - 1
 
-    def _try(self, index: int) -> Failure | None:
-        for _ in range(2):  # An exception, like a crash, has to happen again.
+    def _load_sample(self, index: int) -> Failure | None:
+        for _ in range(2):  # An exception, like a crash, counts only if it happens twice.
             try:
                 self._load(self._dataset, index)
             except SandboxError as error:
@@ -203,37 +204,38 @@ class Scan:
                 return
             self._pending.remove(index)
             if failure is None:
-                self._has_hope = True
+                self._any_loaded = True
                 return
             self.found.add(self._dataset, failure)
-            # The first failure at a place gets its whole report, and later ones a line.
-            lines = [line for line in str(failure).split("\n") if not line.startswith("  carry on")]
-            self._news.put(lines[0] if failure.site in self._sites else "\n".join(lines))
-            self._sites.add(failure.site)
-            if not self._has_hope and len(self.found.samples) == _HOPELESS < self.length:
+            # The first failure at a site gets its whole report, and later ones only the headline.
+            lines = lines_without(str(failure), "carry on")
+            self._messages.put(lines[0] if failure.site in self._reported_sites else "\n".join(lines))
+            self._reported_sites.add(failure.site)
+            if not self._any_loaded and len(self.found.samples) == _GIVE_UP_AFTER < self.length:
                 self._stopped = True
-                raise CannotRun(f"the first {_HOPELESS} samples have all failed, so the fault is hardly theirs")
+                raise CannotRun(f"the first {_GIVE_UP_AFTER} samples have all failed, so the fault is hardly theirs")
 
 
-def _dropping(load: Any) -> Any:
-    """The sample is freed in the sandbox, and not sent."""
+def _discarding_result(load: Any) -> Any:
+    """A scan needs no values, so each sample is freed in the sandbox and never sent."""
 
-    def load_and_drop(dataset: Any, index: int) -> None:
+    def load_and_discard(dataset: Any, index: int) -> None:
         load(dataset, index)
 
-    return load_and_drop
+    return load_and_discard
 
 
-def _position(earlier: AvoidList) -> tuple[int, set[int], int]:
+def _saved_position(earlier: AvoidList) -> tuple[int, set[int], int]:
+    """The next index, the pending indices and the number of unexplained crashes."""
     match earlier.unfinished:
-        case {"next": int(following), "pending": list(pending), "unexplained": int(unexplained)}:
-            is_in_range = 0 <= following <= (earlier.length or 0)
-            if is_in_range and all(type(index) is int and 0 <= index < following for index in pending):
-                return following, set(pending), unexplained
+        case {"next": int(next_index), "pending": list(pending), "unexplained": int(unexplained)}:
+            is_in_range = 0 <= next_index <= (earlier.length or 0)
+            if is_in_range and all(type(index) is int and 0 <= index < next_index for index in pending):
+                return next_index, set(pending), unexplained
     raise ValueError(f"{earlier.source} is damaged: it does not say how far the scan had come.")
 
 
-def _dataset_in(made: Any, factory: str) -> Any:
+def _dataset_to_scan(made: Any, factory: str) -> Any:
     """The list must hold the indices of whichever dataset will get avoid=: the sandboxed one, if there is one."""
     declared = {id(part): part for part in parts_of(made) if declared_options(part)}
     if id(made) not in declared and len(declared) > 1:
@@ -247,7 +249,7 @@ def _dataset_in(made: Any, factory: str) -> Any:
     return dataset
 
 
-def _options(own: Options, arguments: argparse.Namespace) -> Options:
+def _scan_options(own: Options, arguments: argparse.Namespace) -> Options:
     given = {"timeout": arguments.timeout or own.timeout or _DEFAULT_TIMEOUT, "retries": max(own.retries, 1)}
     try:
         options = read_options({**given, "max_memory": arguments.max_memory or own.max_memory}, own)

@@ -15,17 +15,17 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import CannotRun, printable
+from .. import CannotRun, lines_without, printable
 
 
 class Scene(NamedTuple):
     title: str
     cure: str
-    #: What the run without isolate is timed on, since it cannot finish the real thing.
+    #: How the throughput without isolate is measured, since the faulty run cannot finish.
     baseline: str
     #: By module, the distribution to install.
     needs: dict[str, str]
-    #: A race can also end in an endless loop.
+    #: The time limit of the run without isolate. A race can end in an endless loop as well as in a crash.
     plain_seconds: float = 120.0
 
 
@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="isolate-demo-") as folder:
         # A report leaves out isolate's own frames, so the datasets must run from elsewhere.
         shutil.copy(Path(__file__).with_name("scenes.py"), folder)
-        results = [_show(number, name, folder) for number, name in enumerate(names, 1)]
+        results = [_show_scene(number, name, folder) for number, name in enumerate(names, 1)]
     shown = [result for result in results if result is not None]
     if not shown:
         raise CannotRun("no scene could run. Install what is named above.")
@@ -84,45 +84,45 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if all(shown) else 1
 
 
-def _show(number: int, name: str, folder: str) -> bool | None:
+def _show_scene(number: int, name: str, folder: str) -> bool | None:
     """Whether the protected run was right. None if it could not run."""
     scene = SCENES[name]
     print(f"\n{number}. {scene.title}", flush=True)
     if missing := [package for module, package in scene.needs.items() if not importlib.util.find_spec(module)]:
-        _row("skipped", f"it needs: pip install {' '.join(missing)}")
+        _print_row("skipped", f"it needs: pip install {' '.join(missing)}")
         return None
-    plain = _play(folder, name, "plain", scene.plain_seconds)
+    plain = _run_scene(folder, name, "plain", scene.plain_seconds)
     if reason := plain.get("missing"):
         advice = [f"On Debian or Ubuntu: apt install {one}" for file, one in _SYSTEM_PACKAGES.items() if file in reason]
-        _row("skipped", reason, *advice)
+        _print_row("skipped", reason, *advice)
         return None
-    _row("without isolate", plain.get("wrong") or "the fault did not strike this time")
-    _row("with isolate", scene.cure)
-    protected = _play(folder, name, "protected", _PROTECTED_SECONDS)
+    _print_row("without isolate", plain.get("wrong") or "the fault did not strike this time")
+    _print_row("with isolate", scene.cure)
+    protected = _run_scene(folder, name, "protected", _PROTECTED_SECONDS)
     for report in protected.get("reports", ()):
-        # The report's file goes with the demo's folder.
-        _row("", *(line for line in report.split("\n") if not line.startswith("  reproduce")))
+        _print_row("", *lines_without(report, "reproduce"))  # The report's file is deleted with the demo's folder.
     is_right = "right" in protected and "wrong" not in protected
-    _row("result", protected["right"] if is_right else f"WRONG: {protected.get('wrong') or protected.get('missing')}")
+    problem = protected.get("wrong") or protected.get("missing")
+    _print_row("result", protected["right"] if is_right else f"WRONG: {problem}")
     if is_right:
         rates = f"{protected['rate']:,.0f} samples/s, against {protected['plain_rate']:,.0f}"
-        _row("throughput", f"{rates} without isolate, {scene.baseline}")
+        _print_row("throughput", f"{rates} without isolate, {scene.baseline}")
     return is_right
 
 
-def _row(heading: str, *lines: str) -> None:
-    for place, line in enumerate(lines):
-        print(_INDENT if place else f"   {heading}".ljust(len(_INDENT)), printable(line), flush=True)
+def _print_row(heading: str, *lines: str) -> None:
+    for position, line in enumerate(lines):
+        print(_INDENT if position else f"   {heading}".ljust(len(_INDENT)), printable(line), flush=True)
 
 
-def _play(folder: str, name: str, way: str, seconds: float) -> dict[str, Any]:
-    """All the facts that the scene has told. If it ended badly, "wrong" says how."""
+def _run_scene(folder: str, name: str, mode: str, seconds: float) -> dict[str, Any]:
+    """Merges the JSON lines that the scene prints. If its process ended badly, the key "wrong" says how."""
     paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     variables = {key: value for key, value in os.environ.items() if key != "ISOLATE"}
     variables["PYTHONPATH"] = os.pathsep.join(paths)
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         child = subprocess.Popen(
-            [sys.executable, "scenes.py", name, way],
+            [sys.executable, "scenes.py", name, mode],
             cwd=folder,
             env=variables,
             stdin=subprocess.DEVNULL,
@@ -135,7 +135,7 @@ def _play(folder: str, name: str, way: str, seconds: float) -> dict[str, Any]:
         except subprocess.TimeoutExpired:
             status = None
         finally:
-            with contextlib.suppress(ProcessLookupError):  # It may have left workers behind.
+            with contextlib.suppress(ProcessLookupError):  # The scene may have left workers behind.
                 os.killpg(child.pid, signal.SIGKILL)
             child.wait()
         output.seek(0)
@@ -144,11 +144,11 @@ def _play(folder: str, name: str, way: str, seconds: float) -> dict[str, Any]:
     for line in lines:
         with contextlib.suppress(ValueError):
             facts |= json.loads(line) if line.startswith("{") else {}
-    last_words = "".join(f": {line}" for line in lines[-1:] if not line.startswith("{"))
+    last_line = "".join(f": {line}" for line in lines[-1:] if not line.startswith("{"))
     if status is None:
         facts.setdefault("wrong", f"it hangs, and was ended after {seconds:.0f} s")
     elif status < 0:
-        facts.setdefault("wrong", f"the process dies of {signal.Signals(-status).name}{last_words}")
+        facts.setdefault("wrong", f"the process dies of {signal.Signals(-status).name}{last_line}")
     elif status or not facts.keys() & {"right", "missing"}:
-        facts.setdefault("wrong", f"the process exits with status {status}{last_words}")
+        facts.setdefault("wrong", f"the process exits with status {status}{last_line}")
     return facts

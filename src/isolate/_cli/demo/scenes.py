@@ -104,7 +104,7 @@ class Voxels:
         return index, grid
 
 
-def tell(**facts: Any) -> None:
+def emit(**facts: Any) -> None:
     print(f"\n{json.dumps(facts)}", flush=True)
 
 
@@ -114,25 +114,25 @@ def timed(load: Callable[[], Iterable[Any]]) -> tuple[list[Any], float]:
     return samples, time.perf_counter() - started
 
 
-def from_threads(protect: bool) -> None:
+def load_in_threads(protect: bool) -> None:
     dataset, indices = Spectra(protect), range(3000)
     for _ in range(1 if protect else 20):  # A race may need several epochs.
         with ThreadPoolExecutor(4) as threads:
             spectra, seconds = timed(lambda: threads.map(dataset.__getitem__, indices))
         wanted = (np.abs(np.fft.fft(dataset.signal(index))[:64]) for index in indices)
         if wrong := sum(not np.allclose(*pair, atol=1e-6) for pair in zip(spectra, wanted, strict=True)):
-            return tell(wrong=f"{wrong} of {len(indices)} spectra differ from NumPy's")
+            return emit(wrong=f"{wrong} of {len(indices)} spectra differ from NumPy's")
     if protect:
         plain_seconds = timed(lambda: map(Spectra().__getitem__, indices))[1]
-        tell(rate=len(indices) / seconds, plain_rate=len(indices) / plain_seconds)
-    return tell(right=f"all {len(indices)} spectra equal NumPy's")
+        emit(rate=len(indices) / seconds, plain_rate=len(indices) / plain_seconds)
+    return emit(right=f"all {len(indices)} spectra equal NumPy's")
 
 
-def from_workers(kind: Any, protect: bool) -> None:
+def load_in_workers(dataset_class: Any, protect: bool) -> None:
     from torch.utils.data import DataLoader
 
     def two_epochs(dataset: Any, indices: Iterable[int]) -> tuple[list[Any], list[Any], float]:
-        """Their samples, and the seconds that the second took."""
+        """The samples of each epoch, and how many seconds the second epoch took."""
         loader = DataLoader(dataset, batch_size=16, sampler=list(indices), num_workers=2, persistent_workers=True)
 
         def epoch() -> list[Any]:
@@ -140,31 +140,31 @@ def from_workers(kind: Any, protect: bool) -> None:
 
         return epoch(), *timed(epoch)
 
-    original = kind()
+    original = dataset_class()
     everything = range(len(original))
     good = [index for index in everything if index != BAD_SAMPLE]
     if not protect:
         try:
             two_epochs(original, everything)
-        except (RuntimeError, OSError, EOFError) as error:  # which one depends on how the loader notices
-            return tell(wrong=f"the epoch ends in {type(error).__name__}: {str(error).strip()}")
-        return tell(right="it loads")
+        except (RuntimeError, OSError, EOFError) as error:  # The type depends on how torch notices the death.
+            return emit(wrong=f"the epoch ends in {type(error).__name__}: {str(error).strip()}")
+        return emit(right="it loads")
 
     dataset = isolate.sandboxed(original, on_crash="replace", describe=file_of, report_dir="reports")
     first, second, seconds = two_epochs(dataset, everything)
     _, plain, plain_seconds = two_epochs(original, good)
-    tell(rate=len(second) / seconds, plain_rate=len(plain) / plain_seconds)
-    tell(reports=[str(failure) for failure in isolate.failures()])
+    emit(rate=len(second) / seconds, plain_rate=len(plain) / plain_seconds)
+    emit(reports=[str(failure) for failure in isolate.failures()])
     if [failure.index for failure in isolate.failures()] != [BAD_SAMPLE]:
-        return tell(wrong=f"sample {BAD_SAMPLE} is not the one bad sample that was found")
+        return emit(wrong=f"sample {BAD_SAMPLE} is not the one bad sample that was found")
     wanted = dict(plain)
     for samples in (first, second):
-        kept = [index for place, (index, _) in enumerate(samples) if place != BAD_SAMPLE]
+        kept = [index for position, (index, _) in enumerate(samples) if position != BAD_SAMPLE]
         if kept != good or samples[BAD_SAMPLE][0] == BAD_SAMPLE:
-            return tell(wrong="samples are missing or out of order")
+            return emit(wrong="samples are missing or out of order")
         if not all(data.equal(wanted[index]) for index, data in samples):
-            return tell(wrong="samples differ from those that are loaded without isolate")
-    return tell(right=f"two whole epochs; {len(good)} samples are unchanged, and another stands in for the bad one")
+            return emit(wrong="samples differ from those that are loaded without isolate")
+    return emit(right=f"two whole epochs; {len(good)} samples are unchanged, and another stands in for the bad one")
 
 
 def file_of(dataset: Any, index: int) -> str:
@@ -172,9 +172,9 @@ def file_of(dataset: Any, index: int) -> str:
 
 
 SCENES: dict[str, Callable[[bool], None]] = {
-    "fftw": from_threads,
-    "open3d": functools.partial(from_workers, Scans),
-    "numba": functools.partial(from_workers, Voxels),
+    "fftw": load_in_threads,
+    "open3d": functools.partial(load_in_workers, Scans),
+    "numba": functools.partial(load_in_workers, Voxels),
 }
 
 if __name__ == "__main__":
@@ -185,4 +185,4 @@ if __name__ == "__main__":
     except (ImportError, OSError) as error:
         if isinstance(error, OSError) and "cannot open shared object" not in str(error):
             raise
-        tell(missing=str(error))
+        emit(missing=str(error))

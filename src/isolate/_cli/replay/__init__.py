@@ -1,5 +1,1 @@
-"""Loads the sample of a report again, and narrows late damage down to the sample that did it."""
-
-from .command import add_arguments, run
-
-__all__ = ["add_arguments", "run"]
+"""Loads the sample of a report again, and traces a delayed crash to the earlier sample that caused it."""

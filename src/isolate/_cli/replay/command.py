@@ -14,7 +14,7 @@ from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.values import Unrestored
 from isolate._supervise.fingerprint import description_of
 
-from .. import CannotRun, printable
+from .. import CannotRun, lines_without, printable
 from ..doctor.options import seconds
 from ..factory import split_factory
 from ..samples import prepare_process
@@ -39,11 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    failure = _read(arguments.report)
+    failure = _read_report(arguments.report)
     if arguments.factory:
         split_factory(arguments.factory)
     if arguments.gdb:
-        _become_gdb([failure.report or "", *filter(None, [arguments.factory])])
+        _exec_gdb([failure.report or "", *filter(None, [arguments.factory])])
     prepare_process()
     if arguments.inline:
         os.environ["ISOLATE"] = "off"
@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if finding or error else 0
 
 
-def _read(path: str) -> Failure:
+def _read_report(path: str) -> Failure:
     try:
         failure = reportfile.load(path)
     except OSError as error:
@@ -87,7 +87,8 @@ def _read(path: str) -> Failure:
 def _steps(failure: Failure, subject: Subject) -> tuple[list[Step], list[Step]]:
     """The samples that may have done damage earlier, and the sample or batch that failed."""
     is_batch = subject.method == "__getitems__" and isinstance(failure.index, list)
-    index: Any = 0 if failure.index is None and failure.stage else failure.index  # Any sample has the sandbox start.
+    # A failure at the sandbox's start has no index, and any sample will start a sandbox.
+    index: Any = 0 if failure.index is None and failure.stage else failure.index
     last = [Step(each) for each in (index if is_batch and index else [index])]
     recent = () if failure.confirmed or subject.call else failure.recent
     history = [Step(each) for each in recent if not isinstance(each, Unrestored)]
@@ -98,21 +99,21 @@ def _steps(failure: Failure, subject: Subject) -> tuple[list[Step], list[Step]]:
 
 
 def _verdict(finding: Finding, failure: Failure, subject: Subject) -> list[str]:
-    def named(step: Step) -> Failure:
+    def failure_at(step: Step) -> Failure:
         index = failure.index if subject.call else step.index
         description = description_of(subject.options.describe if index is not None else None, subject.thing, index)
         facts = vars(finding.death.incident)
         return Failure(**facts, target=failure.target, index=index, description=description, stage=finding.death.stage)
 
     def label(step: Step) -> str:
-        one = named(step)
+        one = failure_at(step)
         return one.label + (f" ({one.description})" if one.description else "")
 
     victim, suspects = label(finding.death.step), finding.suspects
-    lines = [line for line in str(named(finding.death.step)).split("\n") if not line.startswith("  carry on")]
+    lines = lines_without(str(failure_at(finding.death.step)), "carry on")
     if finding.death.stage:
         verdict = "It fails before any sample is loaded."
-    elif finding.under_checks:
+    elif finding.needs_heap_checks:
         verdict = f"The guilty sample is {victim}: under glibc's heap checks, it fails alone."
     elif not suspects:
         verdict = f"{victim} fails alone."
@@ -127,11 +128,11 @@ def _verdict(finding: Finding, failure: Failure, subject: Subject) -> list[str]:
     return [*lines, verdict]
 
 
-def _become_gdb(words: list[str]) -> None:
+def _exec_gdb(words: list[str]) -> None:
     gdb = shutil.which("gdb")
     if gdb is None:
         raise CannotRun("gdb is not installed. Install it, or run `replay --inline` under another debugger.")
     # A library that calls exit() raises no signal for gdb to stop at.
-    orders = ["set breakpoint pending on", "break exit", "run", "backtrace 20"]
+    commands = ["set breakpoint pending on", "break exit", "run", "backtrace 20"]
     replay = [sys.executable, "-m", "isolate", "replay", "--inline", "--", *words]
-    os.execv(gdb, [gdb, "--quiet", *(word for order in orders for word in ("-ex", order)), "--args", *replay])
+    os.execv(gdb, [gdb, "--quiet", *(word for command in commands for word in ("-ex", command)), "--args", *replay])

@@ -1,4 +1,4 @@
-"""From a report's recipe to the dataset or function, as it was when it failed."""
+"""Rebuilds a dataset or function from a report's recipe, in the state that it had when it failed."""
 
 from __future__ import annotations
 
@@ -27,17 +27,19 @@ from ..samples import build, declared_options, is_batcher, load_sample, parts_of
 
 
 class Subject(NamedTuple):
+    """What is replayed, and the state to start it from."""
+
     #: A dataset, or a plain function.
     thing: Any
-    #: Of the dataset; None for a function.
+    #: The name of the dataset's method that failed. None for a function.
     method: str | None
     options: Options
     #: Takes the dataset and an index.
     load: Callable[[Any, Any], Any]
     #: The args and kwargs, if the failure was in a call and not at an index.
     call: tuple[tuple[Any, ...], dict[str, Any]] | None
+    #: The states of the global generators before the failed sample, and before the first of the recent samples.
     random_states: dict[str, bytes]
-    #: Before the first of the report's recent samples.
     first_random_states: dict[str, bytes]
     #: The states of the dataset's own generators, by attribute.
     generators: dict[str, Any]
@@ -45,9 +47,9 @@ class Subject(NamedTuple):
     def rewind_generators(self) -> None:
         for name, state in self.generators.items():
             generator = generator_in(getattr(self.thing, name, None))
-            if family := adapter_for(generator):
-                with contextlib.suppress(TypeError, ValueError, RuntimeError):  # It is now of another kind.
-                    family.put(generator, state)
+            if adapter := adapter_for(generator):
+                with contextlib.suppress(TypeError, ValueError, RuntimeError):  # The attribute has another class now.
+                    adapter.put(generator, state)
 
 
 class _NeedsFactory(Exception):
@@ -56,19 +58,23 @@ class _NeedsFactory(Exception):
 
 def rebuild(failure: Failure, factory: str | None) -> Subject:
     recipe = failure.recipe
-    with _checked(failure):
+    with _reading_recipe(failure):
         method = recipe.get("method", "__getitem__")
         method = "__iter__" if failure.stage == "iteration" and method == "__getitem__" else method
-        factory = factory or _factory_in(recipe)
-        call = None if method in ("__getitem__", "__getitems__") else _call_in(recipe, method)
+        if not factory:
+            _enter_original_folder(recipe)
+            factory = str(recipe.get("factory") or "")
+        call = None if method in ("__getitem__", "__getitems__") else _recorded_call(recipe, method)
         states = decode_states(recipe.get("random", {}))
         first_states = decode_states(recipe.get("first_random", {})) or states
         for each in (first_states, states):
             set_global_states(each)
     try:
-        made = build(load_factory(factory), factory) if factory else _from_report(failure)
+        made = build(load_factory(factory), factory) if factory else None
         if recipe.get("batcher") and not is_batcher(made):
             raise _NeedsFactory("it failed under a Batcher, whose processor a report cannot keep")
+        load, batchers_options = processing_of(made) if is_batcher(made) else (load_sample, None)
+        target = _matching_target(made, factory, failure) if factory else _build_from_recipe(failure)
     except _NeedsFactory as reason:
         what = "Batcher" if recipe.get("batcher") else "dataset" if method else "function"
         raise CannotRun(
@@ -76,10 +82,8 @@ def rebuild(failure: Failure, factory: str | None) -> Subject:
             f"Name a function that takes no arguments and returns the {what}:\n"
             f"  python -m isolate replay {quote_path(failure.report or 'REPORT')} module:factory"
         ) from None
-    load, batchers_options = processing_of(made) if is_batcher(made) else (load_sample, None)
-    target = _target_in(made.dataset if is_batcher(made) else made, factory, failure) if factory else made
     thing = target.function if isinstance(target, Sandboxed) else unwrap(target)
-    with _checked(failure):
+    with _reading_recipe(failure):
         own = batchers_options or declared_options(target, method or "")
         limits = {name: recipe[name] for name in ("timeout", "max_memory") if recipe.get(name)}
         options = read_options(
@@ -92,14 +96,15 @@ def rebuild(failure: Failure, factory: str | None) -> Subject:
 
 
 @contextlib.contextmanager
-def _checked(failure: Failure) -> Iterator[None]:
+def _reading_recipe(failure: Failure) -> Iterator[None]:
+    """A report is a file that anyone can edit, so an error from its contents becomes a refusal."""
     try:
         yield
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise CannotRun(f"{failure.report} is damaged: its recipe is not valid ({error})") from None
 
 
-def _call_in(recipe: dict[str, Any], method: str | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _recorded_call(recipe: dict[str, Any], method: str | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if "call" not in recipe and method == "__iter__":
         return (), {}
     call = recipe.get("call", {"missing": "they were not kept"})
@@ -112,35 +117,34 @@ def _decode_call(call: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]
     return tuple(decode(call["args"])), {name: decode(value) for name, value in call["kwargs"].items()}
 
 
-def _factory_in(recipe: dict[str, Any]) -> str | None:
-    """Also goes to the folder of the run that failed, against which the recipe's paths are meant."""
+def _enter_original_folder(recipe: dict[str, Any]) -> None:
+    """The recipe's paths and module names are relative to the working folder of the run that failed."""
     with contextlib.suppress(OSError):
         os.chdir(recipe.get("cwd", "."))
     sys.path.insert(0, os.getcwd())
-    return str(recipe["factory"]) if recipe.get("factory") else None
 
 
-def _target_in(made: Any, factory: str, failure: Failure) -> Any:
+def _matching_target(made: Any, factory: str, failure: Failure) -> Any:
+    """The function or dataset that the report is about, within what the factory has made."""
+    made = made.dataset if is_batcher(made) else made
     if failure.recipe.get("method", "__getitem__") is None:
         if not callable(made):
             raise CannotRun(f"{factory} returned a {type(made).__name__}, and the report is of a function")
         return made
     name = failure.target.partition(".")[0]
-    alike = [part for part in parts_of(made) if type(unwrap(part)).__name__ == name]
-    if not alike:
+    candidates = [part for part in parts_of(made) if type(unwrap(part)).__name__ == name]
+    if not candidates:
         raise CannotRun(f"{factory} returned a {type(made).__name__}, and the report is of a {name}")
-    dataset = min(alike, key=lambda part: bool(_difference(part, failure)))
+    dataset = min(candidates, key=lambda part: bool(_difference(part, failure)))
     if difference := _difference(dataset, failure):
         print(f"This may not be the sample that failed: {difference}.", file=sys.stderr)
     return dataset
 
 
-def _from_report(failure: Failure) -> Any:
+def _build_from_recipe(failure: Failure) -> Any:
     recipe = failure.recipe
-    with _checked(failure):
+    with _reading_recipe(failure):
         constructor = recipe.get("constructor", {})
-        if recipe.get("batcher"):
-            return None
         if "module" not in recipe:
             raise _NeedsFactory("it has no recipe")
         if "missing" in constructor:
@@ -148,14 +152,15 @@ def _from_report(failure: Failure) -> Any:
         module, name, file = str(recipe["module"]), str(recipe["name"]), recipe["file"] and str(recipe["file"])
         args, kwargs = _decode_call(constructor) if recipe["method"] else ((), {})
         states = decode_states(constructor.get("random", {}))
-    found = _find(module, name, file)
+    found = _import_object(module, name, file)
     if not recipe["method"]:
         if not isinstance(found, Sandboxed):
             raise _NeedsFactory(f"{module}.{name} is not a function that is decorated with isolate.sandboxed")
         return found
-    if not isinstance(found, type) or not (methods_to_sandbox(found) or _is_declared(found, str(recipe["method"]))):
+    is_decorated = isinstance(getattr(found, str(recipe["method"]), None), Sandboxed)
+    if not isinstance(found, type) or not (methods_to_sandbox(found) or is_decorated):
         raise _NeedsFactory(f"{module}.{name} is not a dataset's class")
-    with _checked(failure):
+    with _reading_recipe(failure):
         set_global_states(states)
     try:
         dataset = found(*args, **kwargs)
@@ -166,16 +171,12 @@ def _from_report(failure: Failure) -> Any:
     return dataset
 
 
-def _is_declared(kind: type, method: str) -> bool:
-    return isinstance(getattr(kind, method, None), Sandboxed)
-
-
-def _find(module: str, name: str, file: str | None) -> Any:
+def _import_object(module: str, name: str, file: str | None) -> Any:
     if "<" in name:
         raise _NeedsFactory(f"{name} cannot be imported")
     try:
-        holder = _import_script(file) if module == "__main__" else _import_module(module, file)
-        return functools.reduce(getattr, name.split("."), holder)
+        namespace = _import_script(file) if module == "__main__" else _import_module(module, file)
+        return functools.reduce(getattr, name.split("."), namespace)
     except _NeedsFactory:
         raise
     except (Exception, SystemExit) as error:
@@ -195,7 +196,7 @@ def _import_module(module: str, file: str | None) -> Any:
 def _import_script(file: str | None) -> Any:
     statements = []
     if file:
-        with open(file, "rb") as source:  # It may have been edited since.
+        with open(file, "rb") as source:  # The script may have been edited since the failure.
             statements = ast.parse(source.read()).body
     if not file or not statements or not is_guard(statements[-1]):
         raise _NeedsFactory(
