@@ -1,9 +1,16 @@
 import sys
+from glob import glob
 
-from setuptools import setup
+from setuptools import Extension, setup
 
 if sys.platform == "linux":
-    setup(cffi_modules=["native/build.py:builder"])
+    speedups = Extension(
+        "isolate._speedups",
+        sources=sorted(glob("native/speedups/*.c")),
+        depends=sorted(glob("native/speedups/*.h")),
+        extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-Wextra", "-fvisibility=hidden", "-fno-plt"],
+    )
+    setup(cffi_modules=["native/build.py:builder"], ext_modules=[speedups])
 else:
-    # The helper is Linux-only. Elsewhere the locks work without it, and the sandbox says what it needs.
+    # Both modules are Linux-only. Elsewhere the locks work without them, and the sandbox says what it needs.
     setup()

@@ -16,10 +16,10 @@ builder.set_source(
     "isolate._helper",
     "#include <stddef.h>\n#include <stdint.h>\n" + "".join(f'#include "{header.name}"\n' for header in HEADERS),
     sources=[str(source) for source in SOURCES],
-    depends=[str(header) for header in Path("native").rglob("*.h")],
+    depends=[str(header) for header in HEADERS],
     include_dirs=["native"],
     libraries=["dl", "pthread"],
-    # The state watch reads lists and dicts in place, which the limited API does not allow.
+    # Built for one version of Python, as isolate._speedups has to be, so that the two files have the same suffix.
     py_limited_api=False,
     define_macros=[("_GNU_SOURCE", "1")],
     extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-Wextra", *NO_LIMITED_API],

@@ -1,28 +1,24 @@
-"""The one door to the C helper. Its functions take integers and bytes, and return a negative errno on failure."""
+"""The only module that imports the two compiled ones.
+
+`lib` is the cffi helper, whose functions take integers and bytes, and return a negative errno on failure. `packets`,
+`probes` and `simple` are the parts of isolate._speedups, whose functions take Python objects and raise exceptions.
+"""
 
 from __future__ import annotations
 
-import importlib.machinery
-import importlib.util
+import importlib
 import os
 from typing import Any
 
 _helper: Any = importlib.import_module("isolate._helper")
+_speedups: Any = importlib.import_module("isolate._speedups")
+
 _ffi: Any = _helper.ffi
 lib: Any = _helper.lib
-
-
-def _module(name: str) -> Any:
-    """Loads one of the CPython modules that share the helper's file."""
-    loader = importlib.machinery.ExtensionFileLoader(f"isolate.{name}", _helper.__file__)
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader, origin=loader.path))
-    loader.exec_module(module)
-    return module
-
-
-packets = _module("_packets")
-probes = _module("_probes")
-simple = _module("_simple")
+packets: Any = _speedups.packets
+probes: Any = _speedups.probes
+simple: Any = _speedups.simple
+MAX_INLINE_BYTES: int = _speedups.MAX_INLINE_BYTES
 
 
 def checked(code: int) -> int:

@@ -20,7 +20,7 @@ _RUNTIME = re.compile(
 )
 _INTERPRETER = re.compile(r"(lib)?python[\d.]*[dt]?($|\.so)")
 _FOREIGN_CALLS = re.compile(r"libffi[.-]|(_ctypes|_cffi_backend)\.")
-_HELPER = re.compile(r".*/isolate/_helper\.")
+_OURS = re.compile(r".*/isolate/(_helper|_speedups)\.")
 _ALLOCATOR = re.compile(
     r"(_int_|__libc_)?(malloc|calloc|realloc|free|memalign)|posix_memalign|malloc_\w+|unlink_chunk.*"
 )
@@ -56,7 +56,7 @@ class AddressSpace:
 
     def stack(self, addresses: Sequence[int]) -> list[Frame]:
         """The frames of the innermost call from Python into native code."""
-        places = [place for place in map(self._locate, addresses) if place and not _HELPER.match(place[0])]
+        places = [place for place in map(self._locate, addresses) if place and not _OURS.match(place[0])]
         names = {
             path: function_names(path, {offset for other, offset in places if other == path})
             for path in {path for path, _ in places if path.startswith("/")}

@@ -1,4 +1,4 @@
-"""The parts of a dataset that can change. Each node has a probe, which native/probes.c checks on every call."""
+"""The parts of a dataset that can change. Each node has a probe, which probes.c checks on every call."""
 
 from __future__ import annotations
 

@@ -17,20 +17,21 @@ from typing import Any
 import numpy as np
 
 from isolate import _atfork
-from isolate._native import address_of, packets, simple
+from isolate._native import MAX_INLINE_BYTES, address_of, packets, simple
 from isolate._transport.blocks import Block, Bytes, Garbled, Inbox, Outbox
 from isolate._transport.codec import Encoder, Side
 from isolate._transport.limits import limit_behind
 from isolate._transport.simple import TYPES
 
 #: Buffers from this size on get a block of their own; smaller ones are quicker to copy through the socket.
-BLOCK_THRESHOLD = 48 << 10
+BLOCK_THRESHOLD = MAX_INLINE_BYTES
 #: One message lends this many blocks at most. Further buffers travel inside its pickle.
 MAX_BLOCKS = 32
 _MAX_BODY = 96 << 10
 _MAX_PACKET = 160 << 10
 _MAX_NEWS = 2048
 _IDLE_MICROSECONDS = 250_000
+_PICKLE_START = pickle.PROTO[0]
 
 # The kinds of packet. An ENVELOPE has news of blocks beside its pickle; an EVENT may come at any time.
 NO_ROOM, PLAIN, ENVELOPE, EVENT = -1, 1, 2, 3
@@ -63,7 +64,7 @@ class Channel:
         self.side = side
         self.outbox = outbox = Outbox()
         self.scratch = bytearray(_MAX_PACKET)
-        self._packing = bytearray(BLOCK_THRESHOLD)
+        self._packing = bytearray(MAX_INLINE_BYTES)
         self._with_arrays = not side.is_caller  # Only a pickle makes arguments read-only.
         self._inbox = Inbox()
         self._body: bytes | _Part = b""
@@ -247,8 +248,7 @@ class Channel:
 
 
 def _decode(body: Any, buffers: list[Bytes] | None = None) -> Any:
-    value = simple.unpack(body, TYPES)
-    return pickle.loads(body, buffers=buffers) if value is NotImplemented else value
+    return pickle.loads(body, buffers=buffers) if body[0] == _PICKLE_START else simple.unpack(body, TYPES)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The types that native/simple.c needs to write and read small messages without pickle."""
+"""The types that native/speedups/simple.c needs to write and read small messages without pickle."""
 
 from __future__ import annotations
 

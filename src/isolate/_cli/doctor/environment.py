@@ -21,6 +21,7 @@ import isolate
 from .. import CannotRun
 
 _PACKAGE = Path(isolate.__file__).parent
+_COMPILED = ("_helper", "_speedups")
 _PURE_NEEDS = ("cloudpickle", "threadpoolctl")
 _MARK = "isolate-survey "
 # Any Python can run this far enough to be told apart. It imports none of the packages that it asks about.
@@ -109,7 +110,7 @@ def _prepare(python: str, label: str, lent: Path) -> Environment:
     # Only links to what is missing go on its path: our whole site-packages would hide its own versions.
     lent.mkdir(parents=True)
     same_abi = facts["suffix"] == sysconfig.get_config_var("EXT_SUFFIX")
-    _lend_isolate(lent, None if same_abi else _own_helper(python, variables, packages))
+    _lend_isolate(lent, [] if same_abi else _own_compiled_modules(python, variables, packages))
     for name in (*_PURE_NEEDS, "_cffi_backend") if same_abi else _PURE_NEEDS:
         if name not in facts["has"] and (spec := importlib.util.find_spec(name)) and spec.origin:
             source = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
@@ -117,7 +118,7 @@ def _prepare(python: str, label: str, lent: Path) -> Environment:
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(lent), variables.get("PYTHONPATH")]))
 
     no_sandbox = None
-    if not (lent / "isolate" / f"_helper{facts['suffix']}").exists():
+    if not all((lent / "isolate" / (name + facts["suffix"])).exists() for name in _COMPILED):
         no_sandbox = f"the C helper is not built for Python {version}. Install this version of isolate with {python}."
     return Environment(label, python, variables, packages, frozenset(facts["has"]), no_sandbox)
 
@@ -149,23 +150,24 @@ def _ask(command: list[str], variables: dict[str, str]) -> str:
     return answer.stdout.decode(errors="replace")
 
 
-def _own_helper(python: str, variables: dict[str, str], packages: dict[str, str]) -> Path | None:
-    """The C helper of the environment's own isolate, if that is of our version."""
+def _own_compiled_modules(python: str, variables: dict[str, str], packages: dict[str, str]) -> list[Path]:
+    """The compiled files of the environment's own isolate, if that is of our version."""
     from importlib import metadata
 
     with contextlib.suppress(metadata.PackageNotFoundError):
         if packages.get("isolate-native") == metadata.version("isolate-native"):
-            answer = _ask([python, "-I", "-c", "from isolate import _helper; print(_helper.__file__)"], variables)
-            return next((Path(line) for line in answer.splitlines() if os.path.isfile(line)), None)
-    return None
+            code = "; ".join(f"from isolate import {name}; print({name}.__file__)" for name in _COMPILED)
+            answer = _ask([python, "-I", "-c", code], variables)
+            return [Path(line) for line in answer.splitlines() if os.path.isfile(line)]
+    return []
 
 
-def _lend_isolate(lent: Path, helper: Path | None) -> None:
-    if helper is None:
+def _lend_isolate(lent: Path, compiled: list[Path]) -> None:
+    if not compiled:
         (lent / "isolate").symlink_to(_PACKAGE)
         return
     (lent / "isolate").mkdir()
-    for name, source in ({entry.name: entry for entry in _PACKAGE.iterdir()} | {helper.name: helper}).items():
+    for name, source in {path.name: path for path in [*_PACKAGE.iterdir(), *compiled]}.items():
         (lent / "isolate" / name).symlink_to(source)
 
 

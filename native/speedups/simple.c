@@ -1,17 +1,16 @@
-/* A quick form for small messages of built-in values, arrays and tensors, on which pickle would spend more time than
-   the rest of a call. Whatever it cannot keep exactly is left to pickle. transport/simple.py supplies the types.
+/* A fast encoding for small messages of built-in values, arrays and tensors, on which pickle would spend more time than
+   the rest of a call. A value that it cannot keep exactly is left to pickle. _transport/simple.py supplies the types.
 
    A value is a tag byte and a 64-bit word, which is its content, its length or the number of its dtype. */
-#include "private/module.h"
+#include "module.h"
 #include <stdbool.h>
 
-#define MAX_BYTES (48 << 10)
 #define MAX_VALUES 256
 #define MAX_DEPTH 8
 #define MAX_AXES 8
 
-/* All differ from the byte with which a pickle begins. */
-enum tag { NONE, BOOL, INT, FLOAT, TEXT, BYTES, TUPLE, LIST, DICT, SCALAR, ARRAY, TENSOR, TAGS };
+/* Every tag differs from the byte with which a pickle begins, so the first byte tells the two encodings apart. */
+enum tag { NONE, BOOL, INT, FLOAT, TEXT, BYTES, TUPLE, LIST, DICT, SCALAR, ARRAY, TENSOR };
 enum type { NDARRAY, DTYPES, SCALAR_TYPES, DTYPE_NAME, DESCRIBE_TENSOR, MAKE_TENSOR, TYPES };
 
 struct writer {
@@ -29,7 +28,7 @@ struct reader {
 };
 
 static bool put(struct writer *writer, const void *bytes, size_t size) {
-    if (size > MAX_BYTES - writer->size) return false;
+    if (size > MAX_INLINE_BYTES - writer->size) return false;
     if (size) memcpy(writer->bytes + writer->size, bytes, size);
     writer->size += size;
     return true;
@@ -39,16 +38,16 @@ static bool put_head(struct writer *writer, char tag, int64_t word) {
     return put(writer, &tag, 1) && put(writer, &word, sizeof word);
 }
 
-/* One object in two places must arrive as one, which only pickle can do. */
-static bool is_first_sight(struct writer *writer, PyObject *thing) {
+/* A mutable object that a message holds twice must arrive as one object, which only pickle can do. */
+static bool is_first_occurrence(struct writer *writer, PyObject *thing) {
     for (int at = 0; at < writer->mutables; at++)
         if (writer->seen[at] == thing) return false;
     writer->seen[writer->mutables++] = thing;
     return true;
 }
 
-/* By identity: dtypes that are equal may differ in their metadata or their scalar type. */
-static Py_ssize_t place_in(PyObject *table, void *thing) {
+/* Compares by identity: dtypes that are equal may differ in their metadata or their scalar type. */
+static Py_ssize_t index_in(PyObject *table, void *thing) {
     for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(table); at++)
         if (PyTuple_GET_ITEM(table, at) == thing) return at;
     return -1;
@@ -57,7 +56,8 @@ static Py_ssize_t place_in(PyObject *table, void *thing) {
 static bool put_elements(struct writer *writer, char tag, Py_ssize_t dtype, const Py_buffer *view) {
     char axes = (char)view->ndim;
     return view->ndim <= MAX_AXES && put_head(writer, tag, dtype) && put(writer, &axes, 1) &&
-           put(writer, view->shape, (size_t)view->ndim * sizeof *view->shape) && put(writer, view->buf, (size_t)view->len);
+           put(writer, view->shape, (size_t)view->ndim * sizeof *view->shape) &&
+           put(writer, view->buf, (size_t)view->len);
 }
 
 static bool put_buffer(struct writer *writer, char tag, Py_ssize_t dtype, PyObject *thing) {
@@ -70,7 +70,7 @@ static bool put_buffer(struct writer *writer, char tag, Py_ssize_t dtype, PyObje
 
 static bool put_array(struct writer *writer, PyObject *array) {
     PyObject *dtype = PyObject_GetAttr(array, writer->types[DTYPE_NAME]);
-    Py_ssize_t number = place_in(writer->types[DTYPES], dtype);
+    Py_ssize_t number = index_in(writer->types[DTYPES], dtype);
     Py_XDECREF(dtype);
     return put_buffer(writer, ARRAY, number, array);
 }
@@ -81,7 +81,7 @@ static bool put_tensor(struct writer *writer, PyObject *tensor) {
     Py_buffer view = {.shape = lengths};
     bool done = description && PyTuple_Check(description) &&
                 PyArg_ParseTuple(description, "OO!nn", &dtype, &PyTuple_Type, &shape, &address, &view.len) &&
-                PyTuple_GET_SIZE(shape) <= MAX_AXES && (number = place_in(writer->types[DTYPES], dtype)) >= 0;
+                PyTuple_GET_SIZE(shape) <= MAX_AXES && (number = index_in(writer->types[DTYPES], dtype)) >= 0;
     if (done) {
         view.buf = (void *)address;
         for (; view.ndim < PyTuple_GET_SIZE(shape); view.ndim++)
@@ -94,7 +94,7 @@ static bool put_tensor(struct writer *writer, PyObject *tensor) {
 
 static bool put_value(struct writer *writer, PyObject *value, int depth);
 
-/* Takes over `copy`, a container that no other thread can change meanwhile. */
+/* Steals the reference to `copy`, a container that no other thread can change meanwhile. */
 static bool put_items(struct writer *writer, char tag, PyObject *copy, int depth) {
     if (!copy) return false;
     Py_ssize_t count = tag == DICT ? PyDict_GET_SIZE(copy) : PyTuple_GET_SIZE(copy);
@@ -123,16 +123,17 @@ static bool put_value(struct writer *writer, PyObject *value, int depth) {
     }
     if (type == &PyUnicode_Type) {
         Py_ssize_t size;
-        const char *text = PyUnicode_GET_LENGTH(value) < MAX_BYTES ? PyUnicode_AsUTF8AndSize(value, &size) : NULL;
+        if (PyUnicode_GET_LENGTH(value) >= MAX_INLINE_BYTES) return false;
+        const char *text = PyUnicode_AsUTF8AndSize(value, &size);
         return text && put_head(writer, TEXT, size) && put(writer, text, (size_t)size);
     }
     if (type == &PyBytes_Type)
         return put_head(writer, BYTES, PyBytes_GET_SIZE(value)) &&
                put(writer, PyBytes_AS_STRING(value), (size_t)PyBytes_GET_SIZE(value));
     if (type == &PyTuple_Type) return put_items(writer, TUPLE, Py_NewRef(value), depth);
-    Py_ssize_t dtype = place_in(writer->types[SCALAR_TYPES], type);
+    Py_ssize_t dtype = index_in(writer->types[SCALAR_TYPES], type);
     if (dtype >= 0) return put_buffer(writer, SCALAR, dtype, value);
-    if (!is_first_sight(writer, value)) return false;
+    if (!is_first_occurrence(writer, value)) return false;
     if (type == &PyList_Type)
         return PyList_GET_SIZE(value) < MAX_VALUES && put_items(writer, LIST, PyList_AsTuple(value), depth);
     if (type == &PyDict_Type)
@@ -145,16 +146,16 @@ static PyObject *const *types_in(PyObject *tuple) {
     if (PyTuple_Check(tuple) && PyTuple_GET_SIZE(tuple) == TYPES && PyTuple_Check(PyTuple_GET_ITEM(tuple, DTYPES)) &&
         PyTuple_Check(PyTuple_GET_ITEM(tuple, SCALAR_TYPES)))
         return PySequence_Fast_ITEMS(tuple);
-    PyErr_Format(PyExc_TypeError, "takes the tuple of types from transport/simple.py");
+    PyErr_Format(PyExc_TypeError, "takes the tuple of types from _transport/simple.py");
     return NULL;
 }
 
 /* pack(value, types, with_arrays, scratch) -> bytes, or None if it is not simple */
 static PyObject *pack_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     struct writer writer;
-    if (!takes(count, 4) || !(writer.types = types_in(args[1]))) return NULL;
-    if (!PyByteArray_Check(args[3]) || PyByteArray_GET_SIZE(args[3]) < MAX_BYTES)
-        return PyErr_Format(PyExc_TypeError, "takes a bytearray of at least %d bytes", MAX_BYTES);
+    if (!check_argument_count(count, 4) || !(writer.types = types_in(args[1]))) return NULL;
+    if (!PyByteArray_Check(args[3]) || PyByteArray_GET_SIZE(args[3]) < MAX_INLINE_BYTES)
+        return PyErr_Format(PyExc_TypeError, "takes a bytearray of at least %d bytes", MAX_INLINE_BYTES);
     writer.with_arrays = args[2] == Py_True;
     writer.bytes = PyByteArray_AS_STRING(args[3]);
     writer.size = writer.values = writer.mutables = 0;
@@ -164,10 +165,10 @@ static PyObject *pack_method(PyObject *Py_UNUSED(module), PyObject *const *args,
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *senseless(void) { return PyErr_Format(PyExc_ValueError, "the message is cut off or makes no sense"); }
+static PyObject *malformed(void) { return PyErr_Format(PyExc_ValueError, "the message is cut off or makes no sense"); }
 
 static const char *take(struct reader *reader, int64_t size) {
-    if (size < 0 || size > reader->end - reader->at) return (const char *)senseless();
+    if (size < 0 || size > reader->end - reader->at) return (const char *)malformed();
     reader->at += size;
     return reader->at - size;
 }
@@ -182,10 +183,10 @@ static PyObject *take_shape(struct reader *reader) {
     Py_ssize_t lengths[MAX_AXES];
     unsigned char axes;
     if (!take_into(reader, &axes, 1) || axes > MAX_AXES || !take_into(reader, lengths, axes * sizeof *lengths))
-        return senseless();
+        return malformed();
     double elements = 1;
     for (int at = 0; at < axes; at++) elements *= (double)lengths[at];
-    PyObject *shape = elements <= MAX_BYTES ? PyTuple_New(axes) : senseless();
+    PyObject *shape = elements <= MAX_INLINE_BYTES ? PyTuple_New(axes) : malformed();
     for (int at = 0; shape && at < axes; at++) {
         PyObject *length = PyLong_FromSsize_t(lengths[at]);
         if (length) PyTuple_SET_ITEM(shape, at, length);
@@ -196,9 +197,10 @@ static PyObject *take_shape(struct reader *reader) {
 
 static PyObject *take_array(struct reader *reader, int64_t dtype) {
     PyObject *dtypes = reader->types[DTYPES];
-    PyObject *shape = dtype >= 0 && dtype < PyTuple_GET_SIZE(dtypes) ? take_shape(reader) : senseless();
+    PyObject *shape = dtype >= 0 && dtype < PyTuple_GET_SIZE(dtypes) ? take_shape(reader) : malformed();
     if (!shape) return NULL;
-    PyObject *array = PyObject_CallFunctionObjArgs(reader->types[NDARRAY], shape, PyTuple_GET_ITEM(dtypes, dtype), NULL);
+    PyObject *array =
+        PyObject_CallFunctionObjArgs(reader->types[NDARRAY], shape, PyTuple_GET_ITEM(dtypes, dtype), NULL);
     Py_DECREF(shape);
     Py_buffer view;
     bool filled = false;
@@ -213,7 +215,7 @@ static PyObject *take_array(struct reader *reader, int64_t dtype) {
 static PyObject *take_value(struct reader *reader, int depth);
 
 static PyObject *take_items(struct reader *reader, char tag, int64_t count, int depth) {
-    if (count < 0 || count > MAX_VALUES || depth == MAX_DEPTH) return senseless();
+    if (count < 0 || count > MAX_VALUES || depth == MAX_DEPTH) return malformed();
     /* A list is appended to, so that it is whole whenever Python code runs. */
     PyObject *items = tag == DICT ? PyDict_New() : PyList_New(0);
     while (items && count--) {
@@ -258,26 +260,25 @@ static PyObject *take_value(struct reader *reader, int depth) {
         Py_DECREF(no_axes);
         return array;
     case TENSOR:
-        if ((array = take_array(reader, head.word))) Py_SETREF(array, PyObject_CallOneArg(reader->types[MAKE_TENSOR], array));
+        if ((array = take_array(reader, head.word)))
+            Py_SETREF(array, PyObject_CallOneArg(reader->types[MAKE_TENSOR], array));
         return array;
     default:
-        return senseless();
+        return malformed();
     }
 }
 
-/* unpack(body, types) -> the value, or NotImplemented if pack() did not make it */
+/* unpack(body, types) -> the value that pack() encoded */
 static PyObject *unpack_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     struct reader reader;
-    if (!takes(count, 2) || !(reader.types = types_in(args[1]))) return NULL;
-    if (!PyBytes_Check(args[0]) || (unsigned char)*PyBytes_AS_STRING(args[0]) >= TAGS) Py_RETURN_NOTIMPLEMENTED;
+    if (!check_argument_count(count, 2) || !(reader.types = types_in(args[1]))) return NULL;
+    if (!PyBytes_Check(args[0])) return PyErr_Format(PyExc_TypeError, "takes bytes");
     reader.at = PyBytes_AS_STRING(args[0]);
     reader.end = reader.at + PyBytes_GET_SIZE(args[0]);
     PyObject *value = take_value(&reader, 0);
     if (!value || reader.at == reader.end) return value;
     Py_DECREF(value);
-    return senseless();
+    return malformed();
 }
 
-static PyMethodDef methods[] = {FAST_METHOD(pack), FAST_METHOD(unpack), {NULL, NULL, 0, NULL}};
-
-DECLARE_MODULE(_simple, methods)
+PyMethodDef simple_methods[] = {FAST_METHOD(pack), FAST_METHOD(unpack), {NULL, NULL, 0, NULL}};

@@ -1,7 +1,7 @@
 /* Packets on a SOCK_SEQPACKET socket. The kernel delivers each whole or not at all, so a sender that dies leaves no
-   half message behind. A checksum tells ours from whatever stray code writes to the descriptor. */
-#include "private/module.h"
-#include "private/digest.h"
+   half message behind. A checksum tells our packets from bytes that stray code writes to the descriptor. */
+#include "module.h"
+#include "digest.h"
 #include <errno.h>
 #include <sched.h>
 #include <sys/socket.h>
@@ -35,7 +35,7 @@ static PyObject *failed(PyObject *later) {
 
 /* send(socket, kind, payload, descriptors) -> whether it was sent */
 static PyObject *send_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!takes(count, 4)) return NULL;
+    if (!check_argument_count(count, 4)) return NULL;
     if (!PyBytes_Check(args[2]) || !PyTuple_Check(args[3]) || PyTuple_GET_SIZE(args[3]) > MAX_DESCRIPTORS)
         return PyErr_Format(PyExc_TypeError, "takes bytes and a tuple of at most %d descriptors", MAX_DESCRIPTORS);
     int socket = (int)PyLong_AsLong(args[0]);
@@ -95,7 +95,7 @@ static ssize_t receive_soon(int socket, struct msghdr *message) {
 /* receive(socket, scratch) -> (kind, payload, descriptors), or None if nothing came in time.
    The kind is 0 for a packet that is not ours, and -1 if this process had no room for its descriptors. */
 static PyObject *receive_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!takes(count, 2)) return NULL;
+    if (!check_argument_count(count, 2)) return NULL;
     if (!PyByteArray_Check(args[1])) return PyErr_Format(PyExc_TypeError, "takes a bytearray");
     int socket = (int)PyLong_AsLong(args[0]);
     if (PyErr_Occurred()) return NULL;
@@ -103,7 +103,9 @@ static PyObject *receive_method(PyObject *Py_UNUSED(module), PyObject *const *ar
     char *payload = PyByteArray_AS_STRING(args[1]);
     struct iovec parts[] = {{&header, sizeof header}, {payload, (size_t)PyByteArray_GET_SIZE(args[1])}};
     union control control;
-    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2, .msg_control = &control, .msg_controllen = sizeof control};
+    struct msghdr message = {
+        .msg_iov = parts, .msg_iovlen = 2, .msg_control = &control, .msg_controllen = sizeof control,
+    };
     ssize_t size;
     Py_BEGIN_ALLOW_THREADS
     size = receive_soon(socket, &message);
@@ -119,7 +121,8 @@ static PyObject *receive_method(PyObject *Py_UNUSED(module), PyObject *const *ar
     long kind = !ours ? 0 : message.msg_flags & MSG_CTRUNC ? -1 : (long)header.kind;
     struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
     Py_ssize_t received = 0;
-    if (rights && rights->cmsg_type == SCM_RIGHTS) received = (Py_ssize_t)((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));
+    if (rights && rights->cmsg_type == SCM_RIGHTS)
+        received = (Py_ssize_t)((rights->cmsg_len - CMSG_LEN(0)) / sizeof(int));
     PyObject *descriptors = PyTuple_New(received);
     for (Py_ssize_t at = 0; descriptors && at < received; at++) {
         PyObject *number = PyLong_FromLong(((int *)CMSG_DATA(rights))[at]);
@@ -131,10 +134,10 @@ static PyObject *receive_method(PyObject *Py_UNUSED(module), PyObject *const *ar
 
 /* output_size() -> how much a sandbox has written to the files that are its stdout and stderr */
 static PyObject *output_size_method(PyObject *Py_UNUSED(module), PyObject *const *Py_UNUSED(args), Py_ssize_t count) {
-    if (!takes(count, 0)) return NULL;
+    if (!check_argument_count(count, 0)) return NULL;
     return PyLong_FromLongLong(lseek(STDOUT_FILENO, 0, SEEK_CUR) + lseek(STDERR_FILENO, 0, SEEK_CUR));
 }
 
-static PyMethodDef methods[] = {FAST_METHOD(send), FAST_METHOD(receive), FAST_METHOD(output_size), {NULL, NULL, 0, NULL}};
-
-DECLARE_MODULE(_packets, methods)
+PyMethodDef packets_methods[] = {
+    FAST_METHOD(send), FAST_METHOD(receive), FAST_METHOD(output_size), {NULL, NULL, 0, NULL},
+};

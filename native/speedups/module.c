@@ -1,0 +1,29 @@
+/* isolate._speedups: the code that runs for every sample. It is written against Python's own API, because a call
+   through cffi drops the GIL and cannot take Python objects. It shares no state with the cffi helper. */
+#include "module.h"
+
+/* Groups the functions of one source file under one attribute of the module. */
+static int add_namespace(PyObject *module, const char *name, PyMethodDef *methods) {
+    PyObject *group = PyModule_New(name);
+    int failed = !group || PyModule_AddFunctions(group, methods) || PyModule_AddObjectRef(module, name, group);
+    Py_XDECREF(group);
+    return failed;
+}
+
+static int execute(PyObject *module) {
+    int failed = add_namespace(module, "packets", packets_methods) || add_namespace(module, "probes", probes_methods) ||
+                 add_namespace(module, "simple", simple_methods) || PyModule_AddIntMacro(module, MAX_INLINE_BYTES);
+    return failed ? -1 : 0;
+}
+
+static PyModuleDef_Slot slots[] = {
+    {Py_mod_exec, execute},
+#ifdef Py_mod_gil
+    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+    {0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "isolate._speedups", .m_slots = slots};
+
+PyMODINIT_FUNC PyInit__speedups(void) { return PyModuleDef_Init(&definition); }

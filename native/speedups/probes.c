@@ -1,0 +1,176 @@
+/* Tells which parts of a dataset have changed. Objects are compared by identity: `==` would run user code, and takes
+   1 for True. A probe is a list [kind, live, keys, values, owner], which _state/nodes.py builds and later changes in
+   place. By its kind, a probe is unchanged while:
+
+     DICT        the dict `live` has exactly the tuples `keys` and `values`, in order
+     KEYS        the dict `live` has the tuple `values` under the tuple `keys`
+     ATTRIBUTES  the object `live` has the tuple `values` as the attributes that the tuple `keys` names
+     LIST        the list `live` has exactly the tuple `values`
+     REGION      the memory at the address `live`, which the caller keeps mapped, has the bytes `values`
+     POLL        `live()` equals `values` */
+#include "module.h"
+#include "digest.h"
+
+enum kind { DICT, KEYS, ATTRIBUTES, LIST, REGION, POLL };
+enum field { KIND, LIVE, NAMES, VALUES, OWNER, FIELDS };
+
+/* Stands in `values` for a name that is not bound. */
+#define UNBOUND Py_NotImplemented
+
+/* Each comparison below returns 1 for a difference, 0 for none, and -1 with an exception set. */
+
+static int dict_differs(PyObject *live, PyObject *keys, PyObject *values) {
+    if (PyDict_GET_SIZE(live) != PyTuple_GET_SIZE(keys)) return 1;
+    PyObject *key, *value;
+    for (Py_ssize_t cursor = 0, at = 0; at < PyTuple_GET_SIZE(keys) && PyDict_Next(live, &cursor, &key, &value); at++)
+        if (key != PyTuple_GET_ITEM(keys, at) || value != PyTuple_GET_ITEM(values, at)) return 1;
+    return 0;
+}
+
+static int list_differs(PyObject *live, PyObject *values) {
+    size_t size = (size_t)PyTuple_GET_SIZE(values);
+    if ((size_t)PyList_GET_SIZE(live) != size) return 1;
+    return size && memcmp(PySequence_Fast_ITEMS(live), PySequence_Fast_ITEMS(values), size * sizeof live);
+}
+
+/* A lookup that raises an Exception counts as an unbound name. KeyboardInterrupt and SystemExit are passed on. */
+static int names_differ(PyObject *live, PyObject *keys, PyObject *values, int attributes) {
+    for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(keys); at++) {
+        PyObject *key = PyTuple_GET_ITEM(keys, at);
+        /* The dict's value is borrowed, which is safe because only its address is used. */
+        PyObject *found = attributes ? PyObject_GenericGetAttr(live, key) : PyDict_GetItemWithError(live, key);
+        int same = (found ? found : UNBOUND) == PyTuple_GET_ITEM(values, at);
+        if (!found && PyErr_Occurred()) {
+            if (!PyErr_ExceptionMatches(PyExc_Exception)) return -1;
+            PyErr_Clear();
+        }
+        if (attributes) Py_XDECREF(found);
+        if (!same) return 1;
+    }
+    return 0;
+}
+
+static int poll_differs(PyObject *function, PyObject *expected) {
+    PyObject *now = PyObject_CallNoArgs(function);
+    int result = now ? PyObject_RichCompareBool(now, expected, Py_NE) : -1;
+    Py_XDECREF(now);
+    return result;
+}
+
+/* There may be fewer keys than values: emptying `keys` is how a dict's probe is made to report a change. */
+static int has_value_for_each_key(PyObject *keys, PyObject *values) {
+    return PyTuple_Check(keys) && PyTuple_Check(values) && PyTuple_GET_SIZE(keys) <= PyTuple_GET_SIZE(values);
+}
+
+static int fields_differ(long kind, PyObject *live, PyObject *keys, PyObject *values) {
+    int result;
+    const void *address;
+    switch (kind) {
+    case DICT:
+    case LIST:
+        if (kind == DICT ? !PyDict_Check(live) || !has_value_for_each_key(keys, values)
+                         : !PyList_Check(live) || !PyTuple_Check(values))
+            break;
+        Py_BEGIN_CRITICAL_SECTION(live);
+        result = kind == DICT ? dict_differs(live, keys, values) : list_differs(live, values);
+        Py_END_CRITICAL_SECTION();
+        return result;
+    case KEYS:
+    case ATTRIBUTES:
+        if ((kind == KEYS && !PyDict_Check(live)) || !has_value_for_each_key(keys, values)) break;
+        return names_differ(live, keys, values, kind == ATTRIBUTES);
+    case REGION:
+        if (!PyLong_Check(live) || !PyBytes_Check(values) || !(address = PyLong_AsVoidPtr(live))) break;
+        return memcmp(address, PyBytes_AS_STRING(values), (size_t)PyBytes_GET_SIZE(values)) != 0;
+    case POLL:
+        return poll_differs(live, values);
+    }
+    PyErr_Clear(); /* the OverflowError of a kind or an address */
+    PyErr_Format(PyExc_TypeError, "a probe's kind is unknown, or its fields do not suit its kind");
+    return -1;
+}
+
+/* Whether other code can run during a comparison of this kind, and replace the probe's fields. */
+static int can_be_interleaved(long kind) {
+#ifdef Py_GIL_DISABLED
+    (void)kind;
+    return 1;
+#else
+    return kind != DICT && kind != LIST && kind != REGION; /* These three run no Python code, and keep the GIL. */
+#endif
+}
+
+/* Adds the owner of a probe that differs to the list `*owners`, which is made on first need. Returns 0 or -1. */
+static int check_probe(PyObject *probe, PyObject **owners) {
+    PyObject *fields[FIELDS];
+    long kind = -1;
+    int held = 0, valid = PyList_Check(probe);
+    if (valid) {
+        Py_BEGIN_CRITICAL_SECTION(probe);
+        if ((valid = PyList_GET_SIZE(probe) == FIELDS && PyLong_Check(PyList_GET_ITEM(probe, KIND)))) {
+            memcpy(fields, ((PyListObject *)probe)->ob_item, sizeof fields);
+            kind = PyLong_AsLong(fields[KIND]);
+            if ((held = can_be_interleaved(kind)))
+                for (int at = LIVE; at < FIELDS; at++) Py_INCREF(fields[at]);
+        }
+        Py_END_CRITICAL_SECTION();
+    }
+    if (!valid) {
+        PyErr_Format(PyExc_TypeError, "a probe is a list of %d fields, of which the first is an int", FIELDS);
+        return -1;
+    }
+    int result = fields_differ(kind, fields[LIVE], fields[NAMES], fields[VALUES]);
+    if (result > 0) {
+        PyObject *owner = Py_NewRef(fields[OWNER]); /* Making a list can start the garbage collector. */
+        if (!*owners) *owners = PyList_New(0);
+        result = *owners ? PyList_Append(*owners, owner) : -1;
+        Py_DECREF(owner);
+    }
+    if (held)
+        for (int at = LIVE; at < FIELDS; at++) Py_DECREF(fields[at]);
+    return result;
+}
+
+/* changed(probes) -> the owners of the probes that differ, or None */
+static PyObject *changed_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!check_argument_count(count, 1)) return NULL;
+    if (!PyTuple_Check(args[0])) return PyErr_Format(PyExc_TypeError, "takes a tuple of probes");
+    PyObject *owners = NULL;
+    for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(args[0]); at++) {
+        if (check_probe(PyTuple_GET_ITEM(args[0], at), &owners)) {
+            Py_XDECREF(owners);
+            return NULL;
+        }
+    }
+    return owners ? owners : Py_NewRef(Py_None);
+}
+
+/* identities(list or dict) -> a checksum of which objects it holds. It touches none of them, so a forked process
+   keeps sharing their pages. */
+static PyObject *identities_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!check_argument_count(count, 1)) return NULL;
+    PyObject *live = args[0], *key, *value;
+    if (!PyList_Check(live) && !PyDict_Check(live)) return PyErr_Format(PyExc_TypeError, "takes a list or a dict");
+    uint64_t state = 0;
+    Py_BEGIN_CRITICAL_SECTION(live);
+    if (PyList_Check(live))
+        state = digest_bytes(PySequence_Fast_ITEMS(live), (size_t)PyList_GET_SIZE(live) * sizeof live);
+    else
+        for (Py_ssize_t cursor = 0; PyDict_Next(live, &cursor, &key, &value);)
+            state = digest_step(digest_step(state, (uintptr_t)key), (uintptr_t)value);
+    Py_END_CRITICAL_SECTION();
+    return PyLong_FromUnsignedLongLong(state);
+}
+
+/* digest(contiguous buffer) -> a checksum of its bytes */
+static PyObject *digest_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    Py_buffer buffer;
+    if (!check_argument_count(count, 1) || PyObject_GetBuffer(args[0], &buffer, PyBUF_ANY_CONTIGUOUS)) return NULL;
+    uint64_t state = digest_bytes(buffer.buf, (size_t)buffer.len);
+    PyBuffer_Release(&buffer);
+    return PyLong_FromUnsignedLongLong(state);
+}
+
+PyMethodDef probes_methods[] = {
+    FAST_METHOD(changed), FAST_METHOD(identities), FAST_METHOD(digest), {NULL, NULL, 0, NULL},
+};
