@@ -126,7 +126,8 @@ def state_of(generator: Any) -> bytes:
 
 
 def global_generators() -> dict[str, Any]:
-    found = {"random": random.random.__self__, "numpy": np.random.random.__self__}  # type: ignore[attr-defined]
+    # `isolate check` replaces the functions that draw, but not these two.
+    found = {"random": random.getstate.__self__, "numpy": np.random.get_state.__self__}  # type: ignore[attr-defined]
     if torch := _torch_internals.loaded():
         found["torch"] = torch.default_generator
     return found

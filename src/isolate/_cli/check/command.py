@@ -11,20 +11,20 @@ import tempfile
 from .. import CannotRun
 from ..doctor.environment import Environment, differences, environments
 from ..doctor.options import JSON_VERSION, add_common_options, at_least, seconds
-from ..factory import split_factory
+from ..factory import FACTORY_HELP, split_factory
 from ..progress import Progress
-from .inquiry import Inquiry, Result
-from .orders import SERIAL, WAYS, Orders
-from .outcome import SKIPPED, Row
-from .report import comparison, line_of, report
+from .config import SERIAL, WAYS, TrialConfig
+from .report import comparison, cure_as_code, report
+from .results import SKIPPED, Result, Row
+from .runner import TrialRunner
 
-# Each trial loads for this share of the time. Starting the trials takes most of the rest.
-_SHARES = 40
+# Each trial loads samples for one such slice of --seconds. Starting the trials' processes takes most of the rest.
+_TIME_SLICES = 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("factory", help="module:name or file.py:name of a callable that takes no arguments and returns the dataset")
+    add("factory", help=FACTORY_HELP)
     add("--seconds", type=seconds, default=60, help="about how long to take; more catches rarer races (default: 60)")
     add("--samples", type=at_least(1), default=2000, metavar="N", help="most samples to compare (default: 2000)")
     add("--workers", type=at_least(1), default=2, metavar="N", help="DataLoader workers (default: 2)")
@@ -43,15 +43,15 @@ def run(arguments: argparse.Namespace) -> int:
             if missing := [name for name in ("numpy", "torch") if name not in environment.has]:
                 raise CannotRun(f"{environment.python} lacks {' and '.join(missing)}, which the check needs there")
         ways = [way for name in WAYS if name in (arguments.way or WAYS) for way in WAYS[name]]
-        usual_trials = 2 + len(ways) + (0 if arguments.no_cures else 4)
+        expected_trials = 2 + len(ways) + (0 if arguments.no_cures else 4)
         with Progress("check", None) as progress:
             results = []
             for position, environment in enumerate(compared):
-                progress.total = progress.done + usual_trials * (len(compared) - position)
-                results.append(_inquire(environment, ways, arguments, progress))
+                progress.total = progress.done + expected_trials * (len(compared) - position)
+                results.append(_check_in(environment, ways, arguments, progress))
     if arguments.json:
         entries = [
-            {"python": environment.python, "packages": environment.packages, "line": line_of(result)}
+            {"python": environment.python, "packages": environment.packages, "line": cure_as_code(result)}
             | dataclasses.asdict(result)
             for environment, result in zip(compared, results, strict=True)
         ]
@@ -65,20 +65,20 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if "fault" in verdicts else 0 if verdicts == {"sound"} else 2
 
 
-def _inquire(environment: Environment, ways: list[str], arguments: argparse.Namespace, progress: Progress) -> Result:
+def _check_in(environment: Environment, ways: list[str], arguments: argparse.Namespace, progress: Progress) -> Result:
     with tempfile.TemporaryDirectory(prefix="isolate-check-") as folder:
-        orders = Orders(
+        config = TrialConfig(
             factory=arguments.factory,
             reference=os.path.join(folder, "reference"),
             samples=arguments.samples,
             workers=arguments.workers,
             threads=arguments.threads,
-            seconds=arguments.seconds / _SHARES,
+            seconds=arguments.seconds / _TIME_SLICES,
         )
         try:
-            return Inquiry(environment, orders, arguments.timeout, progress).run(ways, not arguments.no_cures)
+            return TrialRunner(environment, config, arguments.timeout, progress).run(ways, not arguments.no_cures)
         except CannotRun as refusal:
             if len(arguments.python) < 2:
                 raise
-            # That the dataset does not load in one environment is part of the comparison.
+            # When environments are compared, a dataset that does not load in one of them is a result.
             return Result("not run", rows=[Row(SERIAL, None, SKIPPED, str(refusal))])

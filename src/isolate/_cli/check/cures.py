@@ -12,36 +12,36 @@ from typing import Any
 
 import isolate
 
-from .orders import DECORATED_LOADER, DECORATOR, LOADER, LOCK, SANDBOX, Orders
-from .seeds import Seeded, ThreadSeeded
-from .subject import Stream
+from .config import DECORATED_LOADER, DECORATOR, LOADER, LOCK, SANDBOX, TrialConfig
+from .dataset import IndexedStream
+from .seeding import Seeded, ThreadSeeded
 
 SANDBOXES = (SANDBOX, DECORATOR)
-_DECORATED = "ISOLATE_CHECK_DECORATED"
+_DECORATED_VARIABLE = "ISOLATE_CHECK_DECORATED"
 
 _originals: dict[Any, Any] = {}
 
 
-def prepare(orders: Orders) -> None:
+def decorate_if_asked(config: TrialConfig) -> None:
     """The decorator has to be on the class before the factory runs, since it records the constructor's arguments."""
-    if orders.cure in (DECORATOR, DECORATED_LOADER):
-        os.environ[_DECORATED] = json.dumps([orders.classes, _reports(orders)])
+    if config.cure in (DECORATOR, DECORATED_LOADER):
+        os.environ[_DECORATED_VARIABLE] = json.dumps([config.classes, _report_dir(config)])
         decorate()
 
 
 def decorate() -> None:
-    """Every new interpreter of the trial calls this too, as it would read a decorator in the source."""
-    classes, reports = json.loads(os.environ.get(_DECORATED, "[[], null]"))
+    """Decorates the dataset's classes. Each new interpreter of the trial calls this too, as if the source had it."""
+    classes, report_dir = json.loads(os.environ.get(_DECORATED_VARIABLE, "[[], null]"))
     for module, name in classes:
         kind: Any = functools.reduce(getattr, name.split("."), importlib.import_module(module))
         _originals[kind] = kind.__getitem__
-        kind.__getitem__ = decorated = isolate.sandboxed(kind.__getitem__, report_dir=reports)
+        kind.__getitem__ = decorated = isolate.sandboxed(kind.__getitem__, report_dir=report_dir)
         decorated.__set_name__(kind, "__getitem__")
 
 
 @contextlib.contextmanager
 def unprotected() -> Iterator[None]:
-    """A cure must hold even if the trainer has called the library itself."""
+    """Takes the decorator off for a while, since a cure must work even if the trainer has used the library itself."""
     decorated = {kind: vars(kind)["__getitem__"] for kind in _originals}
     for kind, original in _originals.items():
         kind.__getitem__ = original
@@ -50,37 +50,37 @@ def unprotected() -> Iterator[None]:
         kind.__getitem__ = method
 
 
-def can_seed_threads(orders: Orders) -> bool:
+def can_seed_threads(config: TrialConfig) -> bool:
     """Whether each sample is seeded where no other thread can interfere."""
-    return orders.cure in (LOCK, SANDBOX) or (orders.cure is None and orders.thread_seeds)
+    return config.cure in (LOCK, SANDBOX) or (config.cure is None and config.can_seed_per_thread)
 
 
-def for_threads(orders: Orders, dataset: Any, is_random: bool) -> Callable[[int], Any]:
-    if orders.cure == LOCK:
+def load_function_for_threads(config: TrialConfig, dataset: Any, is_random: bool) -> Callable[[int], Any]:
+    if config.cure == LOCK:
         return isolate.locked("dataset")(Seeded(dataset).__getitem__)
-    if orders.cure == SANDBOX and is_random:
-        return isolate.sandboxed(Seeded(dataset), report_dir=_reports(orders)).__getitem__
-    if orders.cure is None and orders.thread_seeds:
+    if config.cure == SANDBOX and is_random:
+        return isolate.sandboxed(Seeded(dataset), report_dir=_report_dir(config)).__getitem__
+    if config.cure is None and config.can_seed_per_thread:
         return ThreadSeeded(dataset).__getitem__
-    return Seeded(_wrapped(orders, dataset)).__getitem__
+    return Seeded(_sandbox_if_asked(config, dataset)).__getitem__
 
 
-def for_workers(orders: Orders, dataset: Any) -> tuple[Callable[..., Any], Seeded]:
-    if orders.cure in (LOADER, DECORATED_LOADER):
-        return functools.partial(isolate.DataLoader, report_dir=_reports(orders)), Seeded(dataset)
+def loader_for_workers(config: TrialConfig, dataset: Any) -> tuple[Callable[..., Any], Seeded]:
+    if config.cure in (LOADER, DECORATED_LOADER):
+        return functools.partial(isolate.DataLoader, report_dir=_report_dir(config)), Seeded(dataset)
     from torch.utils.data import DataLoader
 
-    return DataLoader, Seeded(_wrapped(orders, dataset))
+    return DataLoader, Seeded(_sandbox_if_asked(config, dataset))
 
 
-def _wrapped(orders: Orders, dataset: Any) -> Any:
-    if orders.cure != SANDBOX:
+def _sandbox_if_asked(config: TrialConfig, dataset: Any) -> Any:
+    if config.cure != SANDBOX:
         return dataset
-    if isinstance(dataset, Stream):
-        return Stream(_wrapped(orders, dataset.dataset))
-    return isolate.sandboxed(dataset, report_dir=_reports(orders))
+    if isinstance(dataset, IndexedStream):
+        return IndexedStream(_sandbox_if_asked(config, dataset.dataset))
+    return isolate.sandboxed(dataset, report_dir=_report_dir(config))
 
 
-def _reports(orders: Orders) -> str:
+def _report_dir(config: TrialConfig) -> str:
     """A trial's failures must not push the user's own reports out of the usual folder."""
-    return os.path.dirname(orders.reference)
+    return os.path.dirname(config.reference)

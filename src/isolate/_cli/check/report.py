@@ -1,4 +1,4 @@
-"""The check's results, for a person."""
+"""Formats the check's results as text."""
 
 from __future__ import annotations
 
@@ -8,13 +8,11 @@ from collections.abc import Sequence
 from .. import printable
 from ..doctor.environment import Environment
 from ..doctor.text import heading, paragraph, table, version_table
-from .inquiry import Result
-from .orders import AGAIN, DECORATED_LOADER, DECORATOR, LOADER, LOCK, SANDBOX, SERIAL, SPAWN, THREADS
-from .outcome import FAULTS, RIGHT, Row
+from .config import DECORATED_LOADER, DECORATOR, LOADER, LOCK, SANDBOX, SERIAL, SERIAL_AGAIN, SPAWN, THREADS
+from .results import FAULTS, RIGHT, Result, Row
 
 
-def line_of(result: Result) -> str | None:
-    """The change to make, as code."""
+def cure_as_code(result: Result) -> str | None:
     if result.cure is None:
         return None
     methods = " and ".join(f"{name}.__getitem__" for name in result.classes)
@@ -40,7 +38,7 @@ def _lock_name(result: Result) -> str:
 def report(factory: str, environment: Environment, result: Result) -> list[str]:
     rows = [(row.way, row.cure or "none", row.outcome, row.loads or "", _rate(row), row.cause) for row in result.rows]
     return [
-        printable(f"{factory}{_subject(result)}"),
+        printable(f"{factory}{_dataset_summary(result)}"),
         heading(environment),
         "",
         *table([("way", "protection", "outcome", "loads", "samples/s", "cause"), *rows], right=(3, 4)),
@@ -65,7 +63,7 @@ def comparison(factory: str, compared: Sequence[Environment], results: Sequence[
     return lines
 
 
-def _subject(result: Result) -> str:
+def _dataset_summary(result: Result) -> str:
     if not result.classes:
         return ""
     extent = f"{result.samples} of {result.length} samples" if result.length else f"the first {result.samples} samples"
@@ -83,7 +81,7 @@ def _cell(row: Row | None) -> str:
 
 def _conclusion(factory: str, result: Result) -> list[str]:
     failed = result.failed_ways()
-    line = line_of(result)
+    line = cure_as_code(result)
     if result.verdict == "sound":
         lines = ["Sound: it gave the same samples in each of these ways."]
     elif result.verdict == "not run":
@@ -93,7 +91,7 @@ def _conclusion(factory: str, result: Result) -> list[str]:
             "No verdict: the dataset differs from itself between serial runs. That is no race, but it can hide one. "
             "Have the factory turn off the randomness, or draw it from the global generators, which are seeded."
         )
-    elif SERIAL in failed or AGAIN in failed:
+    elif SERIAL in failed or SERIAL_AGAIN in failed:
         lines = paragraph("Fault: it fails even in a serial run, so neither threads nor workers are the cause.")
         if result.rows[-1].loads:
             lines += [printable(f"List the bad samples with: python -m isolate scan {factory}")]

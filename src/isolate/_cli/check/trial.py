@@ -1,4 +1,4 @@
-"""A trial's process: it loads the dataset in one way, and tells how that went."""
+"""The main module of a trial's process, which loads the dataset in one way and reports events to the TrialRunner."""
 
 from __future__ import annotations
 
@@ -7,25 +7,30 @@ import sys
 from .. import CannotRun
 from ..doctor.events import Reporter
 from ..factory import load_factory
-from . import cures, reference, ways
-from .orders import AGAIN, REHEARSAL, SERIAL, THREADS, Orders
-from .seeds import SeedTorchOnImport
+from . import cures, parallel, serial
+from .config import SERIAL, SERIAL_AGAIN, THREAD_SEEDING, THREADS, TrialConfig
+from .seeding import SeedTorchOnImport
 
-_TRIALS = {SERIAL: reference.record, AGAIN: reference.repeat, REHEARSAL: reference.rehearse, THREADS: ways.in_threads}
+_TRIALS = {
+    SERIAL: serial.record_reference,
+    SERIAL_AGAIN: serial.check_repeatability,
+    THREAD_SEEDING: serial.check_thread_seeding,
+    THREADS: parallel.load_in_threads,
+}
 
 
 def main() -> None:
     reporter, fields = Reporter.begin()
-    orders = Orders(**fields)
+    config = TrialConfig(**fields)
     sys.meta_path.insert(0, SeedTorchOnImport())
     try:
         reporter.tell("building")
-        factory = load_factory(orders.factory)
-        reporter.tell("done", **_TRIALS.get(orders.way, ways.in_workers)(factory, orders, reporter))
+        factory = load_factory(config.factory)
+        reporter.tell("done", **_TRIALS.get(config.way, parallel.load_in_workers)(factory, config, reporter))
     except CannotRun as refusal:
         reporter.tell("done", refusal=str(refusal))
     except Exception as error:
-        ways.fail(reporter, error)
+        parallel.report_and_exit(reporter, error)
 
 
 if __name__ == "__mp_main__":  # A spawned worker, or a fresh sandbox.

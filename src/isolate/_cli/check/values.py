@@ -12,7 +12,7 @@ import numpy as np
 
 #: Paths and values. A value is an array, a string, bytes, an int or None.
 Leaves = list[tuple[str, Any]]
-#: A sample's parts, such as "[0]" and "[1]" of an image and its label. One that has no parts is its own, named "".
+#: A sample's parts, such as "[0]" and "[1]" for an image and its label. A sample without parts is one field, named "".
 Fields = dict[str, Leaves]
 
 _MAX_DEPTH = 8
@@ -29,8 +29,7 @@ def snapshot(sample: Any) -> Fields:
     return {name: list(_leaves(part, name, (id(sample),))) for name, part in parts}
 
 
-def weight(fields: Fields) -> int:
-    """Roughly, in bytes."""
+def approximate_bytes(fields: Fields) -> int:
     leaves = (value for leaves in fields.values() for _, value in leaves)
     return sum(100 + (value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)) for value in leaves)
 
@@ -84,14 +83,14 @@ def _parts(value: Any) -> list[tuple[str, Any]] | None:
     return None
 
 
-def _leaves(value: Any, path: str, holders: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+def _leaves(value: Any, path: str, ancestors: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
     if value is None or type(value) in (str, bytes, int):
         yield path, value
     elif isinstance(value, bytearray | memoryview):
         yield path, bytes(value)
     elif isinstance(value, set | frozenset):
         yield path, repr(sorted(map(repr, value)))
-    elif id(value) in holders or len(holders) > _MAX_DEPTH:
+    elif id(value) in ancestors or len(ancestors) > _MAX_DEPTH:
         yield path, type(value).__name__
     elif (array := _array(value)) is not None and not array.dtype.hasobject:
         yield path, array
@@ -102,7 +101,7 @@ def _leaves(value: Any, path: str, holders: tuple[int, ...]) -> Iterator[tuple[s
         if parts is None:
             yield path, _opaque(value)
         for name, part in parts or ():
-            yield from _leaves(part, path + name, (*holders, id(value)))
+            yield from _leaves(part, path + name, (*ancestors, id(value)))
 
 
 def _array(value: Any) -> np.ndarray[Any, Any] | None:
@@ -115,7 +114,7 @@ def _array(value: Any) -> np.ndarray[Any, Any] | None:
         is_number = isinstance(value, bool | float | complex)
         if is_number or hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
             array = np.asarray(value)
-            return array.astype(array.dtype.newbyteorder("="))  # As pickling does to it.
+            return array.astype(array.dtype.newbyteorder("="))  # Pickling converts to the native byte order too.
         if isinstance(value, list) and len(value) > _MAX_FIELDS and set(map(type, value)) in ({int}, {float}):
             return np.array(value)
     except Exception:  # Not every kind of tensor or table converts.
@@ -125,7 +124,7 @@ def _array(value: Any) -> np.ndarray[Any, Any] | None:
 
 def _opaque(value: Any) -> bytes | str:
     try:
-        # Equal objects can pickle differently until they have made the trip, as one from a worker has.
+        # An object may pickle differently once it has been unpickled, as every sample from a worker has been.
         return pickle.dumps(pickle.loads(pickle.dumps(value)))
     except Exception:
         return type(value).__name__

@@ -1,4 +1,4 @@
-"""The serial runs: the first gives the right answers, and the others show how far those can be trusted."""
+"""The serial trials. The first records the reference samples, and the others show which of their values repeat."""
 
 from __future__ import annotations
 
@@ -8,25 +8,27 @@ import pickle
 import random
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
+
+from isolate._state.rng_adapters import global_states
 
 from .. import CannotRun
 from ..doctor.events import Reporter
-from .orders import Orders
-from .seeds import Seeded, ThreadSeeded, global_state, seed_globals
-from .subject import EndOfStream, Stream, build, classes, explain
-from .values import Fields, differences, snapshot, weight
+from .config import TrialConfig
+from .dataset import EndOfStream, IndexedStream, build, describe_error, loading_classes
+from .seeding import Seeded, ThreadSeeded, seed_globals
+from .values import Fields, approximate_bytes, differences, snapshot
 
-_FEWEST_SAMPLES = 8
-_MOST_BYTES = 256 << 20
+_MIN_SAMPLES = 8
+_MAX_BYTES = 256 << 20
 
 
 @dataclasses.dataclass
 class Reference:
     #: By index, in the order of loading.
     samples: dict[int, Fields]
-    #: The indices whose loading moved a global random generator.
+    #: The indices of the samples that draw from a global random generator.
     random: set[int]
 
     @staticmethod
@@ -36,55 +38,55 @@ class Reference:
         return reference
 
 
-def record(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -> dict[str, Any]:
+def record_reference(factory: Callable[[], Any], config: TrialConfig, reporter: Reporter) -> dict[str, Any]:
     dataset = build(factory)
-    is_stream = isinstance(dataset, Stream)
+    is_stream = isinstance(dataset, IndexedStream)
     try:
         length = len(dataset)
     except Exception as error:
-        raise CannotRun(f"len(dataset) raised {explain(error)}") from error
-    count = min(length, orders.samples)
+        raise CannotRun(f"len(dataset) raised {describe_error(error)}") from error
+    count = min(length, config.samples)
     reference = Reference({}, set())
     durations: list[float] = []
     size, first_done = 0, 0.0
     for index in range(count) if is_stream else random.Random(0).sample(range(length), count):
         reporter.tell("sample", index=index)
         seed_globals(index)
-        before = global_state()
+        before = global_states()
         started = time.monotonic()
         try:
             sample = Seeded(dataset)[index]
         except EndOfStream:
             break
         except Exception as error:
-            raise CannotRun(f"even in a serial run, sample {index} raises {explain(error)}") from error
+            raise CannotRun(f"even in a serial run, sample {index} raises {describe_error(error)}") from error
         reference.samples[index] = snapshot(sample)
         durations.append(time.monotonic() - started)
-        if global_state() != before:
+        if global_states() != before:
             reference.random.add(index)
-        size += weight(reference.samples[index])
+        size += approximate_bytes(reference.samples[index])
         first_done = first_done or time.monotonic()
-        out_of_time = len(durations) >= _FEWEST_SAMPLES and time.monotonic() - first_done > orders.seconds
-        if out_of_time or (size > _MOST_BYTES and len(durations) > 1):
+        out_of_time = len(durations) >= _MIN_SAMPLES and time.monotonic() - first_done > config.seconds
+        if out_of_time or (size > _MAX_BYTES and len(durations) > 1):
             break
     if not durations:
         raise CannotRun("the dataset is empty")
-    with open(orders.reference, "wb") as file:
+    with open(config.reference, "wb") as file:
         pickle.dump(reference, file)
-    warm = durations[1:] or durations  # The first may compile or open something.
+    warm = durations[1:] or durations  # The first sample may compile or open something.
     return {
         "loads": len(durations),
         "rate": len(warm) / max(sum(warm), 1e-6),
         "slowest": max(durations),
         "length": None if is_stream else length,
         "random": len(reference.random),
-        "classes": [[kind.__module__, kind.__qualname__] for kind in classes(dataset)],
+        "classes": [[kind.__module__, kind.__qualname__] for kind in loading_classes(dataset)],
     }
 
 
-def repeat(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -> dict[str, Any]:
+def check_repeatability(factory: Callable[[], Any], config: TrialConfig, reporter: Reporter) -> dict[str, Any]:
     """Loads the same samples in a second process, and then under each condition that workers change harmlessly."""
-    reference = Reference.read(orders.reference)
+    reference = Reference.read(config.reference)
     indices = list(reference.samples)
     dataset = build(factory)
     unstable: set[str] = set()
@@ -95,7 +97,7 @@ def repeat(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -> di
             try:
                 found = differences(reference.samples[index], snapshot(Seeded(dataset)[index]), unstable)
             except Exception as error:
-                raise CannotRun(f"in a second serial run, sample {index} raises {explain(error)}") from error
+                raise CannotRun(f"in a second serial run, sample {index} raises {describe_error(error)}") from error
             if found:
                 unstable.update(found)
                 how = f"sample {index} {next(iter(found.values()))}"
@@ -104,8 +106,8 @@ def repeat(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -> di
     started = time.monotonic()
     compare("process", indices)
     passes = 1
-    while passes < 2 or (passes < 20 and time.monotonic() - started < orders.seconds / 2):
-        compare("order", indices if orders.stream else random.Random(passes).sample(indices, len(indices)))
+    while passes < 2 or (passes < 20 and time.monotonic() - started < config.seconds / 2):
+        compare("order", indices if config.is_stream else random.Random(passes).sample(indices, len(indices)))
         passes += 1
     if (torch := sys.modules.get("torch")) and (threads := torch.get_num_threads()) > 1:
         torch.set_num_threads(1)
@@ -118,20 +120,23 @@ def repeat(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -> di
     dataset = None
     gc.collect()
     dataset = Seeded(build(factory))
-    return {"rebuilds": _agrees(dataset, reference, unstable, reporter)}
+    return {"can_rebuild": _matches_reference(dataset, reference, unstable, reporter)}
 
 
-def rehearse(factory: Callable[[], Any], orders: Orders, reporter: Reporter) -> dict[str, Any]:
-    """Whether a thread's own generators can stand in for the global ones."""
-    reference = Reference.read(orders.reference)
+def check_thread_seeding(factory: Callable[[], Any], config: TrialConfig, reporter: Reporter) -> dict[str, Any]:
+    """Tests whether per-thread generators give the reference samples, with no draw left to the global generators."""
+    reference = Reference.read(config.reference)
     dataset = ThreadSeeded(build(factory))
-    before = global_state()
-    return {"thread_seeds": _agrees(dataset, reference, orders.ignored, reporter) and global_state() == before}
+    before = global_states()
+    return {
+        "can_seed_per_thread": _matches_reference(dataset, reference, config.ignored, reporter)
+        and global_states() == before
+    }
 
 
-def _agrees(dataset: Seeded, reference: Reference, ignored: Iterable[str], reporter: Reporter) -> bool:
+def _matches_reference(dataset: Seeded, reference: Reference, ignored: Collection[str], reporter: Reporter) -> bool:
     for index, expected in reference.samples.items():
         reporter.tell("sample", index=index)
-        if differences(expected, snapshot(dataset[index]), set(ignored)):
+        if differences(expected, snapshot(dataset[index]), ignored):
             return False
     return True

@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-# A dataset that calls one of these really does disturb its other threads.
-_GLOBAL_ONLY = {"seed", "setstate", "getstate", "set_state", "get_state"}
-_TORCH_DRAWS = {
+# A dataset that calls one of these really does disturb its other threads, and the check must not hide that.
+_NOT_REDIRECTED = {"seed", "setstate", "getstate", "set_state", "get_state"}
+_TORCH_RANDOM_FUNCTIONS = {
     *("rand", "randn", "randint", "randperm", "multinomial", "bernoulli", "normal", "poisson"),
     *("rand_like", "randn_like", "randint_like", "uniform_", "normal_", "random_", "bernoulli_", "exponential_"),
 }
 
 _seed = 0
-_own = threading.local()
+_thread_local = threading.local()
 
 
 def seed_globals(seed: int) -> None:
@@ -36,28 +36,21 @@ def seed_globals(seed: int) -> None:
         seed_opencv(seed % 2**31)
 
 
-def global_state() -> tuple[Any, ...]:
-    numpy_state: Any = np.random.get_state()
-    generator = _torch_generator()
-    torch_state = generator.get_state().numpy().tobytes() if generator else None
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], torch_state
-
-
 def _torch_generator() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
 class SeedTorchOnImport(importlib.abc.MetaPathFinder):
-    """For a factory that imports torch itself. Importing it beforehand would change which OpenMP gets used."""
+    """Seeds torch when the user's code imports it. Importing torch any earlier would change which OpenMP is used."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch" or getattr(_own, "finding", False):
+        if name != "torch" or getattr(_thread_local, "finding", False):
             return None
-        _own.finding = True
+        _thread_local.finding = True
         try:
             spec: Any = importlib.util.find_spec(name)
         finally:
-            _own.finding = False
+            _thread_local.finding = False
         if spec:
             execute = spec.loader.exec_module
 
@@ -85,10 +78,10 @@ class Seeded:
 
 
 class ThreadSeeded(Seeded):
-    """The same numbers from generators of the calling thread's own, since threads would reseed each other's.
+    """Gives each sample the same numbers as Seeded, from per-thread generators, which other threads cannot reseed.
 
-    It redirects `random.x()`, `numpy.random.x()` and torch's usual functions. Whether that reaches every draw of a
-    dataset has to be tried.
+    It redirects `random.x()`, `numpy.random.x()` and torch's usual functions. A dataset may draw in other ways too, so
+    check_thread_seeding() tests this class on the dataset first.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -97,26 +90,26 @@ class ThreadSeeded(Seeded):
 
     def __getitem__(self, index: int) -> Any:
         seed = index % 2**32
-        _own.generators = {"random": random.Random(seed), "numpy": np.random.RandomState(seed)}
+        _thread_local.generators = {"random": random.Random(seed), "numpy": np.random.RandomState(seed)}
         try:
             with _torch_mode()(seed) if _torch_generator() else contextlib.nullcontext():
                 return self.dataset[index]
         finally:
-            _own.generators = None
+            _thread_local.generators = None
 
 
 @functools.cache
 def _redirect_functions() -> None:
-    for family, module, kind in (("random", random, random.Random), ("numpy", np.random, np.random.RandomState)):
-        for name in set(module.__all__) - _GLOBAL_ONLY:
+    for library, module, kind in (("random", random, random.Random), ("numpy", np.random, np.random.RandomState)):
+        for name in set(module.__all__) - _NOT_REDIRECTED:
             if hasattr(kind, name):
-                setattr(module, name, _redirected(family, name, getattr(module, name)))
+                setattr(module, name, _redirected(library, name, getattr(module, name)))
 
 
-def _redirected(family: str, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _redirected(library: str, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def draw(*args: Any, **kwargs: Any) -> Any:
-        generators = getattr(_own, "generators", None)
-        return (getattr(generators[family], name) if generators else function)(*args, **kwargs)
+        generators = getattr(_thread_local, "generators", None)
+        return (getattr(generators[library], name) if generators else function)(*args, **kwargs)
 
     return draw
 
@@ -132,7 +125,7 @@ def _torch_mode() -> Any:
 
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             kwargs = kwargs or {}
-            if getattr(function, "__name__", "") in _TORCH_DRAWS and kwargs.get("generator") is None:
+            if getattr(function, "__name__", "") in _TORCH_RANDOM_FUNCTIONS and kwargs.get("generator") is None:
                 kwargs = {**kwargs, "generator": self.generator}
             return function(*args, **kwargs)
 
