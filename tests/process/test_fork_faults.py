@@ -217,7 +217,7 @@ def test_a_deadlock_is_noticed_with_no_timeout(options):
 def test_where_proc_does_not_tell_it_says_so_and_the_timeout_ends_it(monkeypatch, caplog):
     read = procfs.read
     monkeypatch.setattr(procfs, "read", lambda path: "" if path.endswith("/syscall") else read(path))
-    monkeypatch.setattr(deadlock, "_told_of_blindness", False)
+    monkeypatch.setattr(deadlock, "_has_warned", False)
     with pytest.raises(isolate.HangError, match="no result after 1 s"):
         isolate.sandboxed(lambda: threading.Event().wait(), timeout=1)()
     assert caplog.text.count("only end through timeout=") == 1

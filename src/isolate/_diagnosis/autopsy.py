@@ -67,7 +67,7 @@ def examine_stuck(box: BlackBox, pid: int, cause: Cause, detail: str | None, out
     """Takes the stacks of a live process. Its threads never run on, so the caller must kill it next."""
     tasks = procfs.tasks(pid)
     # Read first: the signal takes each thread out of its system call.
-    waits = {task.id: procfs.wait_of(pid, task.id) for task in tasks}
+    calls = {task.id: procfs.system_call(pid, task.id) for task in tasks}
     answers = _stop_threads(box, pid, tasks)
     space = AddressSpace(mappings(pid))
     python = python_stacks.parse(box.python_text()) if answers else {}
@@ -81,8 +81,8 @@ def examine_stuck(box: BlackBox, pid: int, cause: Cause, detail: str | None, out
         if answer := answers.get(task.id):
             stack, python_stack = space.stack(answer.addresses), python.get(answer.python_id, ())
         else:
-            wait = waits[task.id]
-            stack, python_stack = space.stack([wait.address] if wait else []), ()
+            call = calls[task.id]
+            stack, python_stack = space.stack([call.address] if call and call.address else []), ()
         if task.id == serving:
             frames = stack
         else:
@@ -184,7 +184,7 @@ def _killer(box: BlackBox, number: int) -> str | None:
 def _stop_threads(box: BlackBox, pid: int, tasks: Sequence[procfs.Task]) -> dict[int, ThreadRecord]:
     """Has each thread write its native stack and stop. Then, with nothing moving, one writes the Python stacks."""
     number = lib.isolate_stack_signal()
-    willing = [task.id for task in tasks if task.answers(number)][: lib.ISOLATE_BOX_MAX_THREADS - 1]
+    willing = [task.id for task in tasks if task.handles(number)][: lib.ISOLATE_BOX_MAX_THREADS - 1]
     asked = [thread for thread in willing if lib.isolate_ask_for_stack(pid, thread) == 0]
     _wait_until(lambda: len(box.stopped_threads(len(asked))) == len(asked))
     answers = {answer.id: answer for answer in box.stopped_threads(len(asked)) if answer.id in asked}

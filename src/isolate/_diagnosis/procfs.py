@@ -6,31 +6,46 @@ import contextlib
 import functools
 import os
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-#: The broker's own thread in a sandbox, which no report should show.
+#: The thread that watches a sandbox's memory. It is isolate's own, so reports and the deadlock rule leave it out.
 _GUARD_THREAD = "isolate-guard"
 _OOM_KILLS = re.compile(r"^oom_kill (\d+)$", re.MULTILINE)
 
 
+class Process(NamedTuple):
+    pid: int
+    state: str  # R running, S sleeping, D in the kernel, T or t stopped, Z dead
+    parent: int
+    session: int
+    flags: int
+    cpu_seconds: float
+    resident_bytes: int
+
+
 class Task(NamedTuple):
+    """One thread."""
+
     id: int
     name: str
-    state: str  # R running, S sleeping, D in the kernel, T or t stopped, Z dead
+    state: str
     blocked_signals: int
     caught_signals: int
+    context_switches: int
 
-    def answers(self, signal: int) -> bool:
+    def handles(self, signal: int) -> bool:
+        """Whether the thread would run a handler for this signal now."""
         bit = 1 << (signal - 1)
         return bool(self.caught_signals & bit) and not self.blocked_signals & bit and self.state not in "TtZX"
 
 
-class Wait(NamedTuple):
-    """Where a thread that is not running entered the kernel."""
+class SystemCall(NamedTuple):
+    """How a thread entered the kernel. The number is -1 if the thread is running, or is not in a system call."""
 
-    call: int
-    first_argument: int
-    address: int
+    number: int
+    arguments: tuple[int, ...] = ()
+    #: Of the instruction at which the thread waits. None if it is running.
+    address: int | None = None
 
 
 def read(path: str) -> str:
@@ -46,22 +61,47 @@ def status(path: str) -> dict[str, str]:
     return {name: value.strip() for name, _, value in pairs}
 
 
+def process(pid: int | Literal["self"]) -> Process | None:
+    text = read(f"/proc/{pid}/stat")
+    fields = text.rpartition(")")[2].split()  # The name, in brackets, may hold anything.
+    if len(fields) < 22:
+        return None
+    return Process(
+        pid=int(text.partition(" ")[0]),
+        state=fields[0],
+        parent=int(fields[1]),
+        session=int(fields[3]),
+        flags=int(fields[6]),
+        cpu_seconds=(int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"),
+        resident_bytes=int(fields[21]) * os.sysconf("SC_PAGE_SIZE"),
+    )
+
+
+def state(pid: int | None) -> str:
+    """The letter of `Process.state` alone, for callers that poll."""
+    return read(f"/proc/{pid}/stat").rpartition(")")[2][1:2]
+
+
 def tasks(pid: int) -> list[Task]:
-    """The threads of a process, the first one first."""
+    """The threads of a process, beginning with the main thread."""
     found = []
     with contextlib.suppress(OSError):
         for thread in sorted(map(int, os.listdir(f"/proc/{pid}/task")), key=lambda thread: (thread != pid, thread)):
             facts = status(f"/proc/{pid}/task/{thread}")
             if facts.get("State") and facts.get("Name") != _GUARD_THREAD:
-                # Some container runtimes leave the signal masks out. Asking is then the only way to know.
+                # Some container runtimes leave the signal masks out. The thread is then taken to handle every signal.
                 masks = int(facts.get("SigBlk", "0"), 16), int(facts.get("SigCgt", "-1"), 16)
-                found.append(Task(thread, facts.get("Name", ""), facts["State"][0], *masks))
+                switches = sum(int(facts.get(f"{kind}_ctxt_switches", 0)) for kind in ("voluntary", "nonvoluntary"))
+                found.append(Task(thread, facts.get("Name", ""), facts["State"][0], *masks, switches))
     return found
 
 
-def wait_of(pid: int, thread: int) -> Wait | None:
+def system_call(pid: int, thread: int) -> SystemCall | None:
     words = read(f"/proc/{pid}/task/{thread}/syscall").split()
-    return Wait(int(words[0]), int(words[1], 16), int(words[-1], 16)) if len(words) >= 3 else None
+    if len(words) < 3:
+        return SystemCall(-1) if words else None
+    *arguments, _stack_pointer, address = (int(word, 16) for word in words[1:])
+    return SystemCall(int(words[0]), tuple(arguments), address)
 
 
 def oom_kills() -> int | None:

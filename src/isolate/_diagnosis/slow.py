@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections import Counter
 
@@ -36,26 +35,23 @@ def describe_slow(pid: int) -> str:
     if rest:
         counts = ", ".join(f"{count} {activity}" for activity, count in Counter(rest).most_common(4))
         parts.append(f"other threads: {counts}")
-    with contextlib.suppress(IndexError, ValueError):
-        fields = procfs.read(f"/proc/{pid}/stat").rpartition(")")[2].split()
-        seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-        megabytes = int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / 1e6
-        parts.append(f"it has used {seconds:.1f} s of CPU and holds {megabytes:.0f} MB")
+    if process := procfs.process(pid):
+        parts.append(f"it has used {process.cpu_seconds:.1f} s of CPU and holds {process.resident_bytes / 1e6:.0f} MB")
     return plain("; ".join(parts), 1000)
 
 
 def _activity(pid: int, task: procfs.Task) -> str:
-    wait = procfs.wait_of(pid, task.id) if task.state in "SD" else None
-    if wait is None or wait.call < 0:
+    call = procfs.system_call(pid, task.id) if task.state in "SD" else None
+    if call is None or call.address is None or call.number < 0:
         return _STATES.get(task.state, "waiting")
     machine = os.uname().machine
-    activity = next((words for words, calls in _WAITS.items() if wait.call in calls.get(machine, ())), None)
+    activity = next((words for words, numbers in _WAITS.items() if call.number in numbers.get(machine, ())), None)
     if activity is None:
-        frames = AddressSpace(mappings(pid)).stack([wait.address])
-        return f"waiting in {frames[0]}" if frames else f"waiting in system call {wait.call}"
+        frames = AddressSpace(mappings(pid)).stack([call.address])
+        return f"waiting in {frames[0]}" if frames else f"waiting in system call {call.number}"
     if activity not in _ON_A_DESCRIPTOR:
         return activity
     try:
-        return f"{activity} {os.readlink(f'/proc/{pid}/fd/{wait.first_argument}')}"
+        return f"{activity} {os.readlink(f'/proc/{pid}/fd/{call.arguments[0]}')}"
     except OSError:
-        return f"{activity} descriptor {wait.first_argument}"
+        return f"{activity} descriptor {call.arguments[0]}"

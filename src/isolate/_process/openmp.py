@@ -28,8 +28,8 @@ def pause_before_forks() -> None:
 
 
 def _was_forked() -> bool:
-    fields = procfs.read("/proc/self/stat").rpartition(")")[2].split()
-    return len(fields) < 7 or bool(int(fields[6]) & _PF_FORKNOEXEC)
+    process = procfs.process("self")
+    return process is None or bool(process.flags & _PF_FORKNOEXEC)
 
 
 @functools.lru_cache(maxsize=1)

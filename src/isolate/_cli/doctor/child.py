@@ -18,7 +18,7 @@ from typing import Any, Literal
 from isolate._diagnosis.text import last_lines
 
 from .scene import Scene, of_crash, of_hang, records
-from .watch import Watch, family
+from .watch import Watch, process_tree
 
 Event = dict[str, Any]
 
@@ -68,7 +68,7 @@ def run(
             ending.output = [line.strip("\0 ") for line in last_lines(output) if line.strip("\0 ")]
             done = ending.last("done")
             if ending.how in ("deadlock", "silence"):
-                ending.scene = of_hang(folder, [culprit] if culprit else [member.pid for member in family(pid)])
+                ending.scene = of_hang(folder, [culprit] if culprit else [member.pid for member in process_tree(pid)])
             elif not done or "died" in done:
                 ending.scene = of_crash(folder, output)
             elif not done.get("abruptly"):
@@ -98,14 +98,14 @@ def _started(command: list[str], variables: Mapping[str, str], output: Path) -> 
             fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
             yield process.pid
         finally:
-            members = family(process.pid)
+            members = process_tree(process.pid)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # The leader is not reaped yet, so the id is still ours.
             for member in members:
                 with contextlib.suppress(OSError):
                     os.kill(member.pid, signal.SIGKILL)
             process.wait()
-            _wait_until(lambda: not family(process.pid), _EXIT_SECONDS)
+            _wait_until(lambda: not process_tree(process.pid), _EXIT_SECONDS)
     finally:
         os.close(lifeline)
         os.close(held)
