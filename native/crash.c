@@ -1,9 +1,10 @@
 /* What a sandbox writes in its black box when it crashes, calls exit(), or is asked for its stacks.
 
    It runs in signal handlers, in a process whose heap, stack and locks may be in any state. So it allocates nothing,
-   never reads the box back, and writes the surest facts first. The unwinder and faulthandler follow pointers that may
-   be wild, and the unwinder can wait for a lock: each such step is an attempt, which a second fault or a timer ends
-   by jumping out of it. Thread-local variables are no use here, since their first use in a thread can call malloc. */
+   never reads the box back, and writes the most certain facts first. The unwinder and faulthandler follow pointers
+   that may be wild, and the unwinder can wait for a lock: each such step is an attempt, which a second fault or a timer
+   ends by jumping out of it. Thread-local variables are no use here, since their first use in a thread can call
+   malloc. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
@@ -44,53 +45,53 @@ struct thread {
 _Static_assert(ISOLATE_BOX_RECORD + sizeof(struct record) <= ISOLATE_BOX_NOTE, "the record overlaps the note");
 _Static_assert(ISOLATE_BOX_THREADS + ISOLATE_BOX_MAX_THREADS * sizeof(struct thread) == ISOLATE_BOX_MAPS, "layout");
 
-/* The private side of a struct thread. */
-static struct witness {
+/* What the handlers keep about one thread, outside the box, since the box is never read back. */
+static struct thread_state {
     volatile pid_t id;
     volatile sig_atomic_t attempting;
-    sigjmp_buf way_out;
+    sigjmp_buf escape;
     void *context;
     struct thread *thread;
     bool wild_jump;
     volatile bool faulted;
-} witnesses[ISOLATE_BOX_MAX_THREADS];
+} states[ISOLATE_BOX_MAX_THREADS];
 
 static const int faults[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT, SIGTRAP, SIGSYS};
 static char *box;
 static volatile struct record *record;
-static int box_descriptor, stack_signal, witness_count;
+static int box_descriptor, stack_signal, stopped_count;
 static struct stat box_file;
-static pid_t armed_process; /* a process forked from it must leave the box alone */
+static pid_t armed_process; /* A fork of this process must not write to the box. */
 static pthread_t serving_thread;
 static void (*python_dumper)(int);
-static int reader = -1;
+static int caller_socket = -1;
 
 static pid_t this_thread(void) { return syscall(SYS_gettid); }
 
-static _Noreturn void stand_still(void) {
+static _Noreturn void stop_forever(void) {
     for (;;) pause();
 }
 
-static struct witness *known_witness(void) {
+static struct thread_state *own_state(void) {
     pid_t id = this_thread();
-    for (int i = 0; i <= witness_count && i < ISOLATE_BOX_MAX_THREADS; i++)
-        if (witnesses[i].id == id) return &witnesses[i];
+    for (int i = 0; i <= stopped_count && i < ISOLATE_BOX_MAX_THREADS; i++)
+        if (states[i].id == id) return &states[i];
     return NULL;
 }
 
-static struct witness *call_witness(int place, void *context) {
-    struct witness *witness = &witnesses[place];
-    *witness = (struct witness){.id = this_thread(), .context = context};
-    witness->thread = (struct thread *)(box + ISOLATE_BOX_THREADS) + place;
-    witness->thread->id = witness->id;
-    witness->thread->python_id = (uintptr_t)pthread_self();
-    witness->thread->frames[0] = context ? isolate_instruction_in(context) : 0;
-    witness->thread->depth = context != NULL;
+static struct thread_state *claim_slot(int slot, void *context) {
+    struct thread_state *state = &states[slot];
+    *state = (struct thread_state){.id = this_thread(), .context = context};
+    state->thread = (struct thread *)(box + ISOLATE_BOX_THREADS) + slot;
+    state->thread->id = state->id;
+    state->thread->python_id = (uintptr_t)pthread_self();
+    state->thread->frames[0] = context ? isolate_instruction_in(context) : 0;
+    state->thread->depth = context != NULL;
     record->serving_thread = (uintptr_t)serving_thread;
-    return witness;
+    return state;
 }
 
-static void attempt(struct witness *witness, void (*step)(struct witness *)) {
+static void attempt(struct thread_state *state, void (*step)(struct thread_state *)) {
     sigset_t mask;
     sigfillset(&mask);
     sigdelset(&mask, stack_signal);
@@ -99,75 +100,75 @@ static void attempt(struct witness *witness, void (*step)(struct witness *)) {
 
     /* Raw calls, since libc's may allocate. */
     struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = stack_signal};
-    event.sigev_notify_thread_id = witness->id;
+    event.sigev_notify_thread_id = state->id;
     struct itimerspec limit = {.it_value.tv_nsec = ATTEMPT_NANOSECONDS, .it_interval.tv_nsec = ATTEMPT_NANOSECONDS};
     int timer = -1;
     if (syscall(SYS_timer_create, CLOCK_MONOTONIC, &event, &timer) == 0)
         syscall(SYS_timer_settime, timer, 0, &limit, NULL);
-    if (sigsetjmp(witness->way_out, 1) == 0) {
-        witness->attempting = true;
-        step(witness);
+    if (sigsetjmp(state->escape, 1) == 0) {
+        state->attempting = true;
+        step(state);
     }
-    witness->attempting = false;
+    state->attempting = false;
     syscall(SYS_timer_delete, timer);
 }
 
-static void unwind(struct witness *witness) {
-    struct thread *thread = witness->thread;
-    isolate_unwind(witness->context, witness->wild_jump, thread->frames, COUNT(thread->frames), &thread->depth);
+static void unwind(struct thread_state *state) {
+    struct thread *thread = state->thread;
+    isolate_unwind(state->context, state->wild_jump, thread->frames, COUNT(thread->frames), &thread->depth);
 }
 
-static void copy_maps(struct witness *witness) {
-    (void)witness;
+static void copy_maps(struct thread_state *state) {
+    (void)state;
     isolate_copy_maps(box + ISOLATE_BOX_MAPS, ISOLATE_BOX_PYTHON - ISOLATE_BOX_MAPS, (uint64_t *)&record->maps_size);
 }
 
-static void run_faulthandler(struct witness *witness) {
-    (void)witness;
+static void run_faulthandler(struct thread_state *state) {
+    (void)state;
     python_dumper(stack_signal);
 }
 
-static void write_python_stacks(struct witness *witness) {
+static void write_python_stacks(struct thread_state *state) {
     /* The descriptor may have been closed, and its number given to one of the user's files. */
     struct stat now;
     if (python_dumper && Py_IsInitialized() && fstat(box_descriptor, &now) == 0 && now.st_ino == box_file.st_ino &&
         now.st_dev == box_file.st_dev && lseek(box_descriptor, ISOLATE_BOX_PYTHON, SEEK_SET) > 0) {
-        attempt(witness, run_faulthandler);
+        attempt(state, run_faulthandler);
         record->python_size = lseek(box_descriptor, 0, SEEK_CUR) - ISOLATE_BOX_PYTHON;
     }
     __atomic_store_n(&record->python_done, ISOLATE_BOX_DONE, __ATOMIC_RELEASE);
 }
 
-/* A library's last words are often still in stdout's buffer. Other streams are left alone: what they hold may be
+/* A library's last message is often still in stdout's buffer. Other streams are left alone: what they hold may be
    the parent's, which would then be written twice. */
-static void flush_output(struct witness *witness) {
-    if (witness->context) {
-        isolate_spill_stdout();
+static void flush_output(struct thread_state *state) {
+    if (state->context) {
+        isolate_write_buffered_stdout();
     } else {
         fflush(stdout);
         fflush(stderr);
     }
 }
 
-/* Of several threads that fail at once, the first tells the story and ends the process. */
-static struct witness *begin_ending(void *context) {
+/* Of several threads that fail at once, the first writes the record and ends the process. */
+static struct thread_state *begin_ending(void *context) {
     pid_t nobody = 0;
-    if (!__atomic_compare_exchange_n(&witnesses[0].id, &nobody, this_thread(), false, __ATOMIC_SEQ_CST,
+    if (!__atomic_compare_exchange_n(&states[0].id, &nobody, this_thread(), false, __ATOMIC_SEQ_CST,
                                      __ATOMIC_SEQ_CST)) {
         if (nobody == this_thread()) return NULL;
-        stand_still();
+        stop_forever();
     }
     *record = (struct record){0};
-    return call_witness(0, context);
+    return claim_slot(0, context);
 }
 
-static void describe_ending(struct witness *witness) {
-    attempt(witness, copy_maps);
-    attempt(witness, unwind);
-    record->unwinding_faulted = witness->faulted;
-    write_python_stacks(witness);
-    attempt(witness, flush_output);
-    shutdown(reader, SHUT_WR);
+static void describe_ending(struct thread_state *state) {
+    attempt(state, copy_maps);
+    attempt(state, unwind);
+    record->unwinding_faulted = state->faulted;
+    write_python_stacks(state);
+    attempt(state, flush_output);
+    shutdown(caller_socket, SHUT_WR);
 }
 
 static _Noreturn void die_of(int number) {
@@ -182,12 +183,12 @@ static _Noreturn void die_of(int number) {
 
 static void on_fatal_signal(int number, siginfo_t *info, void *context) {
     if (getpid() != armed_process) die_of(number);
-    struct witness *witness = known_witness();
-    if (witness && witness->attempting) {
-        witness->faulted = true;
-        siglongjmp(witness->way_out, 1);
+    struct thread_state *state = own_state();
+    if (state && state->attempting) {
+        state->faulted = true;
+        siglongjmp(state->escape, 1);
     }
-    if (!(witness = begin_ending(context))) die_of(number);
+    if (!(state = begin_ending(context))) die_of(number);
 
     bool sent = info->si_code <= 0, sent_by_other = sent && info->si_pid != armed_process;
     record->signal = number;
@@ -197,8 +198,8 @@ static void on_fatal_signal(int number, siginfo_t *info, void *context) {
     record->address = sent ? 0 : (uintptr_t)info->si_addr;
     record->stack_pointer = isolate_stack_pointer_in(context);
     record->ending = ISOLATE_BOX_SIGNALLED;
-    witness->wild_jump = number == SIGSEGV && !sent && (uintptr_t)info->si_addr == isolate_instruction_in(context);
-    if (!sent_by_other) describe_ending(witness);
+    state->wild_jump = number == SIGSEGV && !sent && (uintptr_t)info->si_addr == isolate_instruction_in(context);
+    if (!sent_by_other) describe_ending(state);
     die_of(number);
 }
 
@@ -207,34 +208,35 @@ static void on_fatal_signal(int number, siginfo_t *info, void *context) {
 static void on_exit_call(int code, void *unused) {
     (void)unused;
     if (getpid() != armed_process) return;
-    struct witness *witness = begin_ending(NULL);
-    if (witness) {
+    struct thread_state *state = begin_ending(NULL);
+    if (state) {
         record->exit_code = code & 0xff;
         record->ending = ISOLATE_BOX_EXITED;
-        describe_ending(witness);
+        describe_ending(state);
     }
     _exit(code);
 }
 #endif
 
-/* The thread never goes on: its system call has been cut short, and the others' stacks should hold still. */
+/* The thread never resumes: its system call has been interrupted, and the stacks must not change while they are
+   read. */
 static void on_stack_signal(int number, siginfo_t *info, void *context) {
     (void)number;
     if (getpid() != armed_process) return;
-    struct witness *witness = known_witness();
-    if (info->si_code == SI_TIMER && witness && witness->attempting) siglongjmp(witness->way_out, 1);
-    if (info->si_code != SI_TKILL || witness == &witnesses[0]) return;
-    if (witness) {
-        if (!witness->attempting) write_python_stacks(witness);
+    struct thread_state *state = own_state();
+    if (info->si_code == SI_TIMER && state && state->attempting) siglongjmp(state->escape, 1);
+    if (info->si_code != SI_TKILL || state == &states[0]) return;
+    if (state) {
+        if (!state->attempting) write_python_stacks(state);
         return;
     }
-    int place = __atomic_add_fetch(&witness_count, 1, __ATOMIC_SEQ_CST);
-    if (place < ISOLATE_BOX_MAX_THREADS) {
-        witness = call_witness(place, context);
-        attempt(witness, unwind);
-        __atomic_store_n(&witness->thread->done, ISOLATE_BOX_DONE, __ATOMIC_RELEASE);
+    int slot = __atomic_add_fetch(&stopped_count, 1, __ATOMIC_SEQ_CST);
+    if (slot < ISOLATE_BOX_MAX_THREADS) {
+        state = claim_slot(slot, context);
+        attempt(state, unwind);
+        __atomic_store_n(&state->thread->done, ISOLATE_BOX_DONE, __ATOMIC_RELEASE);
     }
-    stand_still();
+    stop_forever();
 }
 
 static int use_own_stack(void) {
@@ -290,14 +292,14 @@ int isolate_arm(int descriptor) {
     if (sigaction(SIGTERM, NULL, &previous) == 0 && previous.sa_handler == SIG_DFL) sigaction(SIGTERM, &action, NULL);
     pthread_sigmask(SIG_UNBLOCK, &ours, NULL);
 #ifdef __GLIBC__
-    /* Each time, since the handler that was registered last runs first. */
+    /* Registered again for each box, since the handler that was registered last runs first. */
     if (on_exit(on_exit_call, NULL)) return -ENOMEM;
 #endif
     armed_process = getpid();
     return 0;
 }
 
-void isolate_hang_up_when_ending(int socket) { reader = socket; }
+void isolate_hang_up_when_ending(int socket) { caller_socket = socket; }
 
 void isolate_disarm(int descriptor) {
     if (descriptor == box_descriptor) armed_process = 0;

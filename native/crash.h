@@ -1,5 +1,5 @@
 /* The black box: a shared file in which a dying or stuck process describes itself. Offsets are in bytes, and every
-   field is a 64-bit word. The first 64 bytes belong to the broker. */
+   field is a 64-bit word. The first 64 bytes are BlackBox.progress. */
 #define ISOLATE_BOX_RECORD 64       /* struct record */
 #define ISOLATE_BOX_NOTE 256        /* written from Python */
 #define ISOLATE_BOX_THREADS 8192    /* struct thread[]; the first is the one that crashed or called exit() */
@@ -23,6 +23,6 @@ void isolate_disarm(int descriptor);
 /* Shuts this socket down once a crash is described, so that its reader need not wait for the process to be freed. */
 void isolate_hang_up_when_ending(int socket);
 
-/* Stops a thread of an armed process for good, once it has written its native stack. Asked again, it writes the
-   Python stacks. */
+/* Stops a thread of an armed process for good, once it has written its native stack. If it is asked again, it
+   writes the Python stacks. */
 int isolate_ask_for_stack(int process, int thread);

@@ -56,7 +56,8 @@ static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *frame, void *argu
 void isolate_unwind(void *context, int wild_jump, uint64_t *frames, uint64_t room, uint64_t *depth) {
     struct walk walk = {.context = context, .frames = frames, .published_depth = depth, .room = room};
     if (context) add_frame(&walk, PC(context));
-    /* There is no code where it jumped to, so nothing to unwind by. But the call has only just been made. */
+    /* The target of a wild jump has no code, and so no unwind table. But the call has only just been made, so it can
+       be undone. */
     if (wild_jump) {
         UNDO_CALL(context);
         add_frame(&walk, PC(context));
@@ -69,7 +70,7 @@ void isolate_copy_maps(char *text, uint64_t room, uint64_t *size) {
     static char chunk[16384], line[4352];
     size_t length = 0, copied = 0;
     int maps = open("/proc/self/maps", O_RDONLY);
-    /* A dying process that has run out of descriptors no longer needs its input. */
+    /* A dying process that has run out of descriptors no longer needs its stdin. */
     if (maps < 0 && errno == EMFILE && close(STDIN_FILENO) == 0) maps = open("/proc/self/maps", O_RDONLY);
     for (ssize_t got; (got = read(maps, chunk, sizeof chunk)) > 0;)
         for (ssize_t i = 0; i < got; i++) {
@@ -85,7 +86,7 @@ void isolate_copy_maps(char *text, uint64_t room, uint64_t *size) {
         }
 }
 
-void isolate_spill_stdout(void) {
+void isolate_write_buffered_stdout(void) {
 #ifdef __GLIBC__
     if (stdout->_IO_write_ptr > stdout->_IO_write_base) {
         ssize_t written = write(STDOUT_FILENO, stdout->_IO_write_base, stdout->_IO_write_ptr - stdout->_IO_write_base);

@@ -13,4 +13,4 @@ void isolate_unwind(void *context, int wild_jump, uint64_t *frames, uint64_t roo
 void isolate_copy_maps(char *text, uint64_t room, uint64_t *size);
 
 /* Writes out what stdout has buffered, without taking its lock. */
-void isolate_spill_stdout(void);
+void isolate_write_buffered_stdout(void);

@@ -74,7 +74,8 @@ static void watch_forks(void) { pthread_atfork(before_fork, after_fork_in_parent
 
 /* FFTW 3.3.5, which pyFFTW's wheels bundle, calls no hook when it destroys a plan. The one step of that which touches
    shared state (the tables of twiddle factors) is plan_awake, and the library calls it through its own table of
-   imports. So that entry is pointed here. plan_awake only dispatches on the plan: one copy's serves them all. */
+   imports. So that entry is pointed here. plan_awake only dispatches on the plan, so the function from one copy of
+   FFTW serves all copies. */
 static awake_function *plan_awake;
 
 static void guarded_plan_awake(void *plan, int wakefulness) {
@@ -125,7 +126,7 @@ static bool redirect(awake_function **entry, bool read_only, awake_function *ori
     return true;
 }
 
-/* dlsym also searches a library's dependencies, which get their own turn. */
+/* dlsym also searches a library's dependencies, which are visited separately. */
 static void *own_symbol(void *handle, const struct link_map *library, const char *prefix, const char *name) {
     char symbol[SYMBOL_SIZE];
     snprintf(symbol, sizeof symbol, "%s_%s", prefix, name);

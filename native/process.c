@@ -36,7 +36,7 @@ static pid_t survivor;
 
 static void survive(int signal) {
     if (getpid() == survivor) return;
-    handle(signal, SIG_DFL); /* This is a fork of it. */
+    handle(signal, SIG_DFL); /* This is a child of the surviving process, and dies as usual. */
     raise(signal);
 }
 
@@ -46,17 +46,17 @@ int isolate_survive(int signal) {
 }
 
 static struct {
-    int descriptor, stand_in, is_hooked;
+    int descriptor, substitute, is_hooked;
 } withheld;
 
 static void withhold(void) {
-    if (withheld.descriptor >= 0) dup3(withheld.stand_in, withheld.descriptor, O_CLOEXEC);
+    if (withheld.descriptor >= 0) dup3(withheld.substitute, withheld.descriptor, O_CLOEXEC);
     withheld.descriptor = -1; /* The child may come to use the number for something else. */
 }
 
-int isolate_withhold_from_forks(int descriptor, int stand_in) {
+int isolate_withhold_from_forks(int descriptor, int substitute) {
     withheld.descriptor = descriptor;
-    withheld.stand_in = stand_in;
+    withheld.substitute = substitute;
     if (withheld.is_hooked) return 0;
     withheld.is_hooked = 1;
     return -pthread_atfork(NULL, NULL, withhold);
@@ -101,8 +101,8 @@ static struct {
     pthread_t served;
 } guard;
 
-/* The caller may be busy training while a sample runs away, so the sandbox watches itself. The deadlock rule knows
-   this thread by its name, and does not count it as a sign of life. */
+/* The caller may be busy training while a sample takes too much memory, so the sandbox watches itself. The deadlock
+   rule knows this thread by its name, and does not count it as a sign of life. */
 static void *watch_memory(void *unused) {
     (void)unused;
     prctl(PR_SET_NAME, "isolate-guard");

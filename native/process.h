@@ -1,15 +1,15 @@
 /* Kills this process when the thread that forked it ends. */
 int isolate_die_with_parent(void);
 
-/* Makes this process lead a group, so that what it starts can be ended with it. If it was to die with its parent, the
-   whole group now does, by way of `signal`. */
+/* Makes this process lead a group, so that what it starts can be ended with it. If the process was set to
+   die with its parent, the whole group now does: the parent's death sends `signal`, whose handler kills the group. */
 int isolate_lead_group(int signal);
 
 /* Makes `signal` do nothing here. Unlike SIG_IGN, that is not passed on to the programs that this process starts. */
 int isolate_survive(int signal);
 
-/* Puts `stand_in` in the place of `descriptor` in every child, even one that C code forks behind Python's back. */
-int isolate_withhold_from_forks(int descriptor, int stand_in);
+/* Puts `substitute` in the place of `descriptor` in every child, even one that C code forks behind Python's back. */
+int isolate_withhold_from_forks(int descriptor, int substitute);
 
 void isolate_flush_stdio(void);
 void isolate_unbuffer_stdout(void);

@@ -125,7 +125,7 @@ def test_nothing_stays_mapped_or_open_once_results_and_function_are_gone():
 
 
 def test_beyond_the_limit_on_held_blocks_results_are_copied(fill, monkeypatch):
-    monkeypatch.setattr(blocks_module, "MAX_LENT", 10)
+    monkeypatch.setattr(blocks_module, "MAX_HELD", 10)
     before = blocks()
     held = [fill(value) for value in range(40)]
     assert len(blocks() - before) <= 12 and [array[-1] for array in held] == list(range(40))

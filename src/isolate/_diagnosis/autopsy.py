@@ -1,4 +1,4 @@
-"""Works out what happened to a sandbox that is dead, stuck or slow. It says less when it knows less."""
+"""Works out what happened to a sandbox that is dead, stuck or slow. What cannot be learned is left out."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ import functools
 import os
 import re
 import signal
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from isolate._diagnosis import procfs, python_stacks
 from isolate._diagnosis.blackbox import BlackBox, Record, ThreadRecord
 from isolate._diagnosis.failure import Cause, Incident, Thread
 from isolate._diagnosis.hints import hint_for
-from isolate._diagnosis.native_stacks import AddressSpace, Frame, culprit, in_allocator, readable
+from isolate._diagnosis.native_stacks import AddressSpace, Frame, in_allocator, readable, responsible_frame
 from isolate._diagnosis.slow import describe_slow
-from isolate._diagnosis.text import last_lines
+from isolate._diagnosis.text import last_lines, signal_name
 from isolate._maps import mappings, parse_maps
 from isolate._native import lib
 
@@ -25,10 +24,10 @@ __all__ = ["describe_slow", "examine_exit", "examine_stuck"]
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS}
 #: The kernel gives no address with this code, as for a pointer that is not canonical.
 _SI_KERNEL = 0x80
-#: A fault this near the stack pointer is the stack's end: anything nearer that is in use is mapped.
-_STACK_REACH = 65536
-#: For the native stacks, and again for the Python ones. Longer than the helper's own limit on one step.
-_ANSWER_SECONDS = 1.0
+#: A fault within this distance of the stack pointer is a stack overflow, since the stack that is in use is mapped.
+_OVERFLOW_DISTANCE = 65536
+#: How long to wait for the native stacks, and again for the Python ones. It exceeds the helper's limit on one step.
+_STACK_SECONDS = 1.0
 _OVERFLOW = "stack overflow"
 _ALLOCATOR_COMPLAINT = re.compile(
     r"(malloc|free|realloc|munmap_chunk|mremap_chunk|malloc_consolidate|tcache_thread_shutdown)\(\): "
@@ -43,12 +42,12 @@ def examine_exit(box: BlackBox, status: int | None, output: bytes) -> Incident:
     exited = record.ending == lib.ISOLATE_BOX_EXITED and 0 <= record.exit_code < 256
     incident = Incident(cause="exit", note=box.note(), output=last_lines(output))
 
-    # The record comes before the status, which may only show how a process ended that was already dying.
+    # The record is trusted over the exit status, which may show only a later kill of a process that was already dying.
     if signalled and record.sent_by_other:
         sender = f"process {record.sender}" if record.sender > 0 else "another process"
-        incident = replace(incident, cause="killed", signal=_signal_name(record.signal), detail=f"sent by {sender}")
+        incident = replace(incident, cause="killed", signal=signal_name(record.signal), detail=f"sent by {sender}")
     elif signalled:
-        return _with_stacks(replace(incident, cause="signal", signal=_signal_name(record.signal)), box, record)
+        return _with_stacks(replace(incident, cause="signal", signal=signal_name(record.signal)), box, record)
     elif exited:
         return _with_stacks(replace(incident, exit_code=record.exit_code), box, record)
     elif status is None:
@@ -57,29 +56,29 @@ def examine_exit(box: BlackBox, status: int | None, output: bytes) -> Incident:
         incident = replace(incident, exit_code=os.WEXITSTATUS(status))
     elif (number := os.WTERMSIG(status)) in _FAULTS:
         damaged = _allocator_complained(incident.output)
-        incident = replace(incident, cause="signal", signal=_signal_name(number), heap_corruption=damaged)
+        incident = replace(incident, cause="signal", signal=signal_name(number), heap_corruption=damaged)
     else:
-        incident = replace(incident, cause="killed", signal=_signal_name(number), detail=_killer(box, number))
+        incident = replace(incident, cause="killed", signal=signal_name(number), detail=_probable_killer(box, number))
     return replace(incident, hint=hint_for(incident))
 
 
 def examine_stuck(box: BlackBox, pid: int, cause: Cause, detail: str | None, output: bytes) -> Incident:
-    """Takes the stacks of a live process. Its threads never run on, so the caller must kill it next."""
+    """Takes the stacks of a live process. Its threads stay stopped, so the caller must kill the process next."""
     tasks = procfs.tasks(pid)
-    # Read first: the signal takes each thread out of its system call.
+    # The system calls are read first, because the stack signal interrupts them.
     calls = {task.id: procfs.system_call(pid, task.id) for task in tasks}
-    answers = _stop_threads(box, pid, tasks)
+    records = _collect_stacks(box, pid, tasks)
     space = AddressSpace(mappings(pid))
-    python = python_stacks.parse(box.python_text()) if answers else {}
+    python = python_stacks.parse(box.python_text()) if records else {}
     serving_id = box.record().serving_thread
-    serving = next((answer.id for answer in answers.values() if answer.python_id == serving_id), pid)
+    serving = next((record.id for record in records.values() if record.python_id == serving_id), pid)
 
     incident = Incident(cause=cause, detail=detail, note=box.note(), output=last_lines(output))
     frames: list[Frame] = []
     others = []
     for task in tasks:
-        if answer := answers.get(task.id):
-            stack, python_stack = space.stack(answer.addresses), python.get(answer.python_id, ())
+        if record := records.get(task.id):
+            stack, python_stack = space.stack(record.addresses), python.get(record.python_id, ())
         else:
             call = calls[task.id]
             stack, python_stack = space.stack([call.address] if call and call.address else []), ()
@@ -89,9 +88,9 @@ def examine_stuck(box: BlackBox, pid: int, cause: Cause, detail: str | None, out
             others.append(Thread(f"{task.name} (thread {task.id})", readable(stack), python_stack))
 
     incident = replace(incident, python_stack=python.get(serving_id, ()), other_threads=tuple(others))
-    blamed = culprit(frames)
-    # Waiting in libc or running bytecode is no library's doing.
-    if blamed and not blamed.is_plumbing:
+    blamed = responsible_frame(frames)
+    # No library is named for a thread that only waits in libc or runs bytecode.
+    if blamed and not blamed.is_intermediary:
         library, version = space.library_of(blamed)
         incident = replace(incident, library=library, library_version=version)
     # A loop is caught at a different instruction each time, so the site is the line that called it.
@@ -101,7 +100,7 @@ def examine_stuck(box: BlackBox, pid: int, cause: Cause, detail: str | None, out
 
 def _with_stacks(incident: Incident, box: BlackBox, record: Record) -> Incident:
     thread = box.dying_thread()
-    space = _space_from(box.maps_text())
+    space = _address_space(box.maps_text())
     frames = space.stack(thread.addresses)
     incident = replace(
         incident, native_stack=readable(frames), python_stack=_python_stack(box, thread, incident.output)
@@ -117,20 +116,20 @@ def _with_stacks(incident: Incident, box: BlackBox, record: Record) -> Incident:
         incident = replace(incident, heap_corruption=damaged and incident.detail != _OVERFLOW)
 
     place = _python_place(incident)
-    if blamed := culprit(frames):
+    if blamed := responsible_frame(frames):
         library, version = space.library_of(blamed)
         incident = replace(incident, library=library, library_version=version)
         if incident.detail == _OVERFLOW:
-            place = f"{_OVERFLOW} from {place}"  # it strikes at any instruction of the recursion
-        elif blamed.path and not blamed.is_plumbing:
+            place = f"{_OVERFLOW} from {place}"  # The fault may come at any instruction of the recursion.
+        elif blamed.path and not blamed.is_intermediary:
             place = f"{blamed.file}+{blamed.offset:#x}"
     site = _site(incident.signal or f"exit {incident.exit_code}", incident.library, place)
     return replace(incident, site=site, hint=hint_for(incident, frames))
 
 
 @functools.lru_cache(maxsize=2)
-def _space_from(maps: str) -> AddressSpace:
-    """Forks of one caller have the same code in the same places, and parsing it takes milliseconds."""
+def _address_space(maps: str) -> AddressSpace:
+    """Cached, because parsing takes milliseconds, and all forks of one caller have the same mappings of code."""
     return AddressSpace(parse_maps(maps))
 
 
@@ -138,7 +137,11 @@ def _crash_detail(record: Record, thread: ThreadRecord, has_address: bool) -> st
     addresses = thread.addresses
     if has_address and addresses and record.address == addresses[0]:
         return "a call through a null pointer" if record.address == 0 else "a jump to where there is no code"
-    if has_address and record.signal == signal.SIGSEGV and abs(record.address - record.stack_pointer) < _STACK_REACH:
+    if (
+        has_address
+        and record.signal == signal.SIGSEGV
+        and abs(record.address - record.stack_pointer) < _OVERFLOW_DISTANCE
+    ):
         return _OVERFLOW
     if record.unwinding_faulted:
         return "the stack seems to be overwritten"
@@ -151,7 +154,7 @@ def _python_stack(box: BlackBox, thread: ThreadRecord, output: Sequence[str]) ->
     # After a fatal error of its own, the interpreter has printed the stacks and shut faulthandler down.
     stacks = python_stacks.parse(box.python_text() or "\n".join(output))
     own = stacks.get(thread.python_id) or stacks.get(0, ())
-    # A pool's thread says nothing of the sample. The thread that waits for it does.
+    # The stack of a pool's thread does not show the user's code. The serving thread, which waits for the pool, does.
     return own if any(map(python_stacks.is_yours, own)) else stacks.get(box.record().serving_thread) or own
 
 
@@ -167,33 +170,20 @@ def _allocator_complained(output: Sequence[str]) -> bool:
     return any(map(_ALLOCATOR_COMPLAINT.search, output[-2:]))
 
 
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
-
-
-def _killer(box: BlackBox, number: int) -> str | None:
+def _probable_killer(box: BlackBox, number: int) -> str | None:
     before = box.oom_kills_at_start
     if number == signal.SIGKILL and before is not None and (procfs.oom_kills() or 0) > before:
-        return "probably by the OOM killer"  # the count does not name its victims
+        return "probably by the OOM killer"  # The kernel's count does not say which process it killed.
     return None
 
 
-def _stop_threads(box: BlackBox, pid: int, tasks: Sequence[procfs.Task]) -> dict[int, ThreadRecord]:
-    """Has each thread write its native stack and stop. Then, with nothing moving, one writes the Python stacks."""
+def _collect_stacks(box: BlackBox, pid: int, tasks: Sequence[procfs.Task]) -> dict[int, ThreadRecord]:
+    """Makes each thread write its native stack and stop. One of the stopped threads then writes the Python stacks."""
     number = lib.isolate_stack_signal()
-    willing = [task.id for task in tasks if task.handles(number)][: lib.ISOLATE_BOX_MAX_THREADS - 1]
-    asked = [thread for thread in willing if lib.isolate_ask_for_stack(pid, thread) == 0]
-    _wait_until(lambda: len(box.stopped_threads(len(asked))) == len(asked))
-    answers = {answer.id: answer for answer in box.stopped_threads(len(asked)) if answer.id in asked}
-    if answers and lib.isolate_ask_for_stack(pid, next(iter(answers))) == 0:
-        _wait_until(lambda: box.record().python_done == lib.ISOLATE_BOX_DONE)
-    return answers
-
-
-def _wait_until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _ANSWER_SECONDS
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.001)
+    able = [task.id for task in tasks if task.handles(number)][: lib.ISOLATE_BOX_MAX_THREADS - 1]
+    asked = [thread for thread in able if lib.isolate_ask_for_stack(pid, thread) == 0]
+    procfs.wait_until(lambda: len(box.stopped_threads(len(asked))) == len(asked), _STACK_SECONDS)
+    records = {record.id: record for record in box.stopped_threads(len(asked)) if record.id in asked}
+    if records and lib.isolate_ask_for_stack(pid, next(iter(records))) == 0:
+        procfs.wait_until(lambda: box.record().python_done == lib.ISOLATE_BOX_DONE, _STACK_SECONDS)
+    return records

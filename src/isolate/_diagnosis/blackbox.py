@@ -1,6 +1,6 @@
 """A small shared file that outlives its sandbox. native/crash.h has the layout, and crash.c writes most of it.
 
-The sandbox can scribble over any of it, so reading checks every size and never raises.
+A stray write in the sandbox can damage any of it, so reading checks every size and never raises.
 """
 
 from __future__ import annotations
@@ -69,15 +69,17 @@ class BlackBox:
                 os.close(self.fd)
             raise
         self._noted = False
-        #: Eight integers for the broker's own use.
+        #: Eight integers that the sandbox and its caller share. _process/protocol.py names them.
         self.progress = memoryview(self._memory)[: lib.ISOLATE_BOX_RECORD].cast("q")
         self.oom_kills_at_start = procfs.oom_kills() if fd is None else None
 
     def arm(self) -> None:
-        """Makes this process describe its end here. Call it in the serving thread, after others set handlers."""
+        """Makes this process record its crash or exit here. Call it in the serving thread, after other signal handlers
+        have been installed.
+        """
         # A fatal error in the interpreter turns faulthandler off, which would put older handlers back over ours.
         faulthandler.disable()
-        # This makes faulthandler show its dumping function, which the helper then calls from its own handlers.
+        # Registering exposes faulthandler's dumping function as a signal handler, where the helper picks it up.
         number = lib.isolate_stack_signal()
         faulthandler.unregister(number)
         faulthandler.register(number, self.fd, all_threads=True)
@@ -127,9 +129,9 @@ class BlackBox:
         return self._thread(0)
 
     def stopped_threads(self, asked: int) -> list[ThreadRecord]:
-        """Those that have written their stacks so far, after `asked` threads were asked to."""
-        places = range(1, min(asked + 1, lib.ISOLATE_BOX_MAX_THREADS))
-        return [self._thread(place) for place in places if self._thread_head(place)[0] == lib.ISOLATE_BOX_DONE]
+        """The threads that have written their stacks so far, out of the `asked` that were signalled."""
+        slots = range(1, min(asked + 1, lib.ISOLATE_BOX_MAX_THREADS))
+        return [self._thread(slot) for slot in slots if self._thread_head(slot)[0] == lib.ISOLATE_BOX_DONE]
 
     def maps_text(self) -> str:
         size = min(self.record().maps_size, _SIZE - lib.ISOLATE_BOX_MAPS)
@@ -139,12 +141,12 @@ class BlackBox:
         size = min(self.record().python_size, _MAX_PYTHON_TEXT)
         return os.pread(self.fd, size, lib.ISOLATE_BOX_PYTHON).decode("ascii", "replace")
 
-    def _thread_head(self, place: int) -> tuple[int, ...]:
-        return _THREAD_HEAD.unpack_from(self._memory, lib.ISOLATE_BOX_THREADS + place * _THREAD_SIZE)
+    def _thread_head(self, slot: int) -> tuple[int, ...]:
+        return _THREAD_HEAD.unpack_from(self._memory, lib.ISOLATE_BOX_THREADS + slot * _THREAD_SIZE)
 
-    def _thread(self, place: int) -> ThreadRecord:
-        _, thread, python_id, depth = self._thread_head(place)
-        start = lib.ISOLATE_BOX_THREADS + place * _THREAD_SIZE + _THREAD_HEAD.size
+    def _thread(self, slot: int) -> ThreadRecord:
+        _, thread, python_id, depth = self._thread_head(slot)
+        start = lib.ISOLATE_BOX_THREADS + slot * _THREAD_SIZE + _THREAD_HEAD.size
         depth = depth if depth <= lib.ISOLATE_BOX_MAX_FRAMES else 0
         return ThreadRecord(thread, python_id, struct.unpack_from(f"{depth}Q", self._memory, start))
 

@@ -1,7 +1,7 @@
 """Makes C++ and Rust symbols readable, with the C++ runtime's own demangler.
 
-The runtime is used in place only if it is loaded already. Loading it here could pick an older copy than a later import
-needs, so otherwise this file runs as a script in a short-lived process.
+This process calls the runtime only if it is loaded already, since loading it could pick an older copy than a later
+import needs. Otherwise this file runs as a script in a short-lived process.
 """
 
 from __future__ import annotations

@@ -56,11 +56,11 @@ class Failure(Incident):
     index: Any = None
     #: What `describe=` said of the sample.
     description: str | None = None
-    #: Set when it was not in a sample: "start", "setup", "worker_init_fn", "collate_fn", "iteration".
+    #: Set when the failure was not in a sample: "start", "setup", "worker_init_fn", "collate_fn", "iteration".
     stage: str | None = None
-    #: "fork" or "fresh" if it failed again alone in such a process; None if it was not tried again.
+    #: "fork" or "fresh" if the sample failed again alone in such a process; None if it was not tried again.
     confirmed: str | None = None
-    #: It passed alone and was delivered: one of `recent` may have damaged the heap.
+    #: The sample passed alone and was delivered: one of `recent` may have damaged the heap.
     delivered: bool = False
     #: Indices that the process had served before, oldest first.
     recent: tuple[Any, ...] = ()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from isolate._diagnosis.failure import Incident
 from isolate._diagnosis.native_stacks import Frame
 
-#: Older lines of output may be about an earlier sample.
+#: Only this many last lines of output are searched, because older lines may be about an earlier sample.
 _RELEVANT_LINES = 6
 _CRASH = ("signal", "exit")
 _HANG = ("deadlock", "timeout")
@@ -109,7 +109,7 @@ def hint_for(incident: Incident, frames: Sequence[Frame] = ()) -> str | None:
     """`frames` are all the native frames of the failing thread, not only those that the incident shows."""
     facts = [f"signal: {incident.signal}", f"detail: {incident.detail}", f"library: {incident.library}"]
     facts += [f"frame: {frame}" for frame in frames]
-    # A thread that waits in a pool's library, with no other thread in it, has lost the pool in a fork.
+    # "alone" marks a frame in a library that no other thread is in. If that library has a pool, a fork has lost it.
     elsewhere = "\n".join(frame for thread in incident.other_threads for frame in thread.native_stack)
     facts += [f"alone: {frame}" for frame in frames if frame.file not in elsewhere]
     facts += [f"output: {line}" for line in incident.output[-_RELEVANT_LINES:]]

@@ -1,4 +1,4 @@
-"""From a thread's addresses to named frames, and to the library that answers for them."""
+"""From a thread's addresses to named frames, and to the library that is responsible."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _OURS = re.compile(r".*/isolate/(_helper|_speedups)\.")
 _ALLOCATOR = re.compile(
     r"(_int_|__libc_)?(malloc|calloc|realloc|free|memalign)|posix_memalign|malloc_\w+|unlink_chunk.*"
 )
-_PLUMBING_FRAMES = 4
+_MAX_INTERMEDIARY_FRAMES = 4
 
 
 class Frame(NamedTuple):
@@ -37,8 +37,8 @@ class Frame(NamedTuple):
         return os.path.basename(self.path)
 
     @property
-    def is_plumbing(self) -> bool:
-        """Whether it is in libc, the interpreter, ctypes or cffi, which calls only pass through."""
+    def is_intermediary(self) -> bool:
+        """Whether the frame is in libc, the interpreter, ctypes or cffi, which calls only pass through."""
         return any(pattern.match(self.file) for pattern in (_LIBC, _INTERPRETER, _FOREIGN_CALLS))
 
     def __str__(self) -> str:
@@ -81,16 +81,16 @@ class AddressSpace:
             return None
         if not mapping.path or mapping.path.startswith(("[anon", "/memfd:")):
             return "", 0
-        # A deleted file keeps the kernel's mark, so that the symbols of its replacement are not read.
+        # The path of a deleted file keeps its " (deleted)", so that the symbols of its replacement are not read.
         return mapping.path, address - mapping.start + mapping.offset
 
 
-def culprit(frames: Sequence[Frame]) -> Frame | None:
-    """The innermost frame of a library proper; failing that, of a runtime; failing that, of the plumbing."""
-    if outside := [frame for frame in frames if not frame.is_plumbing]:
+def responsible_frame(frames: Sequence[Frame]) -> Frame | None:
+    """The innermost frame of an ordinary library, or else of a language's runtime, or else of an intermediary."""
+    if outside := [frame for frame in frames if not frame.is_intermediary]:
         return next((frame for frame in outside if not _RUNTIME.match(frame.file)), outside[0])
     caller = next((frame for frame in frames if not _LIBC.match(frame.file)), None)
-    # libc answers for itself only when it was called through ctypes or cffi.
+    # libc itself is responsible only when it was called through ctypes or cffi.
     return caller if caller and _INTERPRETER.match(caller.file) else next(iter(frames), None)
 
 
@@ -105,12 +105,12 @@ def in_allocator(frames: Sequence[Frame]) -> bool:
 
 def readable(frames: Sequence[Frame]) -> tuple[str, ...]:
     """The frames worth reading: not libc's inner workings, nor the interpreter's on the way in, nor repeats."""
-    if own := [position for position, frame in enumerate(frames) if not frame.is_plumbing]:
-        # Of the system's frames at the top, the one by which each file was entered: abort, free, __cxa_throw.
+    if own := [position for position, frame in enumerate(frames) if not frame.is_intermediary]:
+        # Of the innermost frames in system libraries, only each library's entry is kept: abort, free, __cxa_throw.
         system = list(itertools.takewhile(_is_system, frames[: own[-1] + 1]))
         entries = [list(run)[-1] for _, run in itertools.groupby(system, key=lambda frame: frame.path)]
         shown = [*entries, *frames[len(system) : own[-1] + 1]]
     else:
-        shown = list([frame for frame in frames if frame.function] or frames)[:_PLUMBING_FRAMES]
+        shown = list([frame for frame in frames if frame.function] or frames)[:_MAX_INTERMEDIARY_FRAMES]
     runs = ((text, len(list(run))) for text, run in itertools.groupby(map(str, shown)))
     return tuple(text if count == 1 else f"{text}, {count} times" for text, count in runs)

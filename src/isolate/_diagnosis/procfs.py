@@ -6,6 +6,8 @@ import contextlib
 import functools
 import os
 import re
+import time
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 #: The thread that watches a sandbox's memory. It is isolate's own, so reports and the deadlock rule leave it out.
@@ -104,6 +106,19 @@ def system_call(pid: int, thread: int) -> SystemCall | None:
     return SystemCall(int(words[0]), tuple(arguments), address)
 
 
+def wait_until(condition: Callable[[], bool], seconds: float, pause: float = 0.001) -> None:
+    """Polls a condition on another process, and gives up in silence after `seconds`."""
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(pause)
+
+
+def cgroups() -> list[tuple[str, str]]:
+    """The controllers and the path of each control group of this process. Version 2 names no controllers."""
+    lines = (line.partition(":")[2].partition(":") for line in read("/proc/self/cgroup").splitlines())
+    return [(controllers, group) for controllers, _, group in lines]
+
+
 def oom_kills() -> int | None:
     """How many processes the OOM killer has ended in this control group, or failing that on this machine."""
     path = _oom_counter()
@@ -114,8 +129,7 @@ def oom_kills() -> int | None:
 @functools.cache
 def _oom_counter() -> str | None:
     paths = []
-    for line in read("/proc/self/cgroup").splitlines():
-        controllers, _, group = line.partition(":")[2].partition(":")
+    for controllers, group in cgroups():
         # A container sees its own group at the root of the mount.
         if not controllers:
             paths += [f"/sys/fs/cgroup{group}/memory.events", "/sys/fs/cgroup/memory.events"]

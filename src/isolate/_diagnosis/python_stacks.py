@@ -12,7 +12,7 @@ _HEADER = re.compile(r"(?:Current thread|Thread) 0x([0-9a-f]{1,16}) |Stack \(mos
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U(000[0-9a-f]{5}))")
 _PLACE = re.compile(r"(.*?):(?:\d+|\?\?\?) in ", re.DOTALL)
-# By the shape of the path, because the sandbox may run another environment's interpreter.
+# Installed code is recognised by the shape of its path, because the sandbox may run another environment's interpreter.
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/|.*/lib(?:64)?/python3\.\d+t?/|(?=<frozen )", re.DOTALL)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + "/"
 _OURS = re.compile(rf"(?:{re.escape(_PACKAGE)}|.*/(?:site|dist)-packages/isolate/)(_process/)?")
@@ -22,7 +22,7 @@ _MAX_SOURCE_BYTES = 4 << 20
 def parse(text: str) -> dict[int, tuple[str, ...]]:
     """The stack of each thread, by `threading.get_ident()`, or by 0 if only the current one was printed.
 
-    isolate's own frames are left out. So is the serve loop and all beyond it, which a fork got from its caller.
+    isolate's own frames are left out. So are the frames outside the serve loop, which a fork inherits from its caller.
     """
     stacks: dict[int, list[str]] = {}
     stack: list[str] | None = None

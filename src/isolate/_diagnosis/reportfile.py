@@ -27,7 +27,7 @@ _PRUNE_EVERY = 50
 _MAX_BYTES = 64 << 20
 _OUR_NAME = re.compile(r"\d{8}-\d{6}-.*-[0-9a-f]{8}\.json")
 _saved_by_default = 0
-_complained = False
+_has_warned = False
 
 
 class ReportError(ValueError):
@@ -69,9 +69,9 @@ def save(
 ) -> Failure:
     """Returns the failure with `report` set, or unchanged if no file can be written.
 
-    That is logged once, and only if `is_news()`: another process may have said it.
+    A file that cannot be written is logged once, and only if `is_news()` says that no other process has logged it.
     """
-    global _complained
+    global _has_warned
     try:
         directory = _default_folder() if folder is None else os.path.abspath(folder)
         os.makedirs(directory, mode=0o700, exist_ok=True)
@@ -82,8 +82,8 @@ def save(
         lines = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in to_json(saved).items())
         write_atomically(path, "{\n" + ",\n".join(lines) + "\n}\n", durable=False)
     except OSError as error:
-        if not _complained and is_news():
-            _complained = True
+        if not _has_warned and is_news():
+            _has_warned = True
             logging.getLogger("isolate").warning(
                 "Cannot write a report file (%s). Loading goes on, and failures are still logged. "
                 "To keep their files, set report_dir= to a writable folder with free space.",
@@ -98,7 +98,7 @@ def save(
 def load(path: str | os.PathLike[str]) -> Failure:
     """Raises OSError if the file cannot be opened, and ReportError if it is damaged, foreign or too new."""
     try:
-        # Not blocking, in case it is a pipe.
+        # O_NONBLOCK keeps the open from hanging if the path is a pipe.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_BYTES:
@@ -118,7 +118,7 @@ def write_atomically(path: str | os.PathLike[str], text: str, *, durable: bool =
 
     With `durable`, that also holds after a power cut, at the cost of waiting for the disk.
     """
-    descriptor, scratch = tempfile.mkstemp(
+    descriptor, temporary = tempfile.mkstemp(
         dir=os.path.dirname(os.path.abspath(path)), prefix=".isolate-", suffix=".tmp"
     )
     try:
@@ -127,10 +127,10 @@ def write_atomically(path: str | os.PathLike[str], text: str, *, durable: bool =
             if durable:
                 file.flush()
                 os.fsync(descriptor)
-        os.replace(scratch, path)
+        os.replace(temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):
-            os.unlink(scratch)
+            os.unlink(temporary)
         raise
 
 
@@ -140,11 +140,11 @@ def _default_folder() -> str:
         cache = os.path.expanduser("~/.cache")
     if os.path.isabs(cache):
         with contextlib.suppress(OSError):
-            return _private(os.path.join(cache, "isolate", "reports"))
-    return _private(os.path.join(tempfile.gettempdir(), f"isolate-reports-{os.geteuid()}"))
+            return _private_folder(os.path.join(cache, "isolate", "reports"))
+    return _private_folder(os.path.join(tempfile.gettempdir(), f"isolate-reports-{os.geteuid()}"))
 
 
-def _private(folder: str) -> str:
+def _private_folder(folder: str) -> str:
     os.makedirs(folder, mode=0o700, exist_ok=True)
     status = os.lstat(folder)
     # In a shared temporary folder, someone else may have taken the name first.
@@ -185,7 +185,7 @@ def _thread(value: Any) -> Thread:
 
 
 _strings = _tuple_of(_one_of(str))
-#: By the annotation of Failure's field.
+#: The function that checks and converts each field of a Failure, by the field's annotation.
 _READERS: dict[str, Callable[[Any], Any]] = {
     "Any": decode_index,
     "Cause": _one_of(str),

@@ -25,7 +25,7 @@ _names: dict[tuple[str, int], str | None] = {}
 
 
 def function_names(path: str, offsets: Collection[int]) -> dict[int, str | None]:
-    """Each offset's function, or None where no symbol covers it: the nearest one before it would mislead."""
+    """Each offset's function, or None where no symbol covers it: the nearest earlier symbol would mislead."""
     names = {offset: _names.get((path, offset), "") for offset in offsets}
     if missing := [offset for offset, name in names.items() if name == ""]:
         found: dict[int, str] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import signal
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _OUTPUT_LINES = 20
@@ -25,6 +26,13 @@ def safe_repr(value: object) -> str:
         return repr(value)
     except Exception:
         return f"<{type(value).__name__}>"
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
 
 
 def quote_path(path: str) -> str:

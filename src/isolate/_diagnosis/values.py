@@ -27,7 +27,7 @@ class Unrestored:
 
 
 def is_integer(index: Any) -> bool:
-    """Also true of the tensors that a Subset hands on when its indices came from torch.randperm."""
+    """Any integer, including the tensors that a Subset hands on when its indices came from torch.randperm."""
     if type(index).__module__ == "torch":
         return getattr(index, "ndim", None) == 0 and "int" in str(index.dtype)
     return isinstance(index, numbers.Integral)

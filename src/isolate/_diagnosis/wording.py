@@ -66,7 +66,7 @@ def report(failure: Failure) -> str:
     # The policy applies only to a sample that is to blame.
     if not (failure.delivered or failure.stage or failure.cause == "killed"):
         if failure.policy == "raise":
-            is_call = label(failure).endswith(")")  # which has no other index to take
+            is_call = label(failure).endswith(")")  # A call has no index, so no other sample can replace it.
             policy = "lambda failure: ..." if is_call else '"replace"'
             lines.append(f"  {'carry on':<{_HEADING_WIDTH}}on_crash={policy}")
         else:
@@ -77,7 +77,7 @@ def report(failure: Failure) -> str:
 def report_named_in(text: str) -> str | None:
     """The file of the last report in a text, such as a traceback."""
     for match in reversed(list(_REPORT_LINE.finditer(text))):
-        # Exactly under a heading: a row's further lines are indented more, and may be a library's output.
+        # Only a row's heading counts. A row's further lines are indented more, and may be a library's output.
         if match[0][2] != " ":
             try:
                 return unquote_path(match[1])
@@ -130,7 +130,7 @@ def _headline(failure: Failure) -> str:
 def _rows(failure: Failure) -> Iterator[tuple[str, Sequence[str]]]:
     if yours := your_code(failure.python_stack):
         yield "your code", [shorten(yours)]
-        # The frames inside it, in other people's packages, show how the native code was reached.
+        # The frames further in, which are in installed packages, show how the native code was reached.
         inner = failure.python_stack[: failure.python_stack.index(yours)]
         yield "by way of", _first([shorten(frame) for frame in inner], 3)
     yield "native", _first(_folded(failure.native_stack), _SHOWN_FRAMES)
@@ -181,7 +181,7 @@ def _recent(failure: Failure) -> str:
 
 
 def _thread_lines(failure: Failure) -> Iterator[str]:
-    """A pool's threads are all in one place, so alike threads share their lines."""
+    """Threads with equal stacks, such as those of a pool, are shown once."""
     groups: dict[tuple[tuple[str, ...], tuple[str, ...]], list[str]] = {}
     for thread in failure.other_threads:
         groups.setdefault((thread.native_stack, thread.python_stack), []).append(thread.name)

@@ -8,7 +8,7 @@ import json
 import sys
 
 
-class Lender:
+class FolderFinder:
     """Finds packages in the caller's environment."""
 
     def __init__(self, folders: dict[str, str]) -> None:
@@ -27,9 +27,10 @@ def main() -> None:
         sys.exit("it is Python " + version + ", and needs to be " + facts["version"] + " as the caller is")
     if importlib.util.find_spec("numpy") is None:
         sys.exit("it has no numpy. Install numpy there")
-    # isolate is always the caller's, so that both ends speak one protocol. Its small dependencies are lent if missing.
-    sys.meta_path.insert(0, Lender({"isolate": facts["lend"].pop("isolate")}))
-    sys.meta_path.append(Lender(facts["lend"]))
+    # isolate is always the caller's, so that both ends speak one protocol.
+    # Its small dependencies are the caller's only if this environment lacks them.
+    sys.meta_path.insert(0, FolderFinder({"isolate": facts["lend"].pop("isolate")}))
+    sys.meta_path.append(FolderFinder(facts["lend"]))
     from isolate._process.spawn import serve_fresh
 
     serve_fresh(facts["plan"])

@@ -10,7 +10,7 @@ from isolate import _atfork
 _once = threading.Lock()
 _lock = threading.RLock()
 _forking: set[int] = set()
-_was_on = False
+_was_enabled = False
 
 
 def freeze_in_children() -> None:
@@ -20,16 +20,16 @@ def freeze_in_children() -> None:
     """
     if _once.acquire(blocking=False):
         _atfork.register(
-            "collector", before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_freeze
+            "collector", before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
         )
 
 
 def _before_fork() -> None:
-    """Other fork hooks run in the child before ours, and could start the collector."""
-    global _was_on
+    """Turns the collector off, because other fork hooks run in the child before ours, and could start a collection."""
+    global _was_enabled
     with _lock:
         if not _forking:
-            _was_on = gc.isenabled()
+            _was_enabled = gc.isenabled()
         _forking.add(threading.get_ident())
         gc.disable()
 
@@ -37,14 +37,14 @@ def _before_fork() -> None:
 def _after_fork_in_parent() -> None:
     with _lock:
         _forking.discard(threading.get_ident())
-        if not _forking and _was_on:
+        if not _forking and _was_enabled:
             gc.enable()
 
 
-def _freeze() -> None:
+def _after_fork_in_child() -> None:
     global _lock
     _lock = threading.RLock()
     gc.freeze()
     _forking.clear()
-    if _was_on:
+    if _was_enabled:
         gc.enable()

@@ -15,15 +15,16 @@ from isolate._maps import loaded_libraries
 _PAUSE_SOFT = 1
 _PF_FORKNOEXEC = 0x40
 _once = threading.Lock()
-#: Copies that may have lost their pool in a fork before we were there. Pausing one would wait for the lost threads.
-_spoiled: set[str] = set()
+#: The copies of libgomp that were loaded in a fork before our hook was registered. Their pools may be lost already, and
+#: a pause would wait for the lost threads.
+_unsafe_to_pause: set[str] = set()
 
 
 def pause_before_forks() -> None:
-    """From now on, pauses each loaded copy before every fork, the DataLoader's included."""
+    """From now on, pauses each loaded copy of libgomp before every fork, the DataLoader's included."""
     if _once.acquire(blocking=False):
         if _was_forked():
-            _spoiled.update(loaded_libraries("libgomp"))
+            _unsafe_to_pause.update(loaded_libraries("libgomp"))
         _atfork.register("openmp", before=_pause)
 
 
@@ -33,14 +34,14 @@ def _was_forked() -> bool:
 
 
 @functools.lru_cache(maxsize=1)
-def _copies(code_size: object) -> list[str]:
+def _loaded_copies(code_size: object) -> list[str]:
     """Reading the mappings takes milliseconds, so it is done only when the size of the loaded code has changed."""
     return loaded_libraries("libgomp")
 
 
 def _pause() -> None:
     # Only the calling thread's pool is ended, which is the only one that the child will miss.
-    for path in _copies(procfs.status("/proc/self").get("VmLib") or object()):
-        if path not in _spoiled:
+    for path in _loaded_copies(procfs.status("/proc/self").get("VmLib") or object()):
+        if path not in _unsafe_to_pause:
             with contextlib.suppress(OSError, AttributeError):  # Before GCC 9 there is no pause.
                 ctypes.CDLL(path, mode=os.RTLD_NOLOAD).omp_pause_resource_all(_PAUSE_SOFT)

@@ -28,12 +28,12 @@ _PLAIN = (str, int, float, bool, type(None))
 
 
 def divert(stdout: int, stderr: int, channel: Channel) -> None:
-    """In the sandbox: sends output to the two files, and warnings and dying threads to the channel."""
+    """In the sandbox: sends output to the two files, and warnings and threads' uncaught exceptions to the channel."""
     for source, target, name in ((stdout, 1, "stdout"), (stderr, 2, "stderr")):
         os.dup2(source, target)
         _replaced.append(getattr(sys, name))
-        # Code may have kept the original stream, so that one is set up anew. This drops the caller's unwritten text,
-        # and takes no lock that a thread of the caller's might have held.
+        # Code may have kept the original stream, so it is set up again in place. This drops the caller's unwritten
+        # text, and takes no lock that a thread of the caller's might have held.
         stream: Any = getattr(sys, f"__{name}__")
         if type(stream) is not io.TextIOWrapper:
             stream = io.TextIOWrapper.__new__(io.TextIOWrapper)
@@ -53,21 +53,21 @@ def divert(stdout: int, stderr: int, channel: Channel) -> None:
     def thread_died(facts: Any) -> None:
         threading.__excepthook__(facts)
         if facts.exc_value and facts.exc_type is not SystemExit:
-            ways, text = exceptions.pack(facts.exc_value, channel.side)
-            for fewer in (ways, ways[-2:], []):
-                if _try_to_send(channel, ("thread", (fewer, text[-_LONGEST_TEXT:]))):
+            encodings, text = exceptions.pack(facts.exc_value, channel.side)
+            for kept in (encodings, encodings[-2:], []):  # fewer and fewer, until the event fits in a packet
+                if _try_to_send(channel, ("thread", (kept, text[-_LONGEST_TEXT:]))):
                     break
 
     warnings.showwarning = show_warning
     threading.excepthook = thread_died
 
 
-#: The caller's streams. Were one collected, it would write its buffer a second time.
+#: Keeps the caller's streams alive in a fork. A stream that was freed would write its buffer a second time.
 _replaced: list[Any] = []
 
 
 def divert_logging(channel: Channel) -> None:
-    """In the sandbox: the caller's handlers get each record. Those added from now on also run here."""
+    """In the sandbox: sends each record to the caller's handlers. Handlers that are added later run here as well."""
     inherited = {id(handler): handler for logger in _loggers() for handler in logger.handlers}
 
     def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
@@ -107,12 +107,12 @@ def _loggers() -> list[logging.Logger]:
 def _try_to_send(channel: Channel, event: tuple[Any, ...]) -> bool:
     try:
         return channel.send_event(event)
-    except Exception:  # It does not pickle, or this is a child of the sandbox, which has no channel.
+    except Exception:  # The event does not pickle, or this is a child of the sandbox, which has no channel.
         return False
 
 
 def warning_filters() -> list[Any]:
-    """The list that is in force. From Python 3.14, `catch_warnings` may keep it in a context variable."""
+    """The list of filters that is in force. From Python 3.14, `catch_warnings` may keep it in a context variable."""
     module: Any = warnings
     filters: list[Any] = module._get_filters() if sys.version_info >= (3, 14) else module.filters
     return filters
@@ -141,7 +141,7 @@ class Spool:
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
 
     def forward(self) -> bytes:
-        """Writes what is new to the caller's stream, and returns the end of it."""
+        """Writes what is new to the caller's stream, and returns its last 4096 bytes."""
         size = os.fstat(self.descriptor).st_size
         if size < self._read:  # Someone opened /dev/stdout for writing, which emptied it.
             self._read = self._freed = 0

@@ -39,7 +39,10 @@ def importable_script() -> Script:
 
 
 def import_script(script: Script) -> None:
-    """Under the name that multiprocessing uses. Its own way leaves the functions' globals apart from the module's."""
+    """Imports the script as __mp_main__, as multiprocessing does.
+
+    multiprocessing's own code is not used, because it gives the functions other globals than the module's.
+    """
     if script.path:
         module = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__mp_main__")
         module.__file__, module.__package__ = script.path, script.package
@@ -56,7 +59,7 @@ def is_guard(statement: ast.stmt) -> bool:
 
 
 def _running_inside(guards: list[ast.stmt], path: str, statements: list[ast.stmt]) -> bool:
-    # What follows a guard would run as well, and may be the rest of the job.
+    # An import would run the statements after the last guard, and they may be the rest of the job.
     if not guards or statements[-1] is not guards[-1]:
         return False
     frame = sys._current_frames().get(threading.main_thread().ident or 0)

@@ -25,10 +25,10 @@ from isolate._transport.limits import limit_behind
 
 Bytes = NDArray[np.uint8]
 
-#: Beyond this many held blocks, results are copied out: each takes two of a process's 65,530 mappings.
-MAX_LENT = 8192
+#: Once results hold this many blocks, further results are copied: each block takes two of a process's 65,530 mappings.
+MAX_HELD = 8192
 _MAX_IDLE_BYTES = 1 << 30
-#: Protecting and refilling a block in huge pages is three times as quick, but moving it there costs about 16 uses.
+#: Protecting and refilling a block in huge pages is three times as quick, but the move pays only after 16 uses.
 _USES_BEFORE_HUGE_PAGES = 16
 
 
@@ -37,25 +37,28 @@ class Garbled(Exception):
 
 
 class Block:
-    """One mapping, which lasts as long as anything refers to it."""
+    """One mapping of shared memory, which lasts as long as anything refers to this object."""
 
-    address = twin = 0
+    address = 0
+    #: At the reading end, a second, private mapping of the same file, until a fork moves it over the shared one.
+    private_address = 0
 
     def __init__(self, number: int, descriptor: int, size: int) -> None:
         self.number = number
         self.size = size
         self.address = _map(descriptor, size, shared=True)
-        self.lease: Loan | None = None
+        #: Refers to the base of the block's views, and is dead once the last view is gone.
+        self.base: _BaseReference | None = None
         self.protected = False
         self.idle_since = 0
         self.uses = 0
 
     def __del__(self, unmap: Any = lib.isolate_unmap) -> None:
-        for address in (self.address, self.twin):
+        for address in (self.address, self.private_address):
             if address:
                 unmap(address, self.size)
 
-    def reopen(self) -> None:
+    def reuse(self) -> None:
         self.protect(False)
         self.uses += 1
         if self.uses == _USES_BEFORE_HUGE_PAGES:
@@ -67,21 +70,21 @@ class Block:
             self.protected = protected
 
 
-class Lease:
-    """The base of every view of a block. Its Loan goes on a queue when the last of them is gone."""
+class _ViewBase:
+    """The NumPy base of every view of a block. A weak reference to it goes on `queue` when the last view is gone."""
 
     __slots__ = ("__array_interface__", "__weakref__", "block")
 
-    def __init__(self, block: Block, size: int, queue: deque[Loan]) -> None:
+    def __init__(self, block: Block, size: int, queue: deque[_BaseReference]) -> None:
         self.block = block
         self.__array_interface__ = {"data": (block.address, False), "shape": (size,), "typestr": "|u1", "version": 3}
         # Not a __del__: Python code that runs when a result is freed would swallow a pending Ctrl-C.
-        block.lease = loan = Loan(self, queue.append)
-        loan.number = block.number
+        block.base = reference = _BaseReference(self, queue.append)
+        reference.number = block.number
 
 
-class Loan(weakref.ref[Lease]):
-    """It has only the block's number, so that once the channel is closed each block goes with its last view."""
+class _BaseReference(weakref.ref[_ViewBase]):
+    """Holds the block's number and not the block, so that a closed channel's blocks are freed with their last views."""
 
     __slots__ = ("number",)
     number: int
@@ -98,7 +101,10 @@ def _map(descriptor: int, size: int, shared: bool) -> int:
 
 
 def _guard_against_sigbus(descriptor: int, size: int) -> None:
-    """It strikes in a mapped file that has shrunk, or whose disk is full. Only a memfd takes seals, and has no disk."""
+    """Touching a mapped file raises SIGBUS if the file has shrunk, or if its disk is full.
+
+    A memfd has no disk, and is sealed against shrinking. Any other file takes no seals, and gets its space now.
+    """
     try:
         forbid_shrinking(descriptor)
     except OSError:
@@ -121,23 +127,23 @@ class Outbox:
 
     def __init__(self) -> None:
         self.blocks: dict[int, Block] = {}
-        #: What the other end has yet to hear of: new blocks with their descriptors, and dropped ones.
+        #: The changes that the other end has not been told of: new blocks with their descriptors, and dropped blocks.
         self.opened: dict[int, int] = {}
         self.closed: list[int] = []
         #: Blocks that are being filled, by address.
         self.filling: dict[int, Block] = {}
-        self._unviewed: deque[Loan] = deque()
-        self._away: set[int] = set()
+        self._released: deque[_BaseReference] = deque()
+        self._sent: set[int] = set()
         self._idle: dict[int, list[Block]] = {}
         self._idle_bytes = 0
         self._count = 0
         self._clock = 0
 
     def allocate(self, size: int) -> Bytes:
-        """Returns memory, with whatever it held before, that crosses without a copy if nothing here keeps it."""
+        """Returns uninitialised memory, which is sent without a copy if this process keeps no view of it."""
         block = self._take(size)
         self.filling[block.address] = block
-        return np.asarray(Lease(block, size, self._unviewed))
+        return np.asarray(_ViewBase(block, size, self._released))
 
     def find(self, address: int) -> Block | None:
         """The block that is being filled at this address."""
@@ -145,33 +151,36 @@ class Outbox:
             return block
         return next((one for one in self.filling.values() if one.address <= address < one.address + one.size), None)
 
-    def hand_over(self, blocks: list[Block]) -> dict[Block, int]:
-        """For each, the number of a block that has the same content, and that nothing here can change any more."""
-        leases = {}
+    def freeze(self, blocks: list[Block]) -> dict[Block, int]:
+        """Makes blocks read-only for sending. Returns the number to send for each.
+
+        A block of which this process still has a view could be changed later, so a copy is sent in its place.
+        """
+        bases = {}
         for block in dict.fromkeys(blocks):
-            leases[block] = lease = block.lease() if block.lease else None
-            if not lease:
+            bases[block] = base = block.base() if block.base else None
+            if not base:
                 del self.filling[block.address]
         numbers = {}
-        for block, lease in leases.items():
+        for block, base in bases.items():
             final = block
-            if lease:
-                source = np.asarray(lease)
+            if base:
+                source = np.asarray(base)
                 copy = self.allocate(len(source))
                 copy[:] = source
                 final = self.filling.pop(copy.ctypes.data)
                 del copy
             final.protect(True)
-            self._away.add(final.number)
+            self._sent.add(final.number)
             numbers[block] = final.number
         return numbers
 
     def collect(self) -> None:
         """Takes back the blocks that were filled and never sent, and drops those that have long been idle."""
-        while self._unviewed:
-            block = self.blocks.get(self._unviewed.popleft().number)
+        while self._released:
+            block = self.blocks.get(self._released.popleft().number)
             if block and self.filling.pop(block.address, None):
-                self._rest(block)
+                self._make_idle(block)
         self._clock += 1
         if self._clock % 16 == 0 or self._idle_bytes > _MAX_IDLE_BYTES:
             oldest = self._clock - 4 * len(self.blocks) - 16
@@ -181,28 +190,28 @@ class Outbox:
                     self._drop(stack.pop(0))
 
     def take_back(self, number: int, reusable: bool) -> None:
-        if number not in self._away:
+        if number not in self._sent:
             raise Garbled("it returned a block that it did not have")
-        self._away.remove(number)
+        self._sent.remove(number)
         if reusable:
-            self._rest(self.blocks[number])
+            self._make_idle(self.blocks[number])
         else:
             del self.blocks[number]
 
     def close(self) -> None:
         for descriptor in self.opened.values():
             os.close(descriptor)
-        for books in (self.opened, self.blocks, self.filling, self._idle, self._unviewed):
-            books.clear()
+        for container in (self.opened, self.blocks, self.filling, self._idle, self._released):
+            container.clear()
 
     def _take(self, size: int) -> Block:
-        if self._unviewed:
+        if self._released:
             self.collect()
         wanted = fitting = _size_class(size)
         while fitting <= wanted + wanted // 2:
             if stack := self._idle.get(fitting):
                 self._idle_bytes -= fitting
-                stack[-1].reopen()
+                stack[-1].reuse()
                 return stack.pop()
             fitting = _size_class(fitting + 1)
         try:
@@ -223,7 +232,7 @@ class Outbox:
         self.opened[block.number] = descriptor
         return block
 
-    def _rest(self, block: Block) -> None:
+    def _make_idle(self, block: Block) -> None:
         block.idle_since = self._clock
         self._idle.setdefault(block.size, []).append(block)
         self._idle_bytes += block.size
@@ -241,74 +250,75 @@ class Inbox:
 
     def __init__(self) -> None:
         self.blocks: dict[int, Block] = {}
-        #: Blocks whose last view is gone. Any thread adds to it.
-        self.unviewed: deque[Loan] = deque()
+        #: Blocks whose last view is gone. Any thread may add to this queue.
+        self.released: deque[_BaseReference] = deque()
 
     def open(self, number: int, descriptor: int) -> None:
         size = os.fstat(descriptor).st_size
         if number in self.blocks or size <= 0:
             raise Garbled("it sent a block twice, or an empty one")
         block = Block(number, descriptor, size)
-        block.twin = _map(descriptor, size, shared=False)
+        block.private_address = _map(descriptor, size, shared=False)
         self.blocks[number] = block
 
-    def lend(self, number: int) -> Bytes:
+    def view(self, number: int) -> Bytes:
+        """The content of a block. Its writer may not reuse the block until the view is gone."""
         block = self.blocks.get(number)
-        if block is None or block.lease is not None:
+        if block is None or block.base is not None:
             raise Garbled("it named a block that is unknown or in use")
-        view = np.asarray(Lease(block, block.size, self.unviewed))
-        if len(_lent) >= MAX_LENT:
+        view = np.asarray(_ViewBase(block, block.size, self.released))
+        if len(_held) >= MAX_HELD:
             return view.copy()
-        _lent.add(block)
+        _held.add(block)
         return view
 
-    def returns(self, limit: int) -> list[tuple[int, bool]]:
+    def take_released(self, limit: int) -> list[tuple[int, bool]]:
         """The blocks to give back, and whether each may be written again."""
         returned: list[tuple[int, bool]] = []
-        while self.unviewed and len(returned) < limit:
-            if not (block := self.blocks.get(self.unviewed.popleft().number)):
+        while self.released and len(returned) < limit:
+            if not (block := self.blocks.get(self.released.popleft().number)):
                 continue
             with _lock:
-                _lent.discard(block)
-            block.lease = None
-            returned.append((block.number, bool(block.twin)))
-            if not block.twin:
+                _held.discard(block)
+            block.base = None
+            returned.append((block.number, bool(block.private_address)))
+            if not block.private_address:
                 self.blocks.pop(block.number, None)
         return returned
 
     def close(self) -> None:
         self.blocks.clear()
-        self.unviewed = deque()
+        self.released = deque()
 
 
-_lent: weakref.WeakSet[Block] = weakref.WeakSet()
+_held: weakref.WeakSet[Block] = weakref.WeakSet()
 _lock = threading.RLock()
 
 
-def _make_lent_blocks_private() -> None:
+def _make_held_blocks_private() -> None:
     """Gives held results the meaning of ordinary memory across a fork: neither side sees the other's writes.
 
-    Each block has a second, private mapping that was never touched, so it shows the same bytes. That one is moved
-    over the shared one, and the block is never written again.
+    Each block has a second, private mapping that was never touched, so it shows the same bytes. The private mapping is
+    moved over the shared one, and the block is never written again.
     """
     with _lock:
-        for reference in _lent.data.copy():  # type: ignore[attr-defined]  # Other threads may add to the set.
+        for reference in _held.data.copy():  # type: ignore[attr-defined]  # Other threads may add to the set.
             block = reference()
-            if block and block.twin and block.lease and block.lease():
-                checked(lib.isolate_move_over(block.twin, block.address, block.size))
-                block.twin = 0
+            if block and block.private_address and block.base and block.base():
+                checked(lib.isolate_move_over(block.private_address, block.address, block.size))
+                block.private_address = 0
 
 
 def _after_fork_in_child() -> None:
     global _lock
     _lock = threading.RLock()
-    _make_lent_blocks_private()
+    _make_held_blocks_private()
 
 
-# Again after the fork, for what another thread received in between.
+# It runs again after the fork, for the results that another thread received in between.
 _atfork.register(
     "blocks",
-    before=_make_lent_blocks_private,
-    after_in_parent=_make_lent_blocks_private,
+    before=_make_held_blocks_private,
+    after_in_parent=_make_held_blocks_private,
     after_in_child=_after_fork_in_child,
 )

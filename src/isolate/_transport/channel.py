@@ -25,15 +25,18 @@ from isolate._transport.simple import TYPES
 
 #: Buffers from this size on get a block of their own; smaller ones are quicker to copy through the socket.
 BLOCK_THRESHOLD = MAX_INLINE_BYTES
-#: One message lends this many blocks at most. Further buffers travel inside its pickle.
+#: One message uses this many blocks at most. Further buffers travel inside its pickle.
 MAX_BLOCKS = 32
 _MAX_BODY = 96 << 10
 _MAX_PACKET = 160 << 10
-_MAX_NEWS = 2048
+#: How many returned blocks, and how many dropped ones, one message reports.
+_MAX_UPDATES = 2048
 _IDLE_MICROSECONDS = 250_000
 _PICKLE_START = pickle.PROTO[0]
 
-# The kinds of packet. An ENVELOPE has news of blocks beside its pickle; an EVENT may come at any time.
+# The kinds of packet. A PLAIN one is only a message. An ENVELOPE also lists the blocks that the message uses, and those
+# that were opened, dropped or returned. An EVENT may come at any time. NO_ROOM stands for a packet whose descriptors
+# the receiver had no room for.
 NO_ROOM, PLAIN, ENVELOPE, EVENT = -1, 1, 2, 3
 
 Packet = tuple[int, bytes, tuple[int, ...]]
@@ -57,7 +60,10 @@ def socket_pair(tick: float) -> tuple[int, int]:
 
 
 class Channel:
-    """To send: `stage()`, let go of the value, `send()`. The descriptor stays its creator's."""
+    """To send a value, call `stage()`, drop every reference to the value so that it need not be copied, and `send()`.
+
+    The channel does not own its descriptor, and never closes it.
+    """
 
     def __init__(self, descriptor: int, side: Side) -> None:
         self.descriptor = descriptor
@@ -65,11 +71,12 @@ class Channel:
         self.outbox = outbox = Outbox()
         self.scratch = bytearray(_MAX_PACKET)
         self._packing = bytearray(MAX_INLINE_BYTES)
-        self._with_arrays = not side.is_caller  # Only a pickle makes arguments read-only.
+        # Arrays among the arguments must arrive read-only, which the simple encoding cannot express.
+        self._with_arrays = not side.is_caller
         self._inbox = Inbox()
         self._body: bytes | _Part = b""
         self._parts: list[_Part] = []
-        #: Keeps staged blocks from being taken for abandoned.
+        #: Views of the staged blocks. Without a view, the outbox would recycle a block before it is sent.
         self._views: list[Any] = []
         parts, views = self._parts, self._views  # The encoder must not refer to the channel, or blocks would linger.
 
@@ -118,11 +125,11 @@ class Channel:
 
     def send(self, tick: Callable[[], None] | None = None) -> None:
         """Posts the staged message."""
-        has_news = self.outbox.blocks or self.outbox.closed or self._inbox.unviewed
-        self.post(self._seal() if has_news else (PLAIN, self._body, ()), tick)  # type: ignore[arg-type]
+        has_updates = self.outbox.blocks or self.outbox.closed or self._inbox.released
+        self.post(self._seal() if has_updates else (PLAIN, self._body, ()), tick)  # type: ignore[arg-type]
 
     def _seal(self) -> Packet:
-        """Makes the staged message final. A block that something here still refers to is copied first."""
+        """Makes the staged message final. A block that this process still has a view of is copied first."""
         body, outbox = self._body, self.outbox
         spans: list[tuple[int, int, int]] = []
         opened: dict[int, int] = {}
@@ -130,17 +137,17 @@ class Channel:
         if outbox.blocks or outbox.closed:
             self._views.clear()
             parts = self._parts if isinstance(body, bytes) else [*self._parts, body]
-            numbers = outbox.hand_over([part[0] for part in parts])
+            numbers = outbox.freeze([part[0] for part in parts])
             for block, offset, size in parts:
                 spans.append((number := numbers[block], offset, size))
                 if number in outbox.opened:
                     opened[number] = outbox.opened.pop(number)
             self._parts.clear()
             outbox.collect()
-            closed, outbox.closed = outbox.closed[:_MAX_NEWS], outbox.closed[_MAX_NEWS:]
+            closed, outbox.closed = outbox.closed[:_MAX_UPDATES], outbox.closed[_MAX_UPDATES:]
         self._body = b""
-        news = (self._inbox.returns(_MAX_NEWS), list(opened), closed)
-        envelope = (news, spans, body if isinstance(body, bytes) else None)
+        updates = (self._inbox.take_released(_MAX_UPDATES), list(opened), closed)
+        envelope = (updates, spans, body if isinstance(body, bytes) else None)
         payload = simple.pack(envelope, TYPES, False, self._packing) or pickle.dumps(envelope, 5)
         return ENVELOPE, payload, tuple(opened.values())
 
@@ -153,7 +160,7 @@ class Channel:
         except OSError as error:
             if error.errno != errno.ETOOMANYREFS:
                 raise
-            with _most_descriptors():
+            with _raised_descriptor_limit():
                 while not packets.send(self.descriptor, *packet):
                     if tick:
                         tick()
@@ -223,7 +230,7 @@ class Channel:
                     self._inbox.open(number, descriptor)
                 for number in closed:
                     del self._inbox.blocks[number]
-                buffers = self._lend(spans)
+                buffers = self._buffers_at(spans)
                 return (buffers.pop() if body is None else body), buffers
             except Garbled:
                 raise
@@ -235,12 +242,12 @@ class Channel:
             for descriptor in descriptors:
                 os.close(descriptor)
 
-    def _lend(self, spans: list[tuple[int, int, int]]) -> list[Bytes]:
+    def _buffers_at(self, spans: list[tuple[int, int, int]]) -> list[Bytes]:
         views: dict[int, Bytes] = {}
         buffers = []
         for number, offset, size in spans:
             if number not in views:
-                views[number] = self._inbox.lend(number)
+                views[number] = self._inbox.view(number)
             if not 0 <= offset <= offset + size <= len(views[number]):
                 raise Garbled("it named bytes outside a block")
             buffers.append(views[number][offset : offset + size])
@@ -252,8 +259,11 @@ def _decode(body: Any, buffers: list[Bytes] | None = None) -> Any:
 
 
 @contextlib.contextmanager
-def _most_descriptors() -> Iterator[None]:
-    """Descriptors that all of a user's processes have sent, and nobody has read, count against the sender's limit."""
+def _raised_descriptor_limit() -> Iterator[None]:
+    """Raises the limit on open files to its maximum for a while.
+
+    All descriptors that any of a user's processes have sent, and nobody has read yet, count against the sender's limit.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     try:
@@ -270,7 +280,7 @@ _channels: weakref.WeakSet[Channel] = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
-    """A child must not be able to write into blocks that its parent will be lent."""
+    """A child must not be able to write into the blocks that its parent uses for messages."""
     for channel in list(_channels):
         channel.close()
 

@@ -15,12 +15,15 @@ from typing import Any
 from isolate._transport.arrays import Reduction
 
 _by_address: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
-_adopted: dict[type, int] = {}
+_caller_addresses: dict[type, int] = {}
 _inherited: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
 def is_importable(thing: Any, main_names: frozenset[str] = frozenset()) -> bool:
-    """Whether another process finds it by name. `main_names` are those that it has in its own __main__."""
+    """Whether another process can find a class or function by name.
+
+    `main_names` are the names that the other process has in its own __main__.
+    """
     module, path = getattr(thing, "__module__", None), thing.__qualname__.split(".")
     if module in ("__main__", "__mp_main__") and path[0] not in main_names:
         return False
@@ -31,18 +34,18 @@ def is_importable(thing: Any, main_names: frozenset[str] = frozenset()) -> bool:
 
 
 def by_address(kind: type) -> Reduction:
-    return _class_at, (_adopted.get(kind, id(kind)), kind.__qualname__)
+    return _class_at, (_caller_addresses.get(kind, id(kind)), kind.__qualname__)
 
 
 def by_value(kind: type, reduction: Reduction) -> Reduction:
     """Wraps cloudpickle's reduction, so that the other end can name the class when it sends an instance back."""
     make, arguments, *rest = reduction
-    return _adopt, (id(kind), kind.__qualname__, make, arguments), *rest
+    return _make_class, (id(kind), kind.__qualname__, make, arguments), *rest
 
 
 def came_from_caller(kind: type, forked: bool) -> bool:
     if not forked:
-        return kind in _adopted
+        return kind in _caller_addresses
     if kind not in _inherited:
         # A forked sandbox has frozen all that it inherited, and the collector lists only the rest.
         _inherited[kind] = not any(thing is kind for thing in gc.get_objects())
@@ -50,15 +53,15 @@ def came_from_caller(kind: type, forked: bool) -> bool:
 
 
 def forget_caller() -> None:
-    """For a new fork, whose caller is the process that it was forked from."""
-    _adopted.clear()
+    """Call it in a newly forked sandbox: what its parent knew about its own caller does not apply there."""
+    _caller_addresses.clear()
     _inherited.clear()
 
 
-def _adopt(address: int, name: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+def _make_class(address: int, name: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
     kind = make(*arguments)
-    kind.__qualname__ = name  # cloudpickle drops it.
-    _adopted[kind] = address
+    kind.__qualname__ = name  # cloudpickle drops the qualified name.
+    _caller_addresses[kind] = address
     return kind
 
 

@@ -57,9 +57,9 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             self.reset()
 
     def reset(self) -> None:
-        """Lets go of what was pickled."""
+        """Drops every reference to what was pickled."""
         self.chunks.clear()
-        # clear_memo() would keep a table that one large result has grown, and sweep it on each call.
+        # clear_memo() would keep the memo at the size of the largest result, and sweep all of it on each call.
         self.memo: dict[int, Any] = {}
 
     def reducer_override(self, thing: Any) -> Reduction:

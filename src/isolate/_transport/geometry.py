@@ -1,4 +1,4 @@
-"""How Open3D's legacy geometry crosses. It does not pickle, but each kind is a few lists that can be read and set."""
+"""How Open3D's legacy geometry is pickled. Open3D cannot, but each kind is a few lists that can be read and set."""
 
 from __future__ import annotations
 

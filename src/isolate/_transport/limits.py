@@ -1,4 +1,4 @@
-"""Names the limit behind an error of the system's."""
+"""Names the resource limit that an OSError stands for."""
 
 from __future__ import annotations
 

@@ -6,6 +6,7 @@ Imported only once a tensor is seen.
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,13 +35,13 @@ _COLUMN_COMPRESSED = (torch.sparse_csc, torch.sparse_bsc)
 
 
 class _Memory:
-    """Shows NumPy a tensor's memory, and keeps the tensor for as long as NumPy looks at it."""
+    """Shows NumPy a tensor's memory, and keeps the tensor alive for as long as the array exists."""
 
     __slots__ = ("__array_interface__", "tensor")
 
 
 def array_view(tensor: torch.Tensor) -> Any:
-    """A dense CPU tensor's memory; as integers, if NumPy lacks its type.
+    """An array over a strided CPU tensor's memory. It holds integers if NumPy lacks the tensor's dtype.
 
     Tensor.numpy() would make the user's tensor refuse resize_() from then on.
     """
@@ -63,51 +64,53 @@ def array_view(tensor: torch.Tensor) -> Any:
 
 
 def dense_memory(tensor: torch.Tensor) -> tuple[Any, ...] | None:
-    """The NumPy dtype, shape, address and size of a tensor that is nothing more than those."""
-    if (
-        tensor.layout is torch.strided
-        and tensor.is_cpu
-        and tensor.dtype in _NUMPY_TYPES
-        and not (tensor.requires_grad or tensor.is_nested or tensor.__dict__ or tensor.is_conj() or tensor.is_neg())
-        and tensor.is_contiguous()
-        and (address := tensor.data_ptr())
-    ):
-        return _NUMPY_TYPES[tensor.dtype], tensor.shape, address, tensor.nbytes
+    """The NumPy dtype, shape, address and size of a tensor that these four describe completely."""
+    dtype = _NUMPY_TYPES.get(tensor.dtype)
+    if dtype is not None and not _special_reducer(tensor) and tensor.is_contiguous() and (address := tensor.data_ptr()):
+        return dtype, tensor.shape, address, tensor.nbytes
     return None
 
 
 def reduce_tensor(tensor: torch.Tensor) -> Reduction:
-    kind = type(tensor)
     if tensor.grad_fn is not None:
         raise pickle.PicklingError(
             "it has a grad_fn, and an autograd graph cannot leave its process. Call .detach() on it"
         )
-    if (
-        not tensor.is_cpu
-        or tensor.is_quantized
-        or tensor.is_nested
-        or (kind is not torch.Tensor and _pickles_itself(kind))
-    ):
-        return NotImplemented
-    if kind is not torch.Tensor or tensor.requires_grad or tensor.__dict__:
-        plain = (tensor if kind is torch.Tensor else torch.Tensor.as_subclass(tensor, torch.Tensor)).detach()
-        return _dressed, (plain, kind, tensor.requires_grad, tensor.__dict__)
-    if tensor.layout is not torch.strided:
-        return _reduce_sparse(tensor)
-    if tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.resolve_conj().resolve_neg()
+    if reducer := _special_reducer(tensor):
+        return reducer(tensor)
     if tensor.dtype in _NUMPY_TYPES:
         return _from_numpy, (array_view(tensor),)
     return _viewed_as, (array_view(tensor), tensor.dtype)
+
+
+def _special_reducer(tensor: torch.Tensor) -> Callable[[torch.Tensor], Reduction] | None:
+    """How to pickle a tensor that is more than strided memory on the CPU. None for an ordinary tensor."""
+    if not tensor.is_cpu or tensor.is_quantized or tensor.is_nested:
+        return lambda _: NotImplemented  # pickle then uses torch's own way
+    if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.__dict__:
+        return _reduce_with_attributes
+    if tensor.layout is not torch.strided:
+        return _reduce_sparse
+    if tensor.is_conj() or tensor.is_neg():
+        return lambda lazy: reduce_tensor(lazy.resolve_conj().resolve_neg())
+    return None
+
+
+def _reduce_with_attributes(tensor: torch.Tensor) -> Reduction:
+    kind = type(tensor)
+    if _pickles_itself(kind):
+        return NotImplemented
+    plain = (tensor if kind is torch.Tensor else torch.Tensor.as_subclass(tensor, torch.Tensor)).detach()
+    return _with_attributes, (plain, kind, tensor.requires_grad, tensor.__dict__)
 
 
 def _reduce_sparse(tensor: torch.Tensor) -> Reduction:
     if tensor.layout is torch.sparse_coo:
         return _sparse, (tensor._indices(), tensor._values(), tuple(tensor.shape), tensor.is_coalesced())
     if tensor.layout in _ROW_COMPRESSED:
-        return _compressed, (tensor.crow_indices(), tensor.col_indices(), *_rest(tensor))
+        return _compressed, (tensor.crow_indices(), tensor.col_indices(), *_values_shape_layout(tensor))
     if tensor.layout in _COLUMN_COMPRESSED:
-        return _compressed, (tensor.ccol_indices(), tensor.row_indices(), *_rest(tensor))
+        return _compressed, (tensor.ccol_indices(), tensor.row_indices(), *_values_shape_layout(tensor))
     return NotImplemented
 
 
@@ -116,7 +119,7 @@ def _pickles_itself(kind: type) -> bool:
     return any(name in vars(base) for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)] for name in names)
 
 
-def _rest(tensor: torch.Tensor) -> tuple[Any, ...]:
+def _values_shape_layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.values(), tuple(tensor.shape), str(tensor.layout).removeprefix("torch.")
 
 
@@ -129,7 +132,9 @@ def _viewed_as(array: Any, dtype: torch.dtype) -> torch.Tensor:
     return _from_numpy(array).view(dtype)
 
 
-def _dressed(plain: torch.Tensor, kind: type[torch.Tensor], requires_grad: bool, attributes: dict[str, Any]) -> Any:
+def _with_attributes(
+    plain: torch.Tensor, kind: type[torch.Tensor], requires_grad: bool, attributes: dict[str, Any]
+) -> Any:
     tensor = plain if kind is torch.Tensor else plain.as_subclass(kind)
     if requires_grad:
         tensor.requires_grad = True

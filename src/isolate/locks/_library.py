@@ -22,7 +22,7 @@ _THREAD_SAFE = {
 def locked_library(
     handle: Handle, name: str, *, exempt: str | Iterable[str] | None = None, scope: Scope = "process"
 ) -> Handle:
-    """Returns a stand-in for a cffi or ctypes handle, whose functions run under `locked(name, scope=scope)`.
+    """Returns a proxy for a cffi or ctypes handle, whose functions run under `locked(name, scope=scope)`.
 
     `exempt` names the functions that need no lock, with shell-style wildcards. By default these are FFTW's `execute`
     functions if `name` is "fftw", and none otherwise. Constants and variables pass through.

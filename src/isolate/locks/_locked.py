@@ -49,7 +49,7 @@ def _check_arguments(libraries: tuple[object, ...], scope: object) -> None:
 
 
 class _Exit:
-    """`Guard.__exit__`, which is the mutex's own where there is just one.
+    """`Guard.__exit__`, which is the mutex's own `__exit__` if the guard has a single lock.
 
     Ctrl-C during native code is raised when the next Python function starts. If a block ends in `variable[index]`, that
     function would be `__exit__`, and the lock would stay held.
@@ -104,7 +104,7 @@ class Guard:
         if isinstance(target, staticmethod | classmethod):
             return cast(Target, type(target)(self(target.__func__)))
         _check_target(target)
-        # A function pickles by its name, so a wrapper can be one only if it is about to take that name over.
+        # A function pickles by its name, so the wrapper can be a function only if it is about to take that name.
         if isinstance(target, FunctionType) and _named_by(target) is not target:
             return cast(Target, functools.wraps(target)(self._around(target)))
         binds = hasattr(type(target), "__get__") and not isinstance(target, MethodType | functools.partial)
@@ -166,7 +166,7 @@ class _LockedSteps:
 
 
 class LockedCallable:
-    """Stands for a callable that a function cannot replace: it pickles if that does, and shares its attributes."""
+    """Wraps a callable that a function cannot replace. It pickles if the callable does, and shares its attributes."""
 
     # As a slot, __call__ leads straight to the wrapper, with no method in between.
     __slots__ = ("__call__", "__guard", "__weakref__", "__wrapped__")
@@ -178,7 +178,7 @@ class LockedCallable:
         object.__setattr__(self, "__call__", guard._around(target))
 
     def __getattr__(self, name: str) -> Any:
-        if name == "__deepcopy__":  # the target's would return a copy with no lock
+        if name == "__deepcopy__":  # The target's __deepcopy__ would return a copy with no lock.
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
@@ -189,7 +189,8 @@ class LockedCallable:
         delattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if _named_by(self.__wrapped__) is self:  # pickle must look for the target one step further
+        # If this wrapper has taken the target's name, pickle must look for the target under `name.__wrapped__`.
+        if _named_by(self.__wrapped__) is self:
             with contextlib.suppress(AttributeError):
                 self.__wrapped__.__qualname__ += ".__wrapped__"
         return type(self), (self.__wrapped__, self.__guard)

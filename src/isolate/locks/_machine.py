@@ -1,11 +1,11 @@
 """A library's lock across all of one user's processes: the process's lock, and flock on a file.
 
 flock belongs to an open file, so the kernel frees it when its holder dies, and a forked child would share it: the
-child closes its copies. The kernel finds no deadlocks among flocks. So one who waits while holding a lock writes the
-wanted name to that lock's ".wish" file, and keeps that file locked for as long as the wish stands.
+child closes its copies. The kernel finds no deadlocks among flocks. So a thread that waits for one lock while holding
+another writes the wanted name to the held lock's ".wish" file, and keeps that file locked for as long as it waits.
 
-A holder that forks writes a mark into the lock's file until it leaves. It may well be waiting for its child, so the
-child waits only so long for a lock that bears this mark.
+A holder that forks writes a random mark into the lock's file, and erases it on release. The holder may be waiting for
+its child, so the child waits only for a limited time for a lock that has this mark.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from isolate import _atfork
 from isolate.locks import _process
 from isolate.locks._process import deadlock_error, process_lock, waiting_chain
 
-# Not the temporary folder of the moment: schedulers give each job its own. The 1 is the version of the layout.
+# Not $TMPDIR, because schedulers give each job its own. The 1 is the version of the layout.
 _DEFAULT_FOLDER = "/tmp/isolate-locks-1-{user}"
 _WAY_OUT = "Set ISOLATE_LOCK_DIR to a folder of your own, the same in every process."
 
@@ -60,7 +60,7 @@ class _LockFile:
         os.pwrite(self.descriptor, content, 0)
 
     def is_current(self) -> bool:
-        """False if the file was removed since it was opened, in which case newcomers lock another."""
+        """False if the file was removed since it was opened, in which case other processes lock a new file."""
         try:
             return os.path.samestat(os.fstat(self.descriptor), os.stat(self._path))
         except FileNotFoundError:
@@ -80,7 +80,7 @@ class MachineLock:
     def __init__(self, name: str) -> None:
         self.name = name
         self._local = process_lock(name)
-        # One item for each time that the holder has entered: the file that it locked then, if it had to.
+        # One item for each time that the holder has entered: the locked file for the first entry, and None after it.
         self._entries: list[_LockFile | None] = []
         self._own_mark = self._parent_mark = b""
 
@@ -95,14 +95,14 @@ class MachineLock:
             self._local.acquire()
             self._entries.append(None)
         elif not self._take(wait=False):
-            self._outwait_parent()
-            with self._wishing():
+            self._wait_for_parent()
+            with self._announcing_wait():
                 while not self._take(wait=True):
                     pass
 
     def release(self) -> None:
         if not self.held():
-            if self._parent_mark:  # this ends a block that the parent entered
+            if self._parent_mark:  # This child leaves a block that its parent entered.
                 return
             raise RuntimeError(f"the lock {self.name!r} must be left by the thread that entered it")
         try:
@@ -115,6 +115,7 @@ class MachineLock:
             self._local.release()
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        # Stored pickles hold this closure's code, so the attributes that it uses must keep their names.
         def locked_call(*args: Any, **kwargs: Any) -> Any:
             is_outermost = not self._local.held()
             try:
@@ -148,7 +149,7 @@ class MachineLock:
         self._entries = []
         self._own_mark, self._parent_mark = b"", self._own_mark or self._parent_mark
 
-    def _outwait_parent(self) -> None:
+    def _wait_for_parent(self) -> None:
         """Waits, for a bounded time, for the parent to leave the block in which it forked this process."""
         if not self._parent_mark:
             return
@@ -164,7 +165,10 @@ class MachineLock:
                 time.sleep(0.01)
 
     def _take(self, *, wait: bool) -> bool:
-        """One try for both locks. It never waits for one while holding the other, which would stall forks."""
+        """Tries once to take the process's lock and the file's lock.
+
+        It never waits for one of them while holding the other, which would stall forks.
+        """
         if wait:
             self._local.acquire()
         elif not self._local.try_acquire():
@@ -180,7 +184,7 @@ class MachineLock:
                 has_local = self._local.try_acquire()
             if has_local and has_file and file.is_current():
                 self._entries.append(file)
-                has_local, file = False, None  # they are the caller's now
+                has_local, file = False, None  # The caller releases both from now on.
                 return True
             return False
         finally:
@@ -190,7 +194,7 @@ class MachineLock:
                 self._local.release()
 
     @contextlib.contextmanager
-    def _wishing(self) -> Iterator[None]:
+    def _announcing_wait(self) -> Iterator[None]:
         """Tells other processes what this thread waits for, and raises if that closes a cycle."""
         held = [lock.name for lock in _locks.copy().values() if lock.held()]
         with contextlib.ExitStack() as files:

@@ -14,7 +14,7 @@ from isolate import _atfork
 T = TypeVar("T")
 
 FORK_WAIT_SECONDS = 5.0
-# A wait with no deadline lets a sandbox's watcher see a deadlock, but on Windows Ctrl-C cannot end one.
+# A wait with no deadline lets a sandbox's watchdog see a deadlock, but on Windows Ctrl-C cannot end such a wait.
 _WAIT_SLICE_SECONDS = 0.1 if sys.platform == "win32" else -1
 
 _locks: dict[str, ProcessLock] = {}
@@ -37,7 +37,7 @@ class ProcessLock:
         self.holder_awaits: ProcessLock | None = None
         self.lost = False
         self.held_at_fork = False
-        # Wrappers reach this through the lock: one that is pickled by value would get a copy of a global.
+        # Wrappers reach `_forkers` through the lock, because a wrapper that is pickled by value gets copies of globals.
         self.forkers = _forkers
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,17 +65,18 @@ class ProcessLock:
             if _forkers or not mutex.acquire(False):
                 self.wait()
         except BaseException:
-            if mutex._is_owned():  # Ctrl-C came just as the lock did
+            if mutex._is_owned():  # Ctrl-C came just after the lock was taken
                 mutex.release()
             raise
 
     def release(self) -> None:
-        if self.held() or not self.held_at_fork:  # or else this ends a block that the parent entered
+        # A child may leave a block that its parent entered. The child's mutex is new, so there is nothing to release.
+        if self.held() or not self.held_at_fork:
             self.mutex.release()
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        # `acquire` written out, for speed and so that no Ctrl-C can leave the lock held. The closure holds no mutex, so
-        # it pickles by value.
+        # This repeats `acquire`, for speed and so that no Ctrl-C can leave the lock held. The closure holds no mutex,
+        # so it pickles by value. Stored pickles hold its code, so the attributes that it uses must keep their names.
         def locked_call(*args: Any, **kwargs: Any) -> Any:
             mutex = self.mutex
             if self.lost:
@@ -100,7 +101,7 @@ class ProcessLock:
         if held := _held_locks():
             self._wait_holding(held)
             return
-        # Locks are not fair: unless newcomers stand back, a busy thread keeps a fork waiting until it gives up.
+        # Locks are not fair: unless other threads hold off, a busy thread keeps a fork waiting until its deadline.
         while True:
             while _another_thread_is_forking():
                 time.sleep(0.001)
@@ -110,7 +111,7 @@ class ProcessLock:
             self.mutex.release()
 
     def _wait_holding(self, held: list[ProcessLock]) -> None:
-        # Each waiter posts its wish before it looks, so the last to join a cycle sees the whole of it.
+        # Each thread records what it waits for before it looks for a cycle, so the last to join a cycle sees all of it.
         earlier = [lock.holder_awaits for lock in held]  # set if this is a signal handler inside another wait
         try:
             for lock in held:
@@ -144,14 +145,15 @@ def process_lock(name: str) -> ProcessLock:
 
 
 def waiting_chain(wanted: T, held: Container[T], holder_awaits: Callable[[T], T | None]) -> list[T]:
-    """The locks from `wanted` to one of `held`, each one's holder waiting for the next. Empty if there is no such."""
+    """The locks from `wanted` to one of `held`, each one's holder waiting for the next. Empty if there is none."""
     chain = [wanted]
     while chain[-1] not in held:
         awaited = holder_awaits(chain[-1])
         if awaited is None or awaited in chain:
             return []
         chain.append(awaited)
-    # Others moved while we read. The last waiter cannot, nor can one that waits for it, so confirm from the end.
+    # Other threads may have moved on while the chain was read. The last waiter cannot, because it waits for a lock
+    # that we hold, and nor can a thread that waits for it. So the chain is confirmed from its end.
     confirmed = all(holder_awaits(chain[i - 1]) == chain[i] for i in range(len(chain) - 1, 0, -1))
     return chain if confirmed else []
 
@@ -180,16 +182,16 @@ def _before_fork() -> None:
     deadline = time.monotonic() + FORK_WAIT_SECONDS
     while busy := _take_free_locks(taken):
         # A holder that is waiting for this thread will not leave, however long it is given.
-        hopeful = [lock for lock in busy if not lock.chain_to(own)]
-        if not hopeful or time.monotonic() > deadline:
+        worth_waiting_for = [lock for lock in busy if not lock.chain_to(own)]
+        if not worth_waiting_for or time.monotonic() > deadline:
             return
-        _release(taken)  # the holder may need one of these to finish
-        if hopeful[0].mutex.acquire(timeout=0.02):
-            taken.append(hopeful[0])
+        _release(taken)  # The holder may need one of these locks to finish.
+        if worth_waiting_for[0].mutex.acquire(timeout=0.02):
+            taken.append(worth_waiting_for[0])
 
 
 def _take_free_locks(taken: list[ProcessLock]) -> list[ProcessLock]:
-    """Adds them to `taken`, and returns the others."""
+    """Takes each free lock and adds it to `taken`. Returns the locks that other threads hold."""
     busy: list[ProcessLock] = []
     for lock in _locks.copy().values():
         if not lock.held():
@@ -214,7 +216,7 @@ def _after_fork_in_child() -> None:
     """
     taken = _forkers.get(threading.get_ident(), [])
     for lock in _locks.values():
-        # Judged by the mutex itself, since Ctrl-C may have cut the wait before the fork short.
+        # The mutex decides, and not `taken`, since Ctrl-C may have ended the wait before the fork early.
         if lock.held():
             lock.held_at_fork |= lock not in taken
         elif not lock.mutex.acquire(False):

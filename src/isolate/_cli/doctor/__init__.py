@@ -1,14 +1,4 @@
-"""Reports what in an environment can crash or hang data loading. It also holds what `check` shares with it.
+"""Reports what in an environment can crash or hang data loading. It also holds what `check` shares with `doctor`.
 
-The children import this package too, and must start clean, so the command is loaded only when it is asked for.
+The child processes import this package too, and must start with few modules loaded, so this file imports nothing.
 """
-
-from typing import Any
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("add_arguments", "run"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import command
-
-    return getattr(command, name)

@@ -1,4 +1,4 @@
-"""Runs one of our modules in a process of its own, follows its events, and leaves nothing of it behind."""
+"""Runs one of our modules in a process of its own, follows its events, and leaves no process or file behind."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from isolate._diagnosis.text import last_lines
+from isolate._diagnosis.procfs import wait_until
+from isolate._diagnosis.text import last_lines, signal_name
 
-from .scene import Scene, of_crash, of_hang, records
+from .scene import Location, locate_crash, locate_hang, record_files
 from .watch import Watch, process_tree
 
 Event = dict[str, Any]
@@ -29,15 +30,15 @@ _EXIT_SECONDS = 5.0
 
 @dataclass
 class Ending:
-    """How a child ended. "done" means that it said so; "exit" that it left without a word."""
+    """How a child ended. "done" means that it sent the event "done", and "exit" that it exited without that event."""
 
     how: Literal["done", "signal", "exit", "deadlock", "silence"] = "done"
     #: A signal's name, an exit status, or how long the silence was.
     detail: str = ""
     events: list[Event] = field(default_factory=list)
-    #: The last lines that it and its workers printed.
+    #: The last lines that the child and its workers printed.
     output: list[str] = field(default_factory=list)
-    scene: Scene = field(default_factory=Scene)
+    scene: Location = field(default_factory=Location)
 
     def all(self, name: str) -> list[Event]:
         return [event for event in self.events if event["event"] == name]
@@ -56,29 +57,32 @@ def run(
     tick: Callable[[Event | None], None],
     see_deadlocks: bool = True,
 ) -> Ending:
-    """`patience` says how many seconds of silence may follow an event. `tick` is called often, with the latest."""
+    """`patience` gives the seconds of silence that may follow an event. `tick` is called often with the last event."""
     ending = Ending()
     with tempfile.TemporaryDirectory(prefix="isolate-") as name:
         folder = Path(name)
         (folder / "orders").write_text(json.dumps(orders))
         (folder / "events").touch()
         with _started([python, "-m", module, name], variables, folder / "output") as pid:
-            culprit = _follow(pid, folder, ending, patience, tick, see_deadlocks)
+            deadlocked = _follow(pid, folder, ending, patience, tick, see_deadlocks)
             output = _tail(folder / "output")
             ending.output = [line.strip("\0 ") for line in last_lines(output) if line.strip("\0 ")]
             done = ending.last("done")
             if ending.how in ("deadlock", "silence"):
-                ending.scene = of_hang(folder, [culprit] if culprit else [member.pid for member in process_tree(pid)])
+                ending.scene = locate_hang(
+                    folder, [deadlocked] if deadlocked else [member.pid for member in process_tree(pid)]
+                )
             elif not done or "died" in done:
-                ending.scene = of_crash(folder, output)
+                ending.scene = locate_crash(folder, output)
             elif not done.get("abruptly"):
-                _wait_until(lambda: _status(pid) is not None, _EXIT_SECONDS)  # The user's exit handlers tidy up.
+                # The user's exit handlers get time to run.
+                wait_until(lambda: _status(pid) is not None, _EXIT_SECONDS, _POLL_SECONDS)
     return ending
 
 
 @contextlib.contextmanager
 def _started(command: list[str], variables: Mapping[str, str], output: Path) -> Iterator[int]:
-    lifeline, held = os.pipe()
+    reader, writer = os.pipe()
     try:
         with output.open("ab") as log:
             process = subprocess.Popen(
@@ -88,14 +92,14 @@ def _started(command: list[str], variables: Mapping[str, str], output: Path) -> 
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                pass_fds=[lifeline],
+                pass_fds=[reader],
             )
         try:
-            # If we are killed, our end of the pipe closes, and the kernel passes that on to the group as a SIGKILL.
-            # It reaches workers that are too stuck to notice anything.
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -process.pid)
-            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+            # If we are killed, the pipe's writing end closes, and the kernel sends the child's group a SIGKILL.
+            # That also ends workers that are too stuck to notice our death themselves.
+            fcntl.fcntl(reader, fcntl.F_SETOWN, -process.pid)
+            fcntl.fcntl(reader, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(reader, fcntl.F_SETFL, os.O_ASYNC)
             yield process.pid
         finally:
             members = process_tree(process.pid)
@@ -105,10 +109,10 @@ def _started(command: list[str], variables: Mapping[str, str], output: Path) -> 
                 with contextlib.suppress(OSError):
                     os.kill(member.pid, signal.SIGKILL)
             process.wait()
-            _wait_until(lambda: not process_tree(process.pid), _EXIT_SECONDS)
+            wait_until(lambda: not process_tree(process.pid), _EXIT_SECONDS, _POLL_SECONDS)
     finally:
-        os.close(lifeline)
-        os.close(held)
+        os.close(reader)
+        os.close(writer)
 
 
 def _follow(
@@ -125,26 +129,26 @@ def _follow(
     unread = b""
     with (folder / "events").open("rb") as events:
         while True:
-            status = _status(pid)  # Before reading, so that last words are not missed.
+            status = _status(pid)  # before the events are read, so that a dead child's last events are not missed
             *lines, unread = (unread + events.read()).split(b"\n")
-            news = [json.loads(line) for line in lines]
-            ending.events += news
+            new_events = [json.loads(line) for line in lines]
+            ending.events += new_events
             latest = ending.events[-1] if ending.events else None
             tick(latest)
-            if any(event["event"] == "done" for event in news):
+            if any(event["event"] == "done" for event in new_events):
                 return None
             if status is not None:
                 ending.how, ending.detail = status
                 return None
-            if news:
+            if new_events:
                 watch.reset()
                 next_look = time.monotonic() + _LOOK_SECONDS
             elif time.monotonic() >= next_look:
                 next_look = time.monotonic() + _LOOK_SECONDS
-                # Only the child and its workers: other descendants may wait for ever by design.
-                if culprit := watch.look(records(folder) if see_deadlocks else ()):
+                # Only the child and its workers can count as deadlocked: other descendants may wait for ever by design.
+                if deadlocked := watch.look(record_files(folder) if see_deadlocks else ()):
                     ending.how = "deadlock"
-                    return culprit
+                    return deadlocked
                 if watch.silent_seconds > patience(latest):
                     state = "computing" if watch.busy else "waiting"
                     ending.how, ending.detail = "silence", f"still {state} after {watch.silent_seconds:.0f} s"
@@ -158,17 +162,10 @@ def _status(pid: int) -> tuple[Literal["signal", "exit"], str] | None:
         return None
     if result.si_code == os.CLD_EXITED:
         return "exit", f"exit status {result.si_status}"
-    names = {int(known): known.name for known in signal.Signals}
-    return "signal", names.get(result.si_status, f"signal {result.si_status}")
+    return "signal", signal_name(result.si_status)
 
 
 def _tail(path: Path) -> bytes:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 4096))
         return file.read()
-
-
-def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)

@@ -22,9 +22,10 @@ from .. import CannotRun
 
 _PACKAGE = Path(isolate.__file__).parent
 _COMPILED = ("_helper", "_speedups")
-_PURE_NEEDS = ("cloudpickle", "threadpoolctl")
+_PURE_PYTHON_DEPENDENCIES = ("cloudpickle", "threadpoolctl")
 _MARK = "isolate-survey "
-# Any Python can run this far enough to be told apart. It imports none of the packages that it asks about.
+# Even a Python that is too old runs this far enough to report its version.
+# It imports none of the packages that it asks about.
 _SURVEY = f"""
 import json, sys
 facts = dict(version=list(sys.version_info[:3]), prefix=sys.prefix)
@@ -47,7 +48,7 @@ class Environment:
     variables: dict[str, str]
     #: Versions by name: Python itself, every distribution, and conda's other packages.
     packages: dict[str, str]
-    #: Those of numpy and torch that can be found.
+    #: Which of numpy, torch and isolate's own dependencies can be imported there.
     has: frozenset[str]
     #: Why the sandbox cannot run there, if it cannot.
     no_sandbox: str | None
@@ -93,7 +94,7 @@ def _labels(pythons: list[str]) -> list[str]:
     return [f"{python} ({number})" for number, python in enumerate(pythons, 1)]
 
 
-def _prepare(python: str, label: str, lent: Path) -> Environment:
+def _prepare(python: str, label: str, links: Path) -> Environment:
     variables = dict(os.environ, PYTHONUNBUFFERED="1")
     if python != sys.executable:
         variables.pop("PYTHONHOME", None)
@@ -103,29 +104,29 @@ def _prepare(python: str, label: str, lent: Path) -> Environment:
     if "has" not in facts:
         raise CannotRun(f"{python} is Python {version}, and isolate needs 3.10 or later")
     packages = _conda_packages(facts["prefix"])
-    # Reversed, since the first on the path is the one that gets imported.
+    # Reversed, since the first distribution on the path is the one that gets imported.
     packages |= {canonical(name): number for name, number in reversed(facts["packages"]) if name and number}
     packages["python"] = version
 
-    # Only links to what is missing go on its path: our whole site-packages would hide its own versions.
-    lent.mkdir(parents=True)
+    # The environment's path gets links only to what it lacks: our whole site-packages would hide its own versions.
+    links.mkdir(parents=True)
     same_abi = facts["suffix"] == sysconfig.get_config_var("EXT_SUFFIX")
-    _lend_isolate(lent, [] if same_abi else _own_compiled_modules(python, variables, packages))
-    for name in (*_PURE_NEEDS, "_cffi_backend") if same_abi else _PURE_NEEDS:
+    _link_isolate(links, [] if same_abi else _own_compiled_modules(python, variables, packages))
+    for name in (*_PURE_PYTHON_DEPENDENCIES, "_cffi_backend") if same_abi else _PURE_PYTHON_DEPENDENCIES:
         if name not in facts["has"] and (spec := importlib.util.find_spec(name)) and spec.origin:
             source = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
-            (lent / source.name).symlink_to(source)
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(lent), variables.get("PYTHONPATH")]))
+            (links / source.name).symlink_to(source)
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(links), variables.get("PYTHONPATH")]))
 
     no_sandbox = None
-    if not all((lent / "isolate" / (name + facts["suffix"])).exists() for name in _COMPILED):
+    if not all((links / "isolate" / (name + facts["suffix"])).exists() for name in _COMPILED):
         no_sandbox = f"the C helper is not built for Python {version}. Install this version of isolate with {python}."
     return Environment(label, python, variables, packages, frozenset(facts["has"]), no_sandbox)
 
 
 def _survey(python: str, variables: dict[str, str]) -> dict[str, Any]:
-    command = [python, "-c", _SURVEY, "numpy", "torch", "_cffi_backend", *_PURE_NEEDS]
-    answer = _ask(command, variables)
+    command = [python, "-c", _SURVEY, "numpy", "torch", "_cffi_backend", *_PURE_PYTHON_DEPENDENCIES]
+    answer = _output_of(command, variables)
     for line in answer.splitlines():
         if line.startswith(_MARK):
             facts: dict[str, Any] = json.loads(line.removeprefix(_MARK))
@@ -134,7 +135,7 @@ def _survey(python: str, variables: dict[str, str]) -> dict[str, Any]:
     raise CannotRun(f"{python} does not run as a Python interpreter{said}")
 
 
-def _ask(command: list[str], variables: dict[str, str]) -> str:
+def _output_of(command: list[str], variables: dict[str, str]) -> str:
     try:
         answer = subprocess.run(
             command,
@@ -157,18 +158,18 @@ def _own_compiled_modules(python: str, variables: dict[str, str], packages: dict
     with contextlib.suppress(metadata.PackageNotFoundError):
         if packages.get("isolate-native") == metadata.version("isolate-native"):
             code = "; ".join(f"from isolate import {name}; print({name}.__file__)" for name in _COMPILED)
-            answer = _ask([python, "-I", "-c", code], variables)
+            answer = _output_of([python, "-I", "-c", code], variables)
             return [Path(line) for line in answer.splitlines() if os.path.isfile(line)]
     return []
 
 
-def _lend_isolate(lent: Path, compiled: list[Path]) -> None:
+def _link_isolate(links: Path, compiled: list[Path]) -> None:
     if not compiled:
-        (lent / "isolate").symlink_to(_PACKAGE)
+        (links / "isolate").symlink_to(_PACKAGE)
         return
-    (lent / "isolate").mkdir()
+    (links / "isolate").mkdir()
     for name, source in {path.name: path for path in [*_PACKAGE.iterdir(), *compiled]}.items():
-        (lent / "isolate" / name).symlink_to(source)
+        (links / "isolate" / name).symlink_to(source)
 
 
 def _conda_packages(prefix: str) -> dict[str, str]:

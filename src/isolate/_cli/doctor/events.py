@@ -1,4 +1,4 @@
-"""The child's side of `child.run`: it reads its orders, and tells what happens, one JSON line at a time."""
+"""The child's side of `child.run`: reads its arguments, and reports what happens, one JSON line at a time."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .scene import keep_record
 
 
 class Reporter:
-    """Files, not pipes: what was written survives a crash, and nothing that the user's code prints gets in."""
+    """Events go to a file of their own, so they survive a crash, and the output of the user's code stays out."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -26,7 +26,7 @@ class Reporter:
             return reporter, json.load(file)
 
     def tell(self, event: str, /, **facts: Any) -> None:
-        """Each event is also a sign of life."""
+        """Each event also restarts the parent's timeout."""
         descriptor = os.open(os.path.join(self.folder, "events"), os.O_WRONLY | os.O_APPEND)
         try:
             os.write(descriptor, json.dumps({"event": event, **facts}).encode() + b"\n")

@@ -26,7 +26,7 @@ class Import:
     native_threads: list[str] = field(default_factory=list)
     python_threads: list[str] = field(default_factory=list)
     started_numba: bool = False
-    #: The modules that were imported before one that failed, if it imports well without them.
+    #: If this module fails to import here but imports alone, the modules that were imported before it.
     conflicts_with: list[str] = field(default_factory=list)
 
 
@@ -74,14 +74,14 @@ class Examination:
         return self._facts
 
     def _import_all(self, modules: list[str]) -> Ending:
-        """Starts again without each module that takes the child with it, so that the others are still examined."""
+        """Starts again without each module that crashes or hangs the child, so that the others are still examined."""
         fatal: dict[str, Import] = {}
         while True:
-            ending = self._child("imports", modules=[name for name in modules if name not in fatal], inspect=True)
+            ending = self._run_child("imports", modules=[name for name in modules if name not in fatal], inspect=True)
             if ending.events[-1]["event"] != "importing":
                 break
             module = ending.events[-1]["module"]
-            fatal[module] = Import(module, *_fate(ending))
+            fatal[module] = Import(module, *_outcome_and_cause(ending))
         found = {event["module"]: _import(event) for event in ending.all("imported")} | fatal
         self._facts.imports = [found[name] for name in modules if name in found]
         earlier: list[str] = []
@@ -89,7 +89,7 @@ class Examination:
             if entry.outcome == "ok":
                 earlier.append(entry.module)
             elif earlier and entry.outcome != "missing":
-                alone = self._child("imports", modules=[entry.module], inspect=False).last("imported")
+                alone = self._run_child("imports", modules=[entry.module], inspect=False).last("imported")
                 if alone and not alone["error"]:
                     entry.conflicts_with = list(earlier)
         return ending
@@ -99,7 +99,7 @@ class Examination:
         learned = {event["subject"]: event.get("facts") for event in ending.all("inspected")}
         facts.unknown = {event["subject"]: event["error"] for event in ending.all("inspected") if "error" in event}
         if ending.how != "done":
-            facts.unknown[ending.events[-1].get("subject", "the process")] = ", ".join(_fate(ending))
+            facts.unknown[ending.events[-1].get("subject", "the process")] = ", ".join(_outcome_and_cause(ending))
         facts.start_method, facts.numba = learned.get("start method"), learned.get("numba")
         if learned.get("FFTW") or "FFTW" in facts.unknown:
             facts.mechanisms["FFTW planner lock"] = facts.unknown.pop("FFTW", None)
@@ -120,14 +120,14 @@ class Examination:
     def _try_mechanisms(self) -> None:
         tried = self._facts.mechanisms
         while rest := [name for name in MECHANISMS if name not in tried]:
-            ending = self._child("mechanisms", mechanisms=rest)
+            ending = self._run_child("mechanisms", mechanisms=rest)
             tried |= {event["name"]: event["error"] for event in ending.all("tried")}
             if ending.events[-1]["event"] == "trying":
-                tried[ending.events[-1]["name"]] = ", ".join(_fate(ending))
+                tried[ending.events[-1]["name"]] = ", ".join(_outcome_and_cause(ending))
         if self._environment.no_sandbox and tried["C helper"]:
             tried["C helper"] = self._environment.no_sandbox
 
-    def _child(self, module: str, **orders: Any) -> Ending:
+    def _run_child(self, module: str, **orders: Any) -> Ending:
         def tick(event: Event | None) -> None:
             doing = event and (event.get("module") or event.get("name") or event.get("subject"))
             self._progress.update(f"{self._environment.label}: {doing or 'starting'}")
@@ -138,7 +138,7 @@ class Examination:
         python, variables = self._environment.python, self._environment.variables
         ending = child.run(python, variables, f"{__package__}.{module}", orders, patience=patience, tick=tick)
         if not ending.events:
-            raise CannotRun(f"{python} could not start isolate's examination: {_fate(ending)[1]}")
+            raise CannotRun(f"{python} could not start isolate's examination: {_outcome_and_cause(ending)[1]}")
         return ending
 
 
@@ -148,7 +148,7 @@ def _import(event: Event) -> Import:
     return Import(event["module"], outcome, event["error"], event["seconds"], *threads, event["started_numba"])
 
 
-def _fate(ending: Ending) -> tuple[str, str]:
+def _outcome_and_cause(ending: Ending) -> tuple[str, str]:
     outcome = {"deadlock": "hung", "silence": "slow"}.get(ending.how, "crashed")
     cause = f"{ending.detail or 'deadlock'}{ending.scene}"
     if ending.output:

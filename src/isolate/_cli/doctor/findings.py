@@ -18,7 +18,7 @@ _FEW_TASKS = 1024
 
 
 class Finding(NamedTuple):
-    #: A fault happens as things stand. A risk becomes one under the condition that its consequence names.
+    #: A fault happens already. A risk becomes a fault under the condition that its consequence names.
     level: Literal["fault", "risk", "note"]
     #: Stays the same from release to release, for scripts.
     code: str

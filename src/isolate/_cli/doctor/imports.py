@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import importlib
 import os
@@ -11,6 +10,7 @@ import threading
 import time
 from typing import Any
 
+from isolate._diagnosis import procfs
 from isolate._maps import loaded_libraries
 
 from .events import Reporter, summarise
@@ -59,11 +59,7 @@ def _import(module: str) -> dict[str, Any]:
 
 
 def _threads() -> dict[int, str]:
-    names = {}
-    for thread in os.listdir("/proc/self/task"):
-        with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm", errors="replace") as file:
-            names[int(thread)] = file.read().strip()
-    return names
+    return {task.id: task.name for task in procfs.tasks(os.getpid())}
 
 
 def _numba_layer() -> str | None:
@@ -81,13 +77,13 @@ def _start_method() -> str:
 
 
 def _pools() -> list[dict[str, Any]]:
-    import threadpoolctl  # Only here and now: it sets KMP_DUPLICATE_LIB_OK, which would hide a crash at import.
+    import threadpoolctl  # Not earlier: it sets KMP_DUPLICATE_LIB_OK, which would hide a crash at import.
 
     return list(threadpoolctl.threadpool_info())
 
 
 def _gnu_pools() -> dict[str, int | None]:
-    """How many threads each GNU OpenMP has running, learned by stopping them. None if it is too old to be asked."""
+    """How many threads each GNU OpenMP has running, learned by stopping them. None for a copy that cannot pause."""
     running: dict[str, int | None] = {}
     for path in loaded_libraries():
         if (runtime := runtime_of(path)) and runtime.name == GNU_OPENMP:
@@ -105,7 +101,7 @@ def _numba() -> dict[str, Any] | None:
     numba = sys.modules.get("numba")
     if numba is None:
         return None
-    numba.get_num_threads()  # This makes it choose.
+    numba.get_num_threads()  # This makes numba choose its threading layer.
     layer = _numba_layer()
     vendor = getattr(sys.modules.get("numba.np.ufunc.omppool"), "openmp_vendor", None) if layer == "omp" else None
     return {"layer": layer, "vendor": vendor, "threads": numba.get_num_threads()}
@@ -118,7 +114,7 @@ def _fftw_lock() -> list[str]:
     return isolate.lock_fftw_planner() if has_fftw else []
 
 
-# In this order: the later ones change the process.
+# The order matters, because the later inspections change the process.
 INSPECTIONS = {
     "start method": _start_method,
     "threadpoolctl": _pools,

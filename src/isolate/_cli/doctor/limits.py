@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from isolate._diagnosis import procfs
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -63,12 +65,7 @@ def _rlimit(which: int, hard: bool = False) -> int | None:
 
 def _cgroup_numbers(controller: str, *files: str) -> Iterator[list[int]]:
     """The numbers in these files, for our cgroup and each above it that sets a limit. Either version of cgroups."""
-    try:
-        lines = Path("/proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, group = line.split(":", 2)
+    for controllers, group in procfs.cgroups():
         if controllers and controller not in controllers.split(","):
             continue
         for level in (Path(group), *Path(group).parents):

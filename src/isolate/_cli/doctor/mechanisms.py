@@ -52,7 +52,7 @@ def _lock(scope: Any) -> None:
 
 
 def _sandbox(start: Literal["fork", "fresh"]) -> None:
-    from .mechanisms import answer  # By its own name, where a fresh interpreter finds it too.
+    from .mechanisms import answer  # This file runs as __main__, where a fresh interpreter would not find it.
 
     with tempfile.TemporaryDirectory() as reports:
         call = isolate.sandboxed(answer, start=start, retries=0, report_dir=reports)

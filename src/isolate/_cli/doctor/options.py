@@ -1,4 +1,4 @@
-"""The options that both commands take."""
+"""The options that `doctor` and `check` share."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 import math
 from collections.abc import Callable
 
-#: Of the output of `--json`. It goes up when a field is removed or changes its meaning.
+#: The version of the output of `--json`. It goes up when a field is removed or changes its meaning.
 JSON_VERSION = 1
 
 

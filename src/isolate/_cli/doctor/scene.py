@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _STACK_SIGNAL = signal.SIGUSR2
 
 
-class Scene(NamedTuple):
+class Location(NamedTuple):
     #: A distribution with its version, or a system library's file.
     library: str | None = None
     #: The innermost line of the user's code.
@@ -33,13 +33,13 @@ class Scene(NamedTuple):
     signal: str | None = None
 
     def __str__(self) -> str:
-        """To follow a word such as "SIGSEGV" or "deadlock"."""
+        """The text that follows a word such as "SIGSEGV" or "deadlock"."""
         heap = ", heap corruption noticed" * self.heap_corruption
         return heap + (f" in {self.library}" if self.library else "") + (f" at {self.place}" if self.place else "")
 
 
 def keep_record(folder: str) -> None:
-    """For the child itself. A worker calls it again, since torch puts in signal handlers of its own."""
+    """Makes this process record its crash in the folder. A worker calls it again, since torch replaces the handlers."""
     try:
         from isolate._diagnosis.blackbox import BlackBox
     except ImportError:
@@ -56,51 +56,51 @@ def keep_record(folder: str) -> None:
     os.rename(f"{folder}/new-{os.getpid()}", f"{folder}/{os.getpid()}.box")
 
 
-def records(folder: Path) -> dict[int, Path]:
-    """By process, the newest first, so that workers come before the child."""
+def record_files(folder: Path) -> dict[int, Path]:
+    """Each process's file by its id, the newest process first, so that workers come before the child."""
     paths = sorted(folder.glob("[0-9]*"), key=lambda path: int(path.stem), reverse=True)
     return {int(path.stem): path for path in paths}
 
 
-def of_crash(folder: Path, output: bytes) -> Scene:
-    scenes = []
-    for path in records(folder).values():
+def locate_crash(folder: Path, output: bytes) -> Location:
+    locations = []
+    for path in record_files(folder).values():
         if path.suffix == ".stacks":
-            scenes.append(_from_text(path))
+            locations.append(_from_text(path))
             continue
         from isolate._diagnosis.autopsy import examine_exit
 
         with _opened(path) as box:
             incident = examine_exit(box, None, output)
         if incident.cause == "signal" or incident.exit_code:
-            scenes.append(_from_incident(incident))
-    return _best(scenes)
+            locations.append(_from_incident(incident))
+    return _most_precise(locations)
 
 
-def of_hang(folder: Path, pids: Iterable[int]) -> Scene:
-    """The processes must be killed next."""
-    scenes = []
-    for pid, path in records(folder).items():
+def locate_hang(folder: Path, pids: Iterable[int]) -> Location:
+    """Taking the stacks stops the processes for good, so the caller must kill them next."""
+    locations = []
+    for pid, path in record_files(folder).items():
         if pid not in pids:
             continue
         if path.suffix == ".stacks":
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, _STACK_SIGNAL)
             time.sleep(0.3)
-            scenes.append(_from_text(path))
+            locations.append(_from_text(path))
             continue
         from isolate._diagnosis.autopsy import examine_stuck
 
         with _opened(path) as box:
             incident = examine_stuck(box, pid, "timeout", None, b"")
-        scenes.append(_from_incident(incident))
-        # When threads do the loading, the main one only waits for them.
-        scenes += [Scene(place=place(thread.python_stack)) for thread in incident.other_threads]
-    return _best(scenes)
+        locations.append(_from_incident(incident))
+        # When threads do the loading, the main thread only waits for them.
+        locations += [Location(place=place(thread.python_stack)) for thread in incident.other_threads]
+    return _most_precise(locations)
 
 
 def place(stack: Sequence[str]) -> str | None:
-    """Frames are "path:line in function", innermost first. Code with no file, such as Cython's, is not the user's."""
+    """The innermost line of the user's code, as "file:line". Code with no file, such as Cython's, does not count."""
     for frame in filter(python_stacks.is_yours, stack):
         where = python_stacks.place(frame)
         if os.path.isfile(where.rpartition(":")[0]):
@@ -116,15 +116,17 @@ def _opened(path: Path) -> Iterator[BlackBox]:
         yield box
 
 
-def _from_incident(incident: Incident) -> Scene:
+def _from_incident(incident: Incident) -> Location:
     library = " ".join(filter(None, [incident.library, incident.library_version]))
-    return Scene(library or None, place(incident.python_stack), incident.heap_corruption, incident.signal)
+    return Location(library or None, place(incident.python_stack), incident.heap_corruption, incident.signal)
 
 
-def _from_text(path: Path) -> Scene:
+def _from_text(path: Path) -> Location:
     threads = sorted(path.read_text(errors="replace").split("\n\n"), key=lambda text: "Current thread" not in text)
-    return _best([Scene(place=place(stack)) for text in threads for stack in python_stacks.parse(text).values()])
+    return _most_precise(
+        [Location(place=place(stack)) for text in threads for stack in python_stacks.parse(text).values()]
+    )
 
 
-def _best(scenes: list[Scene]) -> Scene:
-    return max(scenes, key=lambda scene: (bool(scene.place), bool(scene.library)), default=Scene())
+def _most_precise(locations: list[Location]) -> Location:
+    return max(locations, key=lambda location: (bool(location.place), bool(location.library)), default=Location())

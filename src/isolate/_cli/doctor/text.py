@@ -1,4 +1,4 @@
-"""Plain text for both commands."""
+"""Tables and paragraphs for `doctor` and `check`."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def version_table(compared: Sequence[Environment]) -> list[str]:
     differing = differences(compared)
     if not differing:
         return ["The package versions are the same."]
-    # Two versions of one package are the likelier cause, so they come before what one side merely lacks.
+    # A package in two versions is the likelier cause, so such packages come before those that one side lacks.
     names = sorted(differing, key=lambda name: None in differing[name])
     rows = [[name, *(version or "-" for version in differing[name])] for name in names]
     return ["Packages that differ", *table([["", *(environment.label for environment in compared)], *rows])]
