@@ -158,7 +158,7 @@ def test_without_a_cache_folder_a_private_temporary_one_is_used(tmp_path, monkey
 
 
 def test_a_full_disk_is_said_once_and_leaves_nothing(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(reportfile, "_complained", False)
+    monkeypatch.setattr(reportfile, "_has_warned", False)
     write_atomically(tmp_path / "list", "old")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))

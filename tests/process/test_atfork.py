@@ -32,12 +32,12 @@ def test_hooks_run_in_the_stated_order_even_if_each_raises(names):
         from isolate import _atfork
 
         calls = []
+        sys.unraisablehook = lambda report: calls.append(str(report.exc_value))
 
         def hook(name):
-            def record():
-                calls.append(name)
+            def fail():
                 raise RuntimeError(name)
-            return record
+            return fail
 
         for name in sys.argv[1:]:
             _atfork.register(name, before=hook(name), after_in_parent=hook(name), after_in_child=hook(name))
@@ -45,9 +45,7 @@ def test_hooks_run_in_the_stated_order_even_if_each_raises(names):
             os.wait()
         print(*calls)
     """
-    done = run(code, *names)
-    assert done.stdout.splitlines() == [" ".join(_atfork.ORDER + _atfork.ORDER[::-1])] * 2
-    assert done.stderr.count("RuntimeError: ") == 3 * len(names)
+    assert run(code, *names).stdout.splitlines() == [" ".join(_atfork.ORDER + _atfork.ORDER[::-1])] * 2
 
 
 def test_nothing_is_registered_before_the_first_use():
