@@ -1,11 +1,12 @@
-"""An instance's __dict__, which both ends may change.
+"""The node for an instance's __dict__, which both the caller and the sandbox may change.
 
-A scalar that the sandbox sets may speak of something that stays there: `opened`, or `current_shard`. Given to the
-caller for good, it would mislead the next sandbox. So each goes one of three ways:
+A scalar that the sandbox sets, such as `opened` or `current_shard`, may describe an object that exists only in that
+sandbox, and would mislead the next one. So each attribute that the sandbox changes is treated in one of three ways:
 
-- *given*: the caller takes it as its own. These are counters, and whatever changes alone.
-- *lent*: the caller sees it, but keeps its own value for the next sandbox.
-- *kept*: the caller only learns the name, so that it can notice `dataset.order = None` though that changes nothing.
+- *copied*: the caller takes the value as its own. This is for counters, and numbers or strings that change alone.
+- *echoed*: the caller's dataset shows the value, but the next sandbox starts from the caller's own earlier value.
+- *withheld*: the caller learns only the name. It then sends any assignment to that name, such as
+  `dataset.order = None`, even if its own copy had that value already.
 """
 
 from __future__ import annotations
@@ -25,8 +26,9 @@ from isolate._native import probes
 from isolate._state.nodes import DICT, UNBOUND, is_scalar
 from isolate._state.tables import MAX_TABLE, Table
 
-#: In an instance's __dict__: {attribute: (its own value, the value that a sandbox has lent)}.
-BORROWED = "__isolate_borrowed__"
+#: In an instance's __dict__: {attribute: (the caller's own value, the value echoed from a sandbox)}.
+ECHOES = "__isolate_borrowed__"
+#: Is identical to no attribute's value, so an attribute that is remembered as this counts as changed.
 _STALE = float("nan")
 
 
@@ -34,14 +36,14 @@ class Attributes(Table):
     kind = DICT
 
     def __init__(self, subject: Any) -> None:
-        #: The names that the sandbox has kept, and those of them that the caller has assigned to since the last call.
-        self.kept: set[str] = set()
+        #: The withheld names, and those of them that the caller has assigned to since the last call.
+        self.withheld: set[str] = set()
         self._assigned: set[str] = set()
-        self._contents: list[int] = []
+        self._container_marks: list[int] = []
         self._class: type = type(subject)
         super().__init__(subject, vars(subject))
 
-    def let_go(self) -> None:
+    def drop_subject(self) -> None:
         self.subject = None
 
     def release(self) -> None:
@@ -55,7 +57,7 @@ class Attributes(Table):
         return self.live.copy()  # type: ignore[no-any-return]
 
     def children(self) -> Iterable[tuple[Any, Any]]:
-        named = [(name, value) for name, value in super().children() if name != BORROWED]
+        named = [(name, value) for name, value in super().children() if name != ECHOES]
         if not self.returns:  # such as the dozen empty lists of hooks in each torch.nn.Module
             named = [(name, value) for name, value in named if not (str(name)[:1] == "_" and _is_empty(value))]
         return [*named, (type, self._class)]
@@ -63,26 +65,26 @@ class Attributes(Table):
     def child(self, key: Any) -> Any:
         return self._class if key is type else self.live[key]
 
-    def assign(self, name: str) -> None:
-        """Has it sent even if its value is the same. Any thread may call this."""
+    def mark_assigned(self, name: str) -> None:
+        """The next delta will hold this attribute even if its value is unchanged. Any thread may call this."""
         self._assigned.add(name)
-        self._trip()
+        self._force_mismatch()
 
     def delta(self) -> Any:
         assigned = [self._assigned.pop() for _ in range(len(self._assigned))]
         self.known.update(dict.fromkeys(assigned, _STALE))
         changes = self._differences()
-        changes.pop(BORROWED, None)
-        for name, (_, lent) in self.live.get(BORROWED, {}).items():
-            if changes.get(name, UNBOUND) is lent and name not in assigned:
+        changes.pop(ECHOES, None)
+        for name, (_, echoed) in self.live.get(ECHOES, {}).items():
+            if changes.get(name, UNBOUND) is echoed and name not in assigned:
                 del changes[name]
         return changes or None
 
     def start_reporting(self) -> None:
-        for name, (own, lent) in self.live.pop(BORROWED, {}).items():
-            if is_scalar(self.live.get(name)) and self.live.get(name) == lent:
+        for name, (own, echoed) in self.live.pop(ECHOES, {}).items():
+            if is_scalar(self.live.get(name)) and self.live.get(name) == echoed:
                 self.put(name, own)
-        self.kept = set()
+        self.withheld = set()
         self._have_containers_changed()
         self.remember()
 
@@ -90,61 +92,61 @@ class Attributes(Table):
         before = self.known
         changes = self._differences()
         rebound = not all(map(is_scalar, changes.values()))
-        entangled = None
-        given: dict[str, Any] = {}
-        lent: dict[str, Any] = {}
-        kept = []
+        objects_changed = None
+        copied: dict[str, Any] = {}
+        echoed: dict[str, Any] = {}
+        withheld = []
         for name, new in changes.items():
             old = before[name] if name in before else getattr(self._class, str(name), UNBOUND)
             if is_scalar(new) and is_scalar(old) and not (old is None and _may_be_handle(new)):
                 if _is_counter(self._class, name) and type(new) is not bool:
-                    (lent if rebound else given)[name] = new
+                    (echoed if rebound else copied)[name] = new
                     continue
-                if entangled is None:
-                    entangled = self._have_containers_changed() or rebound
-                if not entangled or (type(new) is type(old) is int and new == old + 1):
-                    (lent if entangled or type(new) is bool else given)[name] = new
+                if objects_changed is None:
+                    objects_changed = self._have_containers_changed() or rebound
+                if not objects_changed or (type(new) is type(old) is int and new == old + 1):
+                    (echoed if objects_changed or type(new) is bool else copied)[name] = new
                     continue
-            if name not in self.kept:
-                self.kept.add(name)
-                kept.append(name)
-        return (given, lent, kept) if given or lent or kept else None
+            if name not in self.withheld:
+                self.withheld.add(name)
+                withheld.append(name)
+        return (copied, echoed, withheld) if copied or echoed or withheld else None
 
-    def take(self, report: Any) -> None:
-        given, lent, kept = report
-        if kept:
-            self.kept.update(kept)
+    def apply_report(self, report: Any) -> None:
+        copied, echoed, withheld = report
+        if withheld:
+            self.withheld.update(withheld)
             _trap_assignments(self._class, self)
-        if lent or BORROWED in self.live:
-            borrowed = {name: pair for name, pair in self.live.get(BORROWED, {}).items() if name not in given}
-            for name, value in lent.items():
+        if echoed or ECHOES in self.live:
+            echoes = {name: pair for name, pair in self.live.get(ECHOES, {}).items() if name not in copied}
+            for name, value in echoed.items():
                 present = self.known.get(name, UNBOUND)
-                own, last = borrowed.get(name, (present, present))
-                borrowed[name] = own if last is present else present, value
-            if borrowed:
-                self.live[BORROWED] = self.known[BORROWED] = borrowed
+                own, last = echoes.get(name, (present, present))
+                echoes[name] = own if last is present else present, value
+            if echoes:
+                self.live[ECHOES] = self.known[ECHOES] = echoes
             else:
-                self.live.pop(BORROWED, None)
-                self.known.pop(BORROWED, None)
-        super().take({**given, **lent})
+                self.live.pop(ECHOES, None)
+                self.known.pop(ECHOES, None)
+        super().apply_report({**copied, **echoed})
 
-    def _know(self, known: dict[Any, Any]) -> None:
-        super()._know(known)
+    def _set_known(self, known: dict[Any, Any]) -> None:
+        super()._set_known(known)
         if self._assigned:
-            self._trip()
+            self._force_mismatch()
 
-    def _trip(self) -> None:
+    def _force_mismatch(self) -> None:
         for probe in self.probes:
             probe[2] = ()
 
     def _have_containers_changed(self) -> bool:
-        before = self._contents
-        self._contents = [
+        before = self._container_marks
+        self._container_marks = [
             len(value) if isinstance(value, set) or len(value) > MAX_TABLE else probes.identities(value)
             for value in list(self.live.values())
             if isinstance(value, dict | list | set)
         ]
-        return before != self._contents
+        return before != self._container_marks
 
 
 def _is_empty(value: Any) -> bool:
@@ -152,7 +154,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def _may_be_handle(value: Any) -> bool:
-    """A descriptor or an address, which the caller's __del__ might close."""
+    """Whether an integer may be a file descriptor or an address, which the caller's __del__ would close or free."""
     return type(value) is int and value > 2 and (value > 1 << 32 or os.path.lexists(f"/proc/self/fd/{value}"))
 
 
@@ -169,13 +171,13 @@ def _is_counter(kind: type, name: str) -> bool:
     return False
 
 
-#: By the id() of an instance's __dict__.
+#: By the id() of an instance's __dict__: the nodes to tell of an assignment.
 _trapped: dict[int, weakref.WeakSet[Attributes]] = {}
 _atfork.register("attributes", after_in_child=_trapped.clear)
 
 
 class _Trap:
-    """Stands in for a class's __setattr__."""
+    """Replaces a class's __setattr__, to notice assignments to withheld attributes. Stored pickles name this class."""
 
     def __init__(self, owner: type) -> None:
         self.owner = owner
@@ -191,8 +193,8 @@ class _Trap:
             super(self.owner, instance).__setattr__(name, value)  # type: ignore[arg-type]
         if _trapped:
             for node in list(_trapped.get(id(vars(instance)), ())):
-                if name in node.kept:
-                    node.assign(name)
+                if name in node.withheld:
+                    node.mark_assigned(name)
 
 
 def _trap_assignments(kind: type, node: Attributes) -> None:

@@ -1,4 +1,7 @@
-"""The nodes of the datasets that one sandbox serves. Both ends have one, with equal numbers for equal parts."""
+"""The nodes of the datasets and functions that one sandbox serves, which are the graph's roots.
+
+The caller and the sandbox each have a Graph, and a part has the same number in both.
+"""
 
 from __future__ import annotations
 
@@ -10,67 +13,68 @@ from typing import Any
 from isolate._state import settings, tables
 from isolate._state.attributes import Attributes
 from isolate._state.nodes import Node, is_scalar
-from isolate._state.walk import facets_of, identity, is_users
+from isolate._state.walk import facets_of, identity, is_user_class
 
 #: How many parts of one dataset are watched, nearest first.
 MAX_NODES = 4096
 
-#: How the other end finds a new node: its number, its parent's (None for a root), its key there, and its class.
-Step = tuple[int, Any, Any, type[Node]]
+#: How the sandbox finds a new node: its number, its parent's number (None for a root), its key there, and its class.
+NodeLink = tuple[int, Any, Any, type[Node]]
 
 
 class Graph:
     def __init__(self) -> None:
-        self.constant = settings.on_every_call()
-        self.occasional = settings.now_and_then()
+        #: The settings and global generators that are checked on every call, and the settings checked periodically.
+        self.constant = settings.checked_on_every_call()
+        self.occasional = settings.checked_periodically()
         self.nodes: dict[Any, Node] = {**self.constant, **self.occasional}
         for name, node in self.nodes.items():
             node.number = name
-        #: The nodes of each root, nearest first, by its token.
+        #: By a root's token: the nodes that it reaches, nearest first.
         self.reach: dict[int, list[Node]] = {}
-        #: What each node was called on the way to it, for messages.
+        #: By number: the path from the root to the node, such as ".transforms[0]", for messages.
         self.paths: dict[int, str] = {}
         self._by_identity = {identity(node.subject, type(node)): node for node in self.constant.values()}
         self._identities: dict[int, tuple[Any, ...]] = {}
         self._numbers = itertools.count()
 
-    def walk(self, token: int, root: Any, limit: int = MAX_NODES) -> tuple[list[Step], list[int]]:
-        """Finds a root's nodes anew. Returns the steps to those that are new, and the numbers of those that went."""
-        steps: list[Step] = []
+    def walk(self, token: int, root: Any, limit: int = MAX_NODES) -> tuple[list[NodeLink], list[int]]:
+        """In the caller: finds a root's nodes anew. Returns links to the new nodes, and the dropped nodes' numbers."""
+        links: list[NodeLink] = []
         found: dict[Node, None] = {}
         queue: collections.deque[tuple[Node | None, Any, Any]] = collections.deque([(None, token, root)])
         while queue and len(found) < limit:
             parent, key, thing = queue.popleft()
-            for facet in facets_of(thing):
-                node = self._by_identity.get(identity(thing, facet))
+            for node_class in facets_of(thing):
+                node = self._by_identity.get(identity(thing, node_class))
                 if node is None:
-                    node = self._add(next(self._numbers), parent, key, thing, facet)
+                    node = self._add(next(self._numbers), parent, key, thing, node_class)
                     if node is None:
                         continue
-                    steps.append((node.number, parent and parent.number, key, facet))
+                    links.append((node.number, parent and parent.number, key, node_class))
                 if thing is root:
-                    node.let_go()
+                    node.drop_subject()
                 if node not in found and isinstance(node.number, int):
                     found[node] = None
                     if len(queue) < 4 * limit:
                         queue.extend((node, *child) for child in node.children() if not is_scalar(child[1]))
-        return steps, self._settle(token, list(found))
+        return links, self._set_reach(token, list(found))
 
-    def follow(self, steps: list[Step], dropped: list[int], roots: dict[int, Any]) -> None:
-        """At the other end. A step that leads nowhere leaves its node out."""
+    def add_and_drop(self, links: list[NodeLink], dropped: list[int], roots: dict[int, Any]) -> None:
+        """In the sandbox: repeats what the caller's walk() did. A link that leads to no such object is skipped."""
         for number in dropped:
             if node := self.nodes.pop(number, None):
                 node.release()
-        for number, parent, key, facet in steps:
+        for number, parent, key, node_class in links:
             try:
                 thing = roots[key] if parent is None else self.nodes[parent].child(key)
             except (LookupError, AttributeError):
                 continue
-            if facet in facets_of(thing):
-                self._add(number, self.nodes.get(parent), key, thing, facet)
+            if node_class in facets_of(thing):
+                self._add(number, self.nodes.get(parent), key, thing, node_class)
 
     def forget(self, token: int) -> list[int]:
-        dropped = self._settle(token, [])
+        dropped = self._set_reach(token, [])
         del self.reach[token]
         return dropped
 
@@ -78,24 +82,24 @@ class Graph:
         for node in self.nodes.values():
             node.release()
 
-    def _add(self, number: int, parent: Node | None, key: Any, thing: Any, facet: type[Node]) -> Node | None:
+    def _add(self, number: int, parent: Node | None, key: Any, thing: Any, node_class: type[Node]) -> Node | None:
         try:
-            node = facet(thing)
-        except (TypeError, ValueError, RuntimeError):  # It only looks like something that we can watch.
+            node = node_class(thing)
+        except (TypeError, ValueError, RuntimeError):  # The object has a known type, but cannot be read.
             return None
         node.number = number
         if not node.returns:
-            node.returns = parent is None or _is_own(thing, parent)
+            node.returns = parent is None or _belongs_to_user(thing, parent)
         step = f".{key}" if isinstance(parent, Attributes | tables.Slots) else f"[{key!r}]"
         self.paths[number] = (
             self.paths.get(parent.number, "") + step * isinstance(parent, tables.Table) if parent else ""
         )
         self.nodes[number] = node
-        self._identities[number] = identity(thing, facet)
+        self._identities[number] = identity(thing, node_class)
         self._by_identity[self._identities[number]] = node
         return node
 
-    def _settle(self, token: int, nodes: list[Node]) -> list[int]:
+    def _set_reach(self, token: int, nodes: list[Node]) -> list[int]:
         before, self.reach[token] = self.reach.get(token, []), nodes
         for node in before:
             node.roots.discard(token)
@@ -109,9 +113,9 @@ class Graph:
         return [node.number for node in gone]
 
 
-def _is_own(thing: Any, parent: Node) -> bool:
-    """A library's objects are left as they are in the caller: their fields may describe handles that we do not see."""
+def _belongs_to_user(thing: Any, parent: Node) -> bool:
+    """Changes to a library's objects stay in the sandbox, since their fields may describe native handles there."""
     kind = thing if isinstance(thing, type) else type(thing)
-    if kind in (tables.Namespace, types.CellType) or is_users(kind):
+    if kind in (tables.Namespace, types.CellType) or is_user_class(kind):
         return True
     return parent.returns and kind.__module__ in ("builtins", "collections", "types", "argparse", "functools")

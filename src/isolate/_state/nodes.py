@@ -1,4 +1,8 @@
-"""The parts of a dataset that can change. Each node has a probe, which probes.c checks on every call."""
+"""A node watches one part of a dataset that can change, such as a dict, an array or a random generator.
+
+The caller sends its changes to the sandbox as a *delta*, and the sandbox sends its own back as a *report*. To notice a
+change cheaply, a node has *probes*: lists of [kind, live object, keys, expected values, node], which probes.c checks.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +14,14 @@ import numpy as np
 
 from isolate._native import probes
 
+# The kinds of probe, as probes.c numbers them.
 DICT = 0
 KEYS = 1
 ATTRIBUTES = 2
 LIST = 3
 REGION = 4
 POLL = 5
+#: The value of a name that is not bound. probes.c uses the same object, and a pickle keeps its identity.
 UNBOUND: Any = NotImplemented
 
 _SCALARS = {int, float, bool, str, bytes, complex, type(None)}
@@ -27,17 +33,17 @@ def is_scalar(value: Any) -> bool:
 
 
 class Node:
-    """A part that cannot change itself, such as a tuple. It only leads to others."""
+    """The base class watches nothing. It suits an immutable part, such as a tuple, that only leads to other parts."""
 
-    #: The same at both ends.
+    #: Identifies the node in both the caller and the sandbox: an int, or the name of a setting or global generator.
     number: Any = None
-    #: Roughly the nanoseconds that its probes take, over ten.
+    #: About how long checking the probes takes, in units of 10 ns.
     cost = 0
-    #: Whether changes by the sandbox travel back. True in the user's own objects.
+    #: Whether the sandbox's changes to this object go back to the caller. True for the user's own objects.
     returns = False
-    #: Whether it has any changes to send back.
-    reports = False
-    #: Whether a delta may hold any object, and so may change which nodes there are.
+    #: Whether this class of node implements report().
+    has_reports = False
+    #: Whether a delta may hold arbitrary objects, in which case the graph must be walked again.
     holds_objects = False
 
     def __init__(self, subject: Any) -> None:
@@ -53,29 +59,29 @@ class Node:
         return dict(self.children())[key]
 
     def remember(self) -> None:
-        """Takes the present state for the one that both ends have."""
+        """Records the present state as the one that both processes have, for the probes to compare with."""
 
     def delta(self) -> Any:
-        """In the caller: what has changed, which is then remembered. None for nothing."""
+        """In the caller: returns the changes since the last `remember()`, or None, and remembers the new state."""
 
     def apply(self, delta: Any) -> None:
-        """In the sandbox."""
+        """In the sandbox: makes the caller's changes."""
 
     def start_reporting(self) -> None:
         """In the sandbox, before the first `report()`."""
         self.remember()
 
     def report(self) -> Any:
-        """In the sandbox: the changes that travel back. None for nothing."""
+        """In the sandbox: returns the changes that go back to the caller, or None."""
 
-    def take(self, report: Any) -> None:
-        """In the caller."""
+    def apply_report(self, report: Any) -> None:
+        """In the caller: makes the sandbox's changes."""
 
-    def outline(self) -> Any:
-        """Equal in two processes whose copies look alike."""
+    def summary(self) -> Any:
+        """A small value by which two processes can tell whether their copies look alike."""
 
-    def let_go(self) -> None:
-        """The subject is a root, which could never be freed if it were held."""
+    def drop_subject(self) -> None:
+        """Called if the watched object is a root, which could never be freed while its own node held it."""
 
     def release(self) -> None:
         """Probes refer to their node, and the cycle would keep a dataset's memory until a collection."""
@@ -83,12 +89,12 @@ class Node:
 
 
 class Polled(Node):
-    """A part that is sent whole whenever `mark()` gives something new."""
+    """A part that is sent whole whenever `fingerprint()` returns a new value."""
 
-    def __init__(self, subject: Any, mark: Callable[[], Any], cost: int) -> None:
+    def __init__(self, subject: Any, fingerprint: Callable[[], Any], cost: int) -> None:
         super().__init__(subject)
         self.cost = cost
-        self.probes = [[POLL, mark, None, mark(), self]]
+        self.probes = [[POLL, fingerprint, None, fingerprint(), self]]
 
     def remember(self) -> None:
         for probe in self.probes:
@@ -108,8 +114,8 @@ class Polled(Node):
         raise NotImplementedError
 
 
-class Bulk(Polled):
-    """A container too large to copy, or of a kind without keys. What it holds is not looked into."""
+class OpaqueContainer(Polled):
+    """A set, a deque, or a list or dict too large to copy. The objects that it holds are not watched."""
 
     holds_objects = True
 
@@ -120,7 +126,7 @@ class Bulk(Polled):
         else:
             super().__init__(subject, lambda: probes.identities(list(subject)), 20 + 2 * len(subject))
 
-    def outline(self) -> Any:
+    def summary(self) -> Any:
         return len(self.subject)
 
     def read(self) -> Any:
@@ -135,18 +141,18 @@ class Array(Polled):
     """The values of a NumPy array, a tensor or a bytearray."""
 
     def __init__(self, subject: Any) -> None:
-        def mark() -> Any:
+        def fingerprint() -> Any:
             values = _as_array(subject)
             return values.shape, probes.digest(values.ravel("K").view(np.uint8))
 
         values = _as_array(subject)
-        if isinstance(subject, np.ndarray) and values.flags.c_contiguous:  # Its memory stays put while we view it.
+        if isinstance(subject, np.ndarray) and values.flags.c_contiguous:  # Viewed memory cannot move.
             flat = values.reshape(-1).view(np.uint8).data
             super().__init__(subject, functools.partial(probes.digest, flat), 10 + values.nbytes // 64)
         else:
-            super().__init__(subject, mark, 200 + values.nbytes // 16)
+            super().__init__(subject, fingerprint, 200 + values.nbytes // 16)
 
-    def outline(self) -> Any:
+    def summary(self) -> Any:
         return self.probes[0][3]
 
     def read(self) -> Any:

@@ -1,7 +1,7 @@
 """Pickles a dataset, or a change to one, for a sandbox that does not have it.
 
-What the sandbox has already goes by reference. A dataset that holds handles is built again there from its recorded
-constructor, and then gets the attributes that do pickle.
+An object that the sandbox has already is pickled as a reference. A dataset that holds handles is built again in the
+sandbox from its recorded constructor, and is then given those of its attributes that do pickle.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import contextlib
 import io
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from isolate._errors import SandboxError
@@ -19,12 +19,12 @@ from isolate._state.nodes import is_scalar
 from isolate._state.rng_adapters import global_states_kept, set_global_states
 from isolate._state.shared_memory import SharedMemory, Unshareable
 from isolate._state.tables import slot_names
-from isolate._state.walk import is_users
+from isolate._state.walk import is_user_class
 from isolate._transport.arrays import Reduction
 from isolate._transport.codec import Encoder, Side, explain
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
-_WAYS_OUT = (
+_ADVICE = (
     "Open it in setup=, which runs in each sandbox; or put isolate.sandboxed on the class or its __getitem__ before "
     "the dataset is built, so that its constructor can run again there."
 )
@@ -43,17 +43,27 @@ class _Overlay(NamedTuple):
 
 
 class TransferPickler(Encoder):
-    """`known`: by id(), the reference for each object that the sandbox has. `patched_by_setup`: roots whose handles
-    may be left out.
+    """`known` gives, by id(), the reference for each object that the sandbox has. `patched_by_setup` is a dataset whose
+    handles may be left out, since setup= opens them. The keywords are for the picklers of `_trial_pickler()`.
     """
 
-    def __init__(self, side: Side, known: dict[int, Any], patched_by_setup: Any = None) -> None:
+    def __init__(
+        self,
+        side: Side,
+        known: dict[int, Any],
+        patched_by_setup: Any = None,
+        *,
+        memory: SharedMemory | None = None,
+        reductions: dict[int, Reduction] | None = None,
+        unreduced: Collection[int] = (),
+    ) -> None:
         super().__init__(side)
-        self.memory = SharedMemory(side.forked)
+        self.memory = memory or SharedMemory(side.forked)
         self._known = known
         self._patched_by_setup = patched_by_setup
-        self._as_it_is: set[int] = set()
-        self._verdicts: dict[int, Reduction] = {}
+        #: By id(): how each dataset is pickled, and the datasets that must be tried without their constructors.
+        self._reductions = {} if reductions is None else reductions
+        self._unreduced = unreduced
 
     def persistent_id(self, thing: Any) -> Any:
         return self._known.get(id(thing))
@@ -61,15 +71,15 @@ class TransferPickler(Encoder):
     def reducer_override(self, thing: Any) -> Reduction:
         if (shared := self.memory.reduce(thing)) is not NotImplemented:
             return shared
-        if not self.side.forked:  # A fork that cannot be told of a change is simply made again.
+        if not self.side.forked:  # If a change does not pickle for a fork, the caller simply forks again.
             if type(thing) in _LOCKS:
                 return _new_lock, (type(thing) is not type(threading.Lock()),)
             target = targets.by_address.get(id(thing))
             construction = target.construction if target else None
-            if (construction or thing is self._patched_by_setup) and id(thing) not in self._as_it_is:
-                if id(thing) not in self._verdicts:
-                    self._verdicts[id(thing)] = self._reduce_dataset(thing, construction)
-                return self._verdicts[id(thing)]
+            if (construction or thing is self._patched_by_setup) and id(thing) not in self._unreduced:
+                if id(thing) not in self._reductions:
+                    self._reductions[id(thing)] = self._reduce_dataset(thing, construction)
+                return self._reductions[id(thing)]
         return super().reducer_override(thing)
 
     def ship(self, value: Any, name: str) -> bytes:
@@ -80,18 +90,20 @@ class TransferPickler(Encoder):
         except CannotTransfer:
             raise
         except Exception as error:
-            reason = explain(value, name, error, lambda part: self._trial().encode(part))
-            way_out = 'Use start="fork", or replace it in setup=.' if isinstance(error, Unshareable) else _WAYS_OUT
-            raise CannotTransfer(f"{name} cannot be sent to a fresh interpreter: {reason}. {way_out}") from None
+            reason = explain(value, name, error, lambda part: self._trial_pickler().encode(part))
+            advice = 'Use start="fork", or replace it in setup=.' if isinstance(error, Unshareable) else _ADVICE
+            raise CannotTransfer(f"{name} cannot be sent to a fresh interpreter: {reason}. {advice}") from None
         finally:
             self.chunks.clear()
 
     def pickles(self, value: Any, *, given: Any = None, whole: Any = None) -> bool:
-        """`given` is taken to pickle, and `whole` is tried as it is. Raises Unshareable, unless setup= cures it."""
+        """`given` is assumed to pickle, and `whole` is tried without its recorded constructor.
+
+        Raises Unshareable, unless setup= can replace the shared object.
+        """
         if is_scalar(value):
             return not self.memory.is_pointer(value)
-        trial = self._trial(given)
-        trial._as_it_is = self._as_it_is | {id(whole)}
+        trial = self._trial_pickler(given, whole)
         try:
             trial.dump(value)
         except Exception as error:
@@ -102,10 +114,10 @@ class TransferPickler(Encoder):
             trial.reset()
         return True
 
-    def _trial(self, given: Any = None) -> TransferPickler:
-        trial = TransferPickler(self.side, self._known if given is None else {**self._known, id(given): 0})
-        trial.memory, trial._verdicts, trial._as_it_is = self.memory, self._verdicts, self._as_it_is
-        return trial
+    def _trial_pickler(self, given: Any = None, whole: Any = None) -> TransferPickler:
+        known = self._known if given is None else {**self._known, id(given): 0}
+        unreduced = {*self._unreduced, id(whole)}
+        return TransferPickler(self.side, known, memory=self.memory, reductions=self._reductions, unreduced=unreduced)
 
     def _reduce_dataset(self, dataset: Any, construction: targets.Construction | None) -> Reduction:
         kind, attributes = type(dataset), targets.attributes_of(dataset)
@@ -115,7 +127,7 @@ class TransferPickler(Encoder):
         handles = [name for name in attributes if name not in overlay.values]
         if dataset is self._patched_by_setup and not construction:
             overlay = _Overlay({**overlay.values, **dict.fromkeys(handles)}, {}, [])
-            return kind.__new__, (kind,), overlay, None, None, _lay_over
+            return kind.__new__, (kind,), overlay, None, None, _apply_overlay
         assert construction
         built = construction.attributes
         for name in handles:
@@ -141,7 +153,7 @@ class TransferPickler(Encoder):
                     "Pass what it is made from, such as a path, or open it in setup=."
                 )
         overlay.removed.extend(name for name in built if name not in attributes)
-        return _construct, (kind, *construction[:3]), overlay, None, None, _lay_over
+        return _construct, (kind, *construction[:3]), overlay, None, None, _apply_overlay
 
     def _overlay(self, thing: Any, root: Any, depth: int) -> _Overlay:
         parts: dict[Any, Any]
@@ -149,7 +161,8 @@ class TransferPickler(Encoder):
             parts = dict(thing) if isinstance(thing, dict) else dict(enumerate(thing))
         else:
             parts = targets.attributes_of(thing)
-            if thing is not root and not is_users(type(thing)):  # A library's private fields belong with its handles.
+            # A library's private fields may describe its handles, which the sandbox has opened anew.
+            if thing is not root and not is_user_class(type(thing)):
                 parts = {name: part for name, part in parts.items() if not name.startswith("_")}
         overlay = _Overlay({}, {}, [])
         for key, part in parts.items():
@@ -179,7 +192,7 @@ def _construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any], random
         return kind(*args, **kwargs)
 
 
-def _lay_over(thing: Any, overlay: _Overlay) -> None:
+def _apply_overlay(thing: Any, overlay: _Overlay) -> None:
     parts: Any = thing if isinstance(thing, dict | list | tuple) else getattr(thing, "__dict__", {})
     slots = slot_names(type(thing))
     for key, value in overlay.values.items():
@@ -191,6 +204,6 @@ def _lay_over(thing: Any, overlay: _Overlay) -> None:
             parts[key] = value
     for key, inner in overlay.inner.items():
         with contextlib.suppress(LookupError, AttributeError):
-            _lay_over(getattr(thing, key) if key in slots else parts[key], inner)
+            _apply_overlay(getattr(thing, key) if key in slots else parts[key], inner)
     for name in overlay.removed:
         parts.pop(name, None)

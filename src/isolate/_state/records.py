@@ -1,4 +1,4 @@
-"""Where datasets keep their file names and labels, other than in lists: arrays of objects, and pandas' tables."""
+"""Nodes for NumPy's arrays of objects and pandas' tables, in which datasets often keep file names and labels."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ from isolate._state.nodes import Polled
 MAX_ARRAY_BYTES = 64 << 20
 
 
-class _Records(Polled):
-    """They are sent whole, and the objects in them are not looked into."""
+class _RecordsNode(Polled):
+    """After a change the whole array or table is sent. The objects in it are not watched."""
 
     holds_objects = True
 
-    def outline(self) -> Any:
+    def summary(self) -> Any:
         return self.subject.shape
 
 
-class ObjectArray(_Records):
+class ObjectArray(_RecordsNode):
     def __init__(self, subject: Any) -> None:
-        super().__init__(subject, lambda: _mark(subject), 200 + subject.nbytes // 64)
+        super().__init__(subject, lambda: _fingerprint(subject), 200 + subject.nbytes // 64)
 
     def read(self) -> Any:
         return self.subject.copy()
@@ -34,16 +34,18 @@ class ObjectArray(_Records):
         self.subject[...] = state
 
 
-class Frame(_Records):
+class PandasTable(_RecordsNode):
     """A DataFrame or a Series."""
 
     def __init__(self, subject: Any) -> None:
-        size = sum(array.nbytes for array in _columns(subject) if _is_read(array))
-        super().__init__(subject, lambda: (*map(id, subject.axes), *map(_mark, _columns(subject))), 500 + size // 64)
+        size = sum(array.nbytes for array in _columns(subject) if _is_checksummed(array))
+        super().__init__(
+            subject, lambda: (*map(id, subject.axes), *map(_fingerprint, _columns(subject))), 500 + size // 64
+        )
         self.remember()
 
     def remember(self) -> None:
-        self._held = self.subject.axes, _columns(self.subject)  # or something new could get the same id()
+        self._held = self.subject.axes, _columns(self.subject)  # A freed object's id() could be used again.
         super().remember()
 
     def read(self) -> Any:
@@ -53,7 +55,7 @@ class Frame(_Records):
         self.subject._update_inplace(state)
 
 
-def is_frame(thing: Any) -> bool:
+def is_pandas_table(thing: Any) -> bool:
     pandas = sys.modules.get("pandas")
     kinds = getattr(pandas, "DataFrame", ()), getattr(pandas, "Series", ())
     return issubclass(type(thing), kinds) and hasattr(thing, "_update_inplace") and hasattr(thing._mgr, "blocks")
@@ -68,13 +70,13 @@ def _columns(frame: Any) -> list[Any]:
     return found
 
 
-def _is_read(array: Any) -> bool:
+def _is_checksummed(array: Any) -> bool:
     return isinstance(array, np.ndarray) and 0 < array.nbytes <= MAX_ARRAY_BYTES
 
 
-def _mark(array: Any) -> int:
-    """Of objects it reads only the addresses, so a fork keeps sharing their pages."""
-    if not _is_read(array):
+def _fingerprint(array: Any) -> int:
+    """Reads only the addresses in an array of objects. Touching the objects would copy pages that a fork shares."""
+    if not _is_checksummed(array):
         return id(array)
     dense = array.flags.c_contiguous or array.flags.f_contiguous
     return int(probes.digest(memory_at(array.ctypes.data, array.nbytes) if dense else array.tobytes()))

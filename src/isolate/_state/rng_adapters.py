@@ -16,19 +16,19 @@ from isolate import _torch_internals
 
 
 class RngAdapter(NamedTuple):
-    """How to handle one class of generator. Reports store what `get` returns, so `put` must always take that form."""
+    """How to handle one class of generator. Report files store what `get` returns, so that form must never change."""
 
     get: Callable[[Any], Any]
     put: Callable[[Any, Any], object]
     seed: Callable[[Any, int], object]
     #: (address, size) of the memory that holds its state.
     regions: Callable[[Any], list[tuple[int, int]]]
-    #: For the trial: a new one like this, and ways to draw that each must show.
-    spare: Callable[[Any], Any]
+    #: To test `regions`: a new generator of the same kind, and a series of draws that must each change its memory.
+    new_like: Callable[[Any], Any]
     draws: tuple[Callable[[Any], object], ...]
 
 
-def _body(thing: Any) -> tuple[int, int]:
+def _object_memory(thing: Any) -> tuple[int, int]:
     """An object's memory, after its reference count and type."""
     return id(thing) + object.__basicsize__, type(thing).__basicsize__ - object.__basicsize__
 
@@ -76,7 +76,7 @@ _PYTHON = RngAdapter(
     _get_python,
     _put_python,
     random.Random.seed,
-    lambda generator: [_body(generator)],
+    lambda generator: [_object_memory(generator)],
     lambda generator: random.Random(),
     (random.Random.random,) * 2,
 )
@@ -84,7 +84,7 @@ _BITS = RngAdapter(
     lambda bits: bits.state,
     lambda bits, state: setattr(bits, "state", state),
     _seed_bits,
-    lambda bits: [_body(bits)],
+    lambda bits: [_object_memory(bits)],
     lambda bits: type(bits)(0),
     (lambda bits: np.random.Generator(bits).random(dtype=np.float32),) * 3,
 )
@@ -92,9 +92,9 @@ _LEGACY = RngAdapter(
     _get_legacy,
     _put_legacy,
     _seed_legacy,
-    lambda generator: [_body(generator), _body(generator._bit_generator)],
+    lambda generator: [_object_memory(generator), _object_memory(generator._bit_generator)],
     lambda generator: np.random.RandomState(type(generator._bit_generator)(0)),
-    (np.random.RandomState.standard_normal,) * 3,  # The second only uses up the cached Gaussian.
+    (np.random.RandomState.standard_normal,) * 3,  # The second draw only uses up the cached Gaussian.
 )
 _TORCH = RngAdapter(
     lambda generator: generator.get_state().numpy().tobytes(),
@@ -120,9 +120,9 @@ def adapter_for(thing: Any) -> RngAdapter | None:
 
 
 def state_of(generator: Any) -> bytes:
-    family = adapter_for(generator)
-    assert family
-    return pickle.dumps(family.get(generator))
+    adapter = adapter_for(generator)
+    assert adapter
+    return pickle.dumps(adapter.get(generator))
 
 
 def global_generators() -> dict[str, Any]:
@@ -139,8 +139,8 @@ def global_states() -> dict[str, bytes]:
 
 def set_global_states(states: dict[str, bytes]) -> None:
     for name, generator in global_generators().items():
-        if name in states and (family := adapter_for(generator)):
-            family.put(generator, pickle.loads(states[name]))
+        if name in states and (adapter := adapter_for(generator)):
+            adapter.put(generator, pickle.loads(states[name]))
 
 
 @contextlib.contextmanager

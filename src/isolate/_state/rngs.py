@@ -1,7 +1,8 @@
-"""Random generators, which travel both ways whenever they have moved.
+"""The node for a random generator, whose state is sent in either direction whenever it has changed.
 
-Asking the three global ones for their state takes 50 µs, and comparing their memory 0.3 µs. So that is how a change is
-noticed, once a trial has shown that it works for the class. The state itself always goes through public calls.
+Asking the three global generators for their states takes 50 µs, and comparing their memory 0.3 µs. So a change is
+noticed by comparing memory, once a trial has shown that this works for the class. The state itself is always read and
+set through the generator's public methods.
 """
 
 from __future__ import annotations
@@ -16,41 +17,41 @@ from isolate._native import memory_at, probes
 from isolate._state.nodes import KEYS, POLL, REGION, Node
 from isolate._state.rng_adapters import RngAdapter, adapter_for, state_of
 
-_readable: dict[tuple[type, type], bool] = {}
+_memory_is_usable: dict[tuple[type, type], bool] = {}
 
 
-def _memory_shows_draws(family: RngAdapter, generator: Any) -> bool:
+def _memory_shows_draws(adapter: RngAdapter, generator: Any) -> bool:
     key = type(generator), type(getattr(generator, "_bit_generator", None))
-    if key not in _readable:
+    if key not in _memory_is_usable:
         try:
-            spare = family.spare(generator)
+            scratch = adapter.new_like(generator)
             images = []
-            for draw in (lambda _: None, *family.draws):
-                draw(spare)
-                images.append(tuple(bytes(memory_at(*region)) for region in family.regions(spare)))
-            _readable[key] = len(set(images)) == len(images)
+            for draw in (lambda _: None, *adapter.draws):
+                draw(scratch)
+                images.append(tuple(bytes(memory_at(*region)) for region in adapter.regions(scratch)))
+            _memory_is_usable[key] = len(set(images)) == len(images)
         except Exception:
-            _readable[key] = False
-    return _readable[key]
+            _memory_is_usable[key] = False
+    return _memory_is_usable[key]
 
 
 class Rng(Node):
-    returns = reports = True
+    returns = has_reports = True
     cost = 10
 
     def __init__(self, subject: Any) -> None:
         super().__init__(subject)
-        family = adapter_for(subject)
-        if family is None:
+        adapter = adapter_for(subject)
+        if adapter is None:
             raise TypeError("not a random generator")
-        self._family = family
-        #: The sandbox was given a stream of its own, because another thread was drawing from this one.
-        self.diverged = False
+        self._adapter = adapter
+        #: The sandbox's copy was seeded anew, because another thread's call was drawing from this generator.
+        self.has_own_stream = False
         self.was_used = False
-        self._keeps = getattr(subject, "_bit_generator", None)  # Its memory is read, so it must not be freed.
-        if _memory_shows_draws(family, subject):
-            self._views = [memory_at(*region) for region in family.regions(subject)]
-            self.probes = [[REGION, address, None, b"", self] for address, _ in family.regions(subject)]
+        self._bit_generator = getattr(subject, "_bit_generator", None)  # Held, since the probes read its memory.
+        if _memory_shows_draws(adapter, subject):
+            self._views = [memory_at(*region) for region in adapter.regions(subject)]
+            self.probes = [[REGION, address, None, b"", self] for address, _ in adapter.regions(subject)]
             if isinstance(subject, random.Random):
                 self.probes.append([KEYS, vars(subject), ("gauss_next",), (None,), self])
         else:
@@ -66,21 +67,21 @@ class Rng(Node):
 
     def delta(self) -> bytes:
         self.remember()
-        self.diverged = False
-        return pickle.dumps(self._family.get(self.subject))
+        self.has_own_stream = False
+        return pickle.dumps(self._adapter.get(self.subject))
 
     def apply(self, delta: bytes) -> None:
-        self._family.put(self.subject, pickle.loads(delta))
+        self._adapter.put(self.subject, pickle.loads(delta))
         self.remember()
 
     report = delta
 
-    def take(self, report: bytes) -> None:
+    def apply_report(self, report: bytes) -> None:
         # Going back to the sandbox's state would repeat what another thread has drawn meanwhile.
-        if not self.diverged and not probes.changed(tuple(self.probes)):
+        if not self.has_own_stream and not probes.changed(tuple(self.probes)):
             self.apply(report)
 
-    def outline(self) -> Any:
+    def summary(self) -> Any:
         return state_of(self.subject)
 
     def seed_for(self, salt: int) -> int:
@@ -88,5 +89,5 @@ class Rng(Node):
         return int.from_bytes(hashlib.blake2b(state_of(self.subject) + b"%d" % salt, digest_size=7).digest(), "little")
 
     def reseed(self, seed: int) -> None:
-        self._family.seed(self.subject, seed)
+        self._adapter.seed(self.subject, seed)
         self.remember()

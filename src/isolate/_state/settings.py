@@ -21,9 +21,9 @@ from isolate._transport.classes import is_importable
 
 
 class Setting(Polled):
-    def __init__(self, mark: Callable[[], Any], write: Callable[[Any], object], read: Any = None) -> None:
-        super().__init__(None, mark, cost=0)
-        self._read = read or mark
+    def __init__(self, fingerprint: Callable[[], Any], write: Callable[[Any], object], read: Any = None) -> None:
+        super().__init__(None, fingerprint, cost=0)
+        self._read = read or fingerprint
         self._write = write
 
     def read(self) -> Any:
@@ -33,8 +33,8 @@ class Setting(Polled):
         self._write(state)
 
 
-class _Variables(Polled):
-    """Only what the caller changes is sent, so `env=` and `setup=` keep theirs."""
+class _EnvironmentVariables(Polled):
+    """Only the variables that the caller changes are sent, so those set by `env=` and `setup=` are kept."""
 
     def __init__(self) -> None:
         variables = os.environ._data  # type: ignore[attr-defined]
@@ -55,19 +55,19 @@ class _Variables(Polled):
                 os.environ[name] = value
 
 
-def on_every_call() -> dict[str, Node]:
+def checked_on_every_call() -> dict[str, Node]:
     nodes: dict[str, Node] = {name: Rng(generator) for name, generator in global_generators().items()}
     if _torch_internals.loaded():
         nodes["modes"] = Setting(_torch_internals.mode_reader(), _torch_internals.set_modes)
     return nodes
 
 
-def now_and_then() -> dict[str, Node]:
+def checked_periodically() -> dict[str, Node]:
     nodes: dict[str, Node] = {
         "folder": Setting(_folder, lambda folder: os.chdir(folder or os.curdir)),
-        "variables": _Variables(),
+        "variables": _EnvironmentVariables(),
         "warnings": Setting(lambda: tuple(warning_filters()), _set_filters, _filters),
-        "logging": Setting(_logging_mark, _set_levels, _levels),
+        "logging": Setting(_logging_fingerprint, _set_levels, _levels),
         "floating-point errors": Setting(np.geterr, lambda actions: np.seterr(**actions)),
     }
     if torch := _torch_internals.loaded():
@@ -76,13 +76,13 @@ def now_and_then() -> dict[str, Node]:
 
 
 def _folder() -> str | None:
-    with contextlib.suppress(OSError):  # It may have been deleted.
+    with contextlib.suppress(OSError):  # The folder may have been deleted.
         return os.getcwd()
     return None
 
 
 def _filters() -> list[Any]:
-    """Categories go by name: a fresh sandbox should not import a library only to ignore its warnings."""
+    """Categories are sent by name: a fresh sandbox should not import a library only to ignore its warnings."""
     return [
         (action, message, (kind.__module__, kind.__qualname__) if is_importable(kind) else None, module, line)
         for action, message, kind, module, line in warning_filters()
@@ -102,12 +102,12 @@ def _set_filters(filters: list[Any]) -> None:
 _LEVEL_MARKER = -7
 
 
-def _logging_mark() -> object:
+def _logging_fingerprint() -> object:
     """Setting any logger's level empties every logger's cache of levels, and with it this marker."""
-    return logging.root._cache.setdefault(_LEVEL_MARKER, _Unique())  # type: ignore[attr-defined]
+    return logging.root._cache.setdefault(_LEVEL_MARKER, _FalseMarker())  # type: ignore[attr-defined]
 
 
-class _Unique:
+class _FalseMarker:
     def __bool__(self) -> bool:
         return False
 

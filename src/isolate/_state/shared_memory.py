@@ -1,4 +1,4 @@
-"""Keeps shared memory shared when it is sent to a running sandbox. A copy would stop following its original."""
+"""Keeps shared memory shared when it is sent to a running sandbox. A copy would miss later writes."""
 
 from __future__ import annotations
 
@@ -22,16 +22,16 @@ _BETWEEN_PROCESSES = ("multiprocessing.synchronize", "multiprocessing.queues", "
 
 
 class Unshareable(Exception):
-    """Processes share it, and one that is running cannot join in. Nor may a new one be built in its place."""
+    """An object is shared between processes, and a running sandbox can neither attach to it nor use a new copy."""
 
 
 class SharedMemory:
-    """For one pickle. It reads the process's mappings once, and only if something may lie in a shared one."""
+    """Reduces the shared objects of one pickle. It reads the process's mappings once, and only if they are needed."""
 
     def __init__(self, forked: bool) -> None:
         self._forked = forked
         self._mappings: list[Mapping] | None = None
-        #: What does not come along, for the log.
+        #: What could not be shared with the sandbox, in words for the log.
         self.losses: set[str] = set()
 
     def reduce(self, thing: Any) -> Reduction:
@@ -47,22 +47,22 @@ class SharedMemory:
             return _attach, (thing.name,)
         if isinstance(thing, mmap.mmap) and not thing.closed:
             self._reduce_array(np.frombuffer(thing, np.uint8))  # This raises unless it has a file to open again.
-        if isinstance(thing, _CTYPES) and (place := self._place(ctypes.addressof(thing), ctypes.sizeof(thing))):
+        if isinstance(thing, _CTYPES) and (region := self._file_region(ctypes.addressof(thing), ctypes.sizeof(thing))):
             kind: Any = type(thing)
             return _ctypes_at, (
-                place,
+                region,
                 *((kind._type_, len(thing)) if isinstance(thing, ctypes.Array) else (kind, None)),
             )
         tensor = getattr(sys.modules.get("torch"), "Tensor", None)
         if type(thing) is tensor and thing.is_cpu and not thing.is_sparse and thing.is_shared() and thing.numel():
             storage = thing.untyped_storage()
             layout = thing.dtype, thing.storage_offset(), tuple(thing.shape), thing.stride()
-            if place := self._place(storage.data_ptr(), storage.nbytes()):
-                return _tensor_at, (place, *layout)
+            if region := self._file_region(storage.data_ptr(), storage.nbytes()):
+                return _tensor_at, (region, *layout)
         return NotImplemented
 
     def is_pointer(self, value: Any) -> bool:
-        """Handles that are kept as integers pickle, and mean nothing elsewhere."""
+        """A native handle that is kept as an integer pickles without error, but means nothing in another process."""
         return type(value) is int and value > 1 << 32 and self._mapping_at(value) is not None
 
     def _reduce_value(self, value: Any) -> Reduction:
@@ -78,12 +78,12 @@ class SharedMemory:
             base = base.base
         if base is None or not array.size:
             return NotImplemented
-        reaches = [stride * (length - 1) for stride, length in zip(array.strides, array.shape, strict=True)]
-        before = -sum(reach for reach in reaches if reach < 0)
-        place = self._place(array.ctypes.data - before, sum(map(abs, reaches)) + array.itemsize)
-        if place is None:
+        spans = [stride * (length - 1) for stride, length in zip(array.strides, array.shape, strict=True)]
+        before = -sum(span for span in spans if span < 0)
+        region = self._file_region(array.ctypes.data - before, sum(map(abs, spans)) + array.itemsize)
+        if region is None:
             return NotImplemented
-        layout = place, array.shape, array.dtype, before, array.strides
+        layout = region, array.shape, array.dtype, before, array.strides
         if isinstance(array, np.memmap):
             return _memmap_at, (layout, {name: getattr(array, name) for name in ("filename", "offset", "mode")})
         return _array_at, layout
@@ -93,14 +93,14 @@ class SharedMemory:
             self._mappings = mappings()
         return next((one for one in self._mappings if one.start <= address < one.end), None)
 
-    def _place(self, address: int, size: int) -> tuple[str, int, int, bool] | None:
+    def _file_region(self, address: int, size: int) -> tuple[str, int, int, bool] | None:
         mapping = self._mapping_at(address)
         if mapping is None or "s" not in mapping.permissions or "isolate-block" in mapping.path:
             return None
-        return _openable(mapping.path), mapping.offset + address - mapping.start, size, "w" in mapping.permissions
+        return _path_to_reopen(mapping.path), mapping.offset + address - mapping.start, size, "w" in mapping.permissions
 
 
-def _openable(path: str) -> str:
+def _path_to_reopen(path: str) -> str:
     if not path.endswith(" (deleted)"):
         return path
     for name in os.listdir("/proc/self/fd"):
@@ -110,16 +110,16 @@ def _openable(path: str) -> str:
     raise Unshareable("it lies in shared memory that has no file")
 
 
-def _map(place: tuple[str, int, int, bool]) -> memoryview:
-    path, offset, size, writable = place
+def _map(region: tuple[str, int, int, bool]) -> memoryview:
+    path, offset, size, writable = region
     slack = offset % mmap.ALLOCATIONGRANULARITY
     access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
     with open(path, "r+b" if writable else "rb") as file:
         return memoryview(mmap.mmap(file.fileno(), size + slack, access=access, offset=offset - slack))[slack:]
 
 
-def _array_at(place: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> Any:
-    return np.ndarray(shape, dtype, _map(place), offset, strides)
+def _array_at(region: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, _map(region), offset, strides)
 
 
 def _memmap_at(layout: Any, attributes: dict[str, Any]) -> Any:
@@ -146,7 +146,7 @@ def _without_its_lock(data: Any) -> Any:
 
 
 def _attach(name: str) -> Any:
-    """Unseen by a resource tracker, which would remove the block when the sandbox ends."""
+    """Attaches without telling the resource tracker, which would remove the block when the sandbox ends."""
     register, resource_tracker.register = resource_tracker.register, lambda name, rtype: None
     try:
         return shared_memory.SharedMemory(name)
@@ -154,11 +154,11 @@ def _attach(name: str) -> Any:
         resource_tracker.register = register
 
 
-def _ctypes_at(place: Any, kind: Any, length: int | None) -> Any:
-    return (kind if length is None else kind * length).from_buffer(_map(place))
+def _ctypes_at(region: Any, kind: Any, length: int | None) -> Any:
+    return (kind if length is None else kind * length).from_buffer(_map(region))
 
 
-def _tensor_at(place: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
+def _tensor_at(region: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
     import torch
 
-    return torch.frombuffer(_map(place), dtype=dtype).as_strided(shape, strides, offset)
+    return torch.frombuffer(_map(region), dtype=dtype).as_strided(shape, strides, offset)

@@ -8,16 +8,18 @@ from collections.abc import Iterable
 from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
-from isolate._state.clearing import Tripwire, tripwire_for
+from isolate._state.clear_detector import ClearDetector, clear_detector_for
 from isolate._state.nodes import ATTRIBUTES, DICT, KEYS, LIST, UNBOUND, Node, is_scalar
 
-#: Larger lists and dicts are compared by a checksum, and their entries are not looked into.
+#: Larger lists and dicts are compared by a checksum, and the objects in them are not watched.
 MAX_TABLE = 1024
 
 
 class Table(Node):
+    """`live` is the object that holds the entries, and `known` is a copy of them as of the last `remember()`."""
+
     kind: int = KEYS
-    holds_objects = reports = True
+    holds_objects = has_reports = True
 
     def __init__(self, subject: Any, live: Any, keys: Iterable[Any] = ()) -> None:
         super().__init__(subject)
@@ -45,7 +47,7 @@ class Table(Node):
         return self.live[key]
 
     def remember(self) -> None:
-        self._know(self.read())
+        self._set_known(self.read())
 
     def delta(self) -> Any:
         return self._differences() or None
@@ -57,23 +59,23 @@ class Table(Node):
 
     def report(self) -> Any:
         before = self.known
-        return self._scalars_among(self._differences(), before) or None
+        return self._scalar_changes(self._differences(), before) or None
 
-    def take(self, report: Any) -> None:
+    def apply_report(self, report: Any) -> None:
         now = self.read()
         for key, value in report.items():
-            # If another thread has changed it meanwhile, that change goes to the sandbox instead.
+            # If another thread has changed the entry during the call, that change wins, and goes to the sandbox.
             if (key in self.known or self.kind == DICT) and now.get(key, UNBOUND) is self.known.get(key, UNBOUND):
                 self.put(key, value)
                 self.known[key] = value
                 self.written.add(key)
-        self._know(self.known)
+        self._set_known(self.known)
 
-    def outline(self) -> Any:
+    def summary(self) -> Any:
         named = [(repr(key), value) for key, value in self.known.items() if is_scalar(key)]
         return {key: repr(value) if is_scalar(value) else type(value).__name__ for key, value in named}
 
-    def _know(self, known: dict[Any, Any]) -> None:
+    def _set_known(self, known: dict[Any, Any]) -> None:
         self.known = known
         for probe in self.probes[:1]:
             probe[2:4] = tuple(known), tuple(known.values())
@@ -86,8 +88,8 @@ class Table(Node):
         return changes
 
     @staticmethod
-    def _scalars_among(changes: dict[Any, Any], before: dict[Any, Any]) -> dict[Any, Any]:
-        """Flags stay: `have[index] = True` speaks of a row that the next sandbox would not have."""
+    def _scalar_changes(changes: dict[Any, Any], before: dict[Any, Any]) -> dict[Any, Any]:
+        """Booleans are left out: `have[index] = True` describes a cached row, which the next sandbox would not have."""
         return {
             key: new
             for key, new in changes.items()
@@ -96,12 +98,12 @@ class Table(Node):
 
 
 class Container(Table):
-    """The sandbox may fill it, and the caller then empty it."""
+    """A dict or list. The sandbox may use it as a cache, so the caller's clear() is sent even if its copy is empty."""
 
     def __init__(self, subject: Any) -> None:
         super().__init__(subject, subject)
-        self._wire: Tripwire = tripwire_for(subject)
-        self._clearings = b""
+        self._clear_detector: ClearDetector = clear_detector_for(subject)
+        self._clear_count = b""
         self._was_cleared()
 
     def start_reporting(self) -> None:
@@ -109,14 +111,15 @@ class Container(Table):
         self.remember()
 
     def _was_cleared(self) -> bool:
-        before, self._clearings = self._clearings, self._wire.clearings()
-        wired = [] if self.known else self._wire.probes(self, self._clearings)
-        if len(self.probes) - 1 == len(wired):  # Views hold these lists, and are made again only if the keys change.
-            for probe, renewed in zip(self.probes[1:], wired, strict=True):
+        before, self._clear_count = self._clear_count, self._clear_detector.clear_count()
+        extra = [] if self.known else self._clear_detector.probes(self, self._clear_count)
+        # The probes are changed in place, since a View holds these very lists until the container's keys change.
+        if len(self.probes) - 1 == len(extra):
+            for probe, renewed in zip(self.probes[1:], extra, strict=True):
                 probe[:] = renewed
         else:
-            self.probes[1:] = wired
-        return before != self._clearings
+            self.probes[1:] = extra
+        return before != self._clear_count
 
 
 class Dict(Container):
@@ -146,7 +149,7 @@ class Dict(Container):
                 self.live[key] = self.live.pop(key)
 
     def start_reporting(self) -> None:
-        """Only the keys that the caller has are watched here. A cache may grow to any size."""
+        """The sandbox watches only the keys that the caller has, since a cache may grow to any size."""
         self.kind = self.probes[0][0] = KEYS
         self.known = {key: value for key, value in self.known.items() if is_scalar(value)}
         super().start_reporting()
@@ -179,7 +182,7 @@ class List(Container):
     def report(self) -> Any:
         if len(self.live) == len(self.known):
             return super().report()
-        self.probes[0][:4] = KEYS, {}, (), ()  # It is the sandbox's own from now on.
+        self.probes[0][:4] = KEYS, {}, (), ()  # The sandbox has resized the list, so it is no longer reported.
         self.probes = []
         return None
 
@@ -189,7 +192,7 @@ class Namespace(NamedTuple):
 
     variables: dict[str, Any]
     names: tuple[str, ...]
-    #: The id() of the function that names them. One that came by value has a copy of its own.
+    #: The id() of the function that reads them. A function that was pickled by value has its own copy of its globals.
     reader: int
 
 
@@ -200,8 +203,8 @@ class Globals(Table):
     def report(self) -> Any:
         before = self.known
         changes = self._differences()
-        # A flag that is set along with a handle stays with the handle.
-        return self._scalars_among(changes, before) or None if all(map(is_scalar, changes.values())) else None
+        # A scalar that changes along with an object may describe that object, so both stay in the sandbox.
+        return self._scalar_changes(changes, before) or None if all(map(is_scalar, changes.values())) else None
 
 
 class ClassAttributes(Globals):

@@ -17,13 +17,13 @@ import numpy as np
 
 from isolate._state import tables
 from isolate._state.attributes import Attributes
-from isolate._state.nodes import Array, Bulk, Node
-from isolate._state.records import MAX_ARRAY_BYTES, Frame, ObjectArray, is_frame
+from isolate._state.nodes import Array, Node, OpaqueContainer
+from isolate._state.records import MAX_ARRAY_BYTES, ObjectArray, PandasTable, is_pandas_table
 from isolate._state.rng_adapters import adapter_for
 from isolate._state.rngs import Rng
 from isolate._state.tables import MAX_TABLE
 
-#: Machinery that changes by itself, or that is shared between processes already.
+#: Objects from these packages are not watched: they change by themselves, or are shared between processes already.
 _OPAQUE_PACKAGES = {
     *("logging", "threading", "queue", "multiprocessing", "concurrent", "asyncio", "socket", "weakref", "tempfile"),
     *("ctypes", "cffi", "numba", "pathlib", "enum", "typing", "os", "io", "_io", "_pytest", "tqdm", "IPython"),
@@ -34,13 +34,13 @@ _LIBRARY_FOLDERS = (
 )
 
 
-class Sequence(Node):
+class Tuple(Node):
     def children(self) -> Iterable[tuple[Any, Any]]:
         return enumerate(tuple.__iter__(self.subject))
 
 
 class Wrapper(Node):
-    """Something that only holds a few fixed objects."""
+    """An object that only holds a few others and never changes, such as a bound method or a partial."""
 
     def __init__(self, subject: Any) -> None:
         super().__init__(subject)
@@ -50,7 +50,7 @@ class Wrapper(Node):
     def children(self) -> Iterable[tuple[Any, Any]]:
         return self._held
 
-    def let_go(self) -> None:
+    def drop_subject(self) -> None:
         self.subject = None
 
 
@@ -63,8 +63,8 @@ class Function(Node):
         if is_library_module(function.__globals__):
             return found
         variables = function.__globals__
-        named, attributes = _names_in(function.__code__)
-        names = [name for name in named if name in variables or name not in vars(builtins)]
+        global_names, attributes = _names_in(function.__code__)
+        names = [name for name in global_names if name in variables or name not in vars(builtins)]
         modules = {name: variables[name] for name in names if isinstance(variables.get(name), types.ModuleType)}
         own = tuple(name for name in names if name not in modules)
         found.append(("", tables.Namespace(variables, own, id(function))))
@@ -86,11 +86,12 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 
 
 def declare_holder(kind: type, *attributes: str) -> None:
-    """Declares one of isolate's own classes to be a mere holder of these attributes."""
+    """Has the walk look through one of isolate's own classes, to these attributes only."""
     _WRAPPERS[kind] = attributes
 
 
 def facets_of(thing: Any) -> list[type[Node]]:
+    """The classes of node that watch this object. A subclass of dict, for one, has both entries and attributes."""
     kind = type(thing)
     if kind is tables.Namespace:
         return [tables.Globals] if thing.names else []
@@ -99,38 +100,40 @@ def facets_of(thing: Any) -> list[type[Node]]:
     if kind is types.CellType:
         return [tables.Slots]
     if issubclass(kind, type):
-        return [tables.ClassAttributes] if is_users(thing) else []
+        return [tables.ClassAttributes] if is_user_class(thing) else []
     if issubclass(kind, tuple(_WRAPPERS)):
         return [Wrapper]
     if adapter_for(thing):
         return [Rng]
-    if is_frame(thing):
-        return [Frame]
+    if is_pandas_table(thing):
+        return [PandasTable]
     if kind is np.ndarray and thing.dtype == object:
         return [ObjectArray] if thing.flags.writeable and thing.nbytes <= MAX_ARRAY_BYTES else []
     if issubclass(kind, (np.ndarray, bytearray, getattr(sys.modules.get("torch"), "Tensor", bytearray))):
         return [Array] if _is_private_array(thing) else []
     if kind is types.ModuleType or str(kind.__module__).partition(".")[0] in (*_OPAQUE_PACKAGES, "isolate"):
         return []
-    facets: list[type[Node]] = []
+    node_classes: list[type[Node]] = []
     if issubclass(kind, tuple):
-        facets += [Sequence] * (len(thing) <= MAX_TABLE)
+        node_classes += [Tuple] * (len(thing) <= MAX_TABLE)
     elif issubclass(kind, dict | list):
-        facets.append(Bulk if len(thing) > MAX_TABLE else tables.Dict if issubclass(kind, dict) else tables.List)
+        node_classes.append(
+            OpaqueContainer if len(thing) > MAX_TABLE else tables.Dict if issubclass(kind, dict) else tables.List
+        )
     elif issubclass(kind, set | collections.deque):
-        facets.append(Bulk)
+        node_classes.append(OpaqueContainer)
     if kind.__dictoffset__ and kind is not collections.OrderedDict:
-        facets.append(Attributes)
+        node_classes.append(Attributes)
     if tables.slot_names(kind):
-        facets.append(tables.Slots)
-    return facets
+        node_classes.append(tables.Slots)
+    return node_classes
 
 
-def identity(thing: Any, facet: type[Node]) -> tuple[Any, ...]:
-    return (id(thing.variables), *thing[1:]) if facet is tables.Globals else (id(thing), facet)
+def identity(thing: Any, node_class: type[Node]) -> tuple[Any, ...]:
+    return (id(thing.variables), *thing[1:]) if node_class is tables.Globals else (id(thing), node_class)
 
 
-def is_users(kind: type) -> bool:
+def is_user_class(kind: type) -> bool:
     """Whether a class is from the user's own code, as opposed to an installed package."""
     module = sys.modules.get(str(kind.__module__))
     return module is None or not is_library_module(vars(module))
@@ -166,11 +169,11 @@ def _is_private_array(thing: Any) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The globals that code uses, and all the names in it."""
-    named = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
-    every = set(code.co_names)
+    global_names = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
+    all_names = set(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             inner = _names_in(constant)
-            named.update(inner[0])
-            every.update(inner[1])
-    return tuple(sorted(named)), tuple(sorted(every))
+            global_names.update(inner[0])
+            all_names.update(inner[1])
+    return tuple(sorted(global_names)), tuple(sorted(all_names))
