@@ -11,7 +11,8 @@ import threading
 import faults
 import numpy as np
 import pytest
-from same_support import assert_same, is_running
+from processes import is_gone
+from same_support import assert_same
 
 import isolate
 
@@ -112,7 +113,7 @@ def test_its_sandbox_ends_with_the_iterable():
     (pid,) = set(iterable)
     assert pid != os.getpid()
     del iterable
-    assert not is_running(pid)
+    assert is_gone(pid)
 
 
 @pytest.mark.parametrize("size", [4, 1 << 18])

@@ -7,14 +7,15 @@ import venv
 from pathlib import Path
 
 import pytest
-from test_main import command
+from marks import needs
+from scripts import run_command
 
-pytest.importorskip("torch")
-pytestmark = pytest.mark.timeout(600)  # One check starts a dozen interpreters that import torch.
+# One check starts a dozen interpreters that import torch.
+pytestmark = [needs("torch"), pytest.mark.timeout(600)]
 
 
 def check(name, *words):
-    done = command("check", f"check_datasets:{name}", "--seconds", 4, "--json", *words)
+    done = run_command(None, "check", f"check_datasets:{name}", "--seconds", 4, "--json", *words)
     assert done.stdout, done.stderr
     (result,) = json.loads(done.stdout)["environments"]
     result["rows"] = {(row["way"], row["cure"]): row for row in result["rows"]}
@@ -35,7 +36,7 @@ def test_a_sound_dataset_with_random_augmentation_raises_no_alarm():
 
 
 def test_a_silent_race_is_cured_by_the_lock():
-    done = command("check", "check_datasets:Racy", "--seconds", 4, "--way", "threads")
+    done = run_command(None, "check", "check_datasets:Racy", "--seconds", 4, "--way", "threads")
     rows = [line.split() for line in done.stdout.splitlines()]
     assert done.returncode == 1
     assert ["threads", "none", "wrong", "data"] in [row[:4] for row in rows]
@@ -67,7 +68,7 @@ def test_a_pool_that_neither_forks_nor_pickles_needs_the_decorator():
 
 
 def test_a_workers_crash_names_the_library_and_the_line():
-    done = command("check", "check_datasets:CrashesInFork", "--seconds", 1, "--no-cures", "--way", "fork")
+    done = run_command(None, "check", "check_datasets:CrashesInFork", "--seconds", 1, "--no-cures", "--way", "fork")
     assert done.returncode == 1
     assert "a worker got SIGSEGV in libfaults.so at check_datasets.py:" in " ".join(done.stdout.split())
 
@@ -100,7 +101,7 @@ def test_a_dataset_that_differs_from_itself_is_not_called_a_race(name, cause):
 
 
 def test_a_bad_sample_is_not_blamed_on_threads_or_workers():
-    done = command("check", "check_datasets:BadSample")
+    done = run_command(None, "check", "check_datasets:BadSample")
     assert done.returncode == 1
     assert "on sample 5" in " ".join(done.stdout.split())
     assert "python -m isolate scan check_datasets:BadSample" in done.stdout
@@ -123,7 +124,7 @@ def test_an_iterable_is_read_by_one_worker():
     ],
 )
 def test_what_cannot_be_checked_exits_with_2(name, reason):
-    done = command("check", f"check_datasets:{name}")
+    done = run_command(None, "check", f"check_datasets:{name}")
     assert (done.returncode, done.stdout) == (2, "")
     assert reason in done.stderr
 
@@ -144,7 +145,7 @@ def test_environments_are_shown_side_by_side_with_the_versions_that_differ(tmp_p
     new = environment_with(tmp_path / "new", "2.0", "from check_datasets import Sound as Data")
     broken = environment_with(tmp_path / "broken", "3.0", "raise OSError('no codec')")
     options = ["--python", broken, "--seconds", 2, "--way", "threads", "--no-cures"]
-    done = command("check", "reader:Data", "--python", old, "--python", new, *options)
+    done = run_command(None, "check", "reader:Data", "--python", old, "--python", new, *options)
     assert done.returncode == 1
     (threads,) = (line for line in done.stdout.splitlines() if line.split()[:2] == ["threads", "none"])
     assert threads.index("wrong data") < threads.index("right")
@@ -154,6 +155,6 @@ def test_environments_are_shown_side_by_side_with_the_versions_that_differ(tmp_p
 
 def test_an_environment_without_torch_is_refused_before_anything_runs(tmp_path):
     venv.create(tmp_path, symlinks=True)
-    done = command("check", "check_datasets:Sound", "--python", sys.executable, "--python", tmp_path)
+    done = run_command(None, "check", "check_datasets:Sound", "--python", sys.executable, "--python", tmp_path)
     assert (done.returncode, done.stdout) == (2, "")
     assert "lacks numpy and torch" in done.stderr

@@ -1,13 +1,14 @@
 """`python -m isolate demo`."""
 
 import pytest
-from failure_support import command, needs, variables
+from marks import needs
+from scripts import run_command, variables
 
 
 @pytest.mark.timeout(600)  # It starts eight interpreters, which takes minutes on a busy machine.
 @needs("torch", "pyfftw", "open3d", "numba")
 def test_every_fault_strikes_without_isolate_and_is_cured_with_it(tmp_path):
-    result = command(tmp_path, "demo", timeout=580)
+    result = run_command(tmp_path, "demo")
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.endswith("3 of 3 protected runs are right.\n")
     assert result.stdout.count("without isolate  the epoch ends in") == 2
@@ -19,8 +20,6 @@ def test_every_fault_strikes_without_isolate_and_is_cured_with_it(tmp_path):
 
 def test_a_missing_library_is_named(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['pyfftw'] = None")
-    hidden = variables(tmp_path)
-    hidden["PYTHONPATH"] += f":{tmp_path}"
-    result = command(tmp_path, "demo", "--only", "fftw", env=hidden)
+    result = run_command(tmp_path, "demo", "--only", "fftw", env=variables(tmp_path))
     assert result.returncode == 2
     assert "pip install pyfftw" in result.stdout

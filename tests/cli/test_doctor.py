@@ -1,7 +1,6 @@
 """`python -m isolate doctor`, on real modules that crash, hang and start threads."""
 
 import dataclasses
-import importlib.util
 import json
 import os
 import resource
@@ -13,7 +12,9 @@ import venv
 
 import psutil
 import pytest
-from test_main import command, variables
+from marks import needs
+from processes import is_gone, wait_until
+from scripts import run_command, variables
 
 from isolate._cli.doctor.environment import environments
 from isolate._cli.doctor.examine import Facts, Library
@@ -45,7 +46,7 @@ def folder(tmp_path_factory):
 
 
 def doctor(*words, **options):
-    done = command("doctor", "--json", *words, **options)
+    done = run_command(None, "doctor", "--json", *words, **options)
     assert done.stdout, done.stderr
     document = json.loads(done.stdout)
     return done.returncode, *document["environments"]
@@ -54,11 +55,6 @@ def doctor(*words, **options):
 def finding(report, code):
     (found,) = (entry for entry in report["findings"] if entry["code"] == code)
     return found
-
-
-def needs(*modules):
-    missing = [name for name in modules if not importlib.util.find_spec(name)]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {missing}")
 
 
 def test_each_fatal_import_is_a_finding_and_the_rest_are_still_examined(folder):
@@ -81,7 +77,7 @@ def test_each_fatal_import_is_a_finding_and_the_rest_are_still_examined(folder):
 
 
 def test_the_text_names_an_endless_import_and_escapes_what_modules_say(folder):
-    done = command("doctor", "raises", "spins", "--timeout", 1, cwd=folder)
+    done = run_command(folder, "doctor", "raises", "spins", "--timeout", 1)
     assert done.returncode == 1
     assert "import spins did not finish: still computing" in done.stdout
     assert "ValueError: bad \\x1b[2J" in done.stdout
@@ -134,7 +130,7 @@ def test_intel_and_llvm_openmp_together_are_a_risk():
 
 def test_an_environment_without_isolate_borrows_it_and_nothing_else(tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
-    done = command("doctor", "pytest", "--python", tmp_path / "bare", "--python", sys.executable, "--json")
+    done = run_command(None, "doctor", "pytest", "--python", tmp_path / "bare", "--python", sys.executable, "--json")
     document = json.loads(done.stdout)
     bare, ours = document["environments"]
     assert (bare["imports"][0]["outcome"], ours["imports"][0]["outcome"]) == ("missing", "ok")
@@ -160,15 +156,9 @@ def test_condas_own_packages_are_listed(tmp_path):
     ],
 )
 def test_refusals(words, reason):
-    done = command("doctor", *words)
+    done = run_command(None, "doctor", *words)
     assert (done.returncode, done.stdout) == (2, "")
     assert reason in done.stderr
-
-
-def until(condition):
-    while not (value := condition()):
-        time.sleep(0.02)
-    return value
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["SIGINT", "SIGKILL"])
@@ -178,18 +168,11 @@ def test_stuck_children_die_with_the_command(tmp_path, number):
     )
     words = [sys.executable, "-m", "isolate", "doctor", "forks"]
     with subprocess.Popen(words, cwd=tmp_path, env=variables(TMPDIR=str(tmp_path)), stderr=subprocess.PIPE) as process:
-        until(lambda: (tmp_path / "stuck").exists())
+        wait_until(lambda: (tmp_path / "stuck").exists())
         descendants = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(number)
     assert len(descendants) == 2
-
-    def gone(descendant):
-        try:
-            return descendant.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    until(lambda: all(map(gone, descendants)))
+    wait_until(lambda: all(is_gone(descendant.pid) for descendant in descendants))
 
 
 @pytest.mark.parametrize(
@@ -231,6 +214,6 @@ def test_the_clock_stands_still_for_a_process_that_gets_no_core():
                 watch.look(())
             assert watch.silent_seconds == 0
             process.send_signal(signal.SIGCONT)
-            until(lambda: watch.look(()) or watch.silent_seconds > 0)
+            wait_until(lambda: watch.look(()) or watch.silent_seconds > 0)
         finally:
             process.kill()

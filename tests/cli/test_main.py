@@ -1,41 +1,16 @@
 """The frame that all commands share."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
+from scripts import run_code
 
-import isolate
 from isolate._cli import CannotRun, printable
 from isolate._cli.factory import split_factory
 from isolate._cli.main import main
 
-SUPPORT = Path(__file__).parents[1] / "support"
-
-
-def variables(**more):
-    path = os.pathsep.join([str(SUPPORT), str(Path(isolate.__file__).parent.parent)])
-    merged = {**os.environ, "PYTHONPATH": path, **more}
-    return {name: value for name, value in merged.items() if value is not None}
-
-
-def command(*words, cwd=None, **options):
-    return subprocess.run(
-        [sys.executable, "-m", "isolate", *map(str, words)],
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-        **{"env": variables(), **options},
-    )
-
 
 def load(text, folder):
     code = "import sys; from isolate._cli.factory import load_factory; print(load_factory(sys.argv[1])())"
-    return subprocess.run(
-        [sys.executable, "-c", code, text], cwd=folder, env=variables(), capture_output=True, text=True
-    )
+    return run_code(code, text, cwd=folder, status=None)
 
 
 @pytest.mark.parametrize("text", ["data", "data:", ":make", "data:1x", "a/b:make", "missing.py:make", "a..b:make"])
@@ -89,4 +64,4 @@ def test_bad_usage_exits_with_2(words, capsys):
 @pytest.mark.parametrize("name", ["doctor", "check"])
 def test_the_commands_own_process_imports_nothing_that_it_examines(name):
     code = f"import sys, isolate._cli.{name}.command; print({{'torch', 'numpy', 'threadpoolctl'}} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], env=variables(), text=True) == "set()\n"
+    assert run_code(code).stdout == "set()\n"

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from failure_datasets import Batched, Plain, Scans, Unlucky, decode
-from failure_support import TESTS, command, needs, own_reports, script  # noqa: F401
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from marks import needs
+from scripts import FORMATS, run_command, run_script
 
 import isolate
 from isolate._diagnosis import reportfile
@@ -26,7 +27,7 @@ def report_of(call):
 
 
 def replay(folder, report, *words, status=1, **options):
-    result = command(folder, "replay", report, *words, **options)
+    result = run_command(folder, "replay", report, *words, **options)
     assert result.returncode == status, result.stdout + result.stderr
     assert "Traceback" not in result.stderr
     return result.stdout if status < 2 else result.stderr
@@ -118,7 +119,7 @@ class Own:
     [('if __name__ == "__main__":', 1, "Own[4] fails alone"), ("if True:", 2, "would start the whole run")],
 )
 def test_a_script_is_imported_only_if_it_is_guarded(tmp_path, guard, status, words):
-    report = report_named_in(script(tmp_path, SCRIPT.format(guard), 4, status=1).stderr)
+    report = report_named_in(run_script(tmp_path, SCRIPT.format(guard), words=[4], status=1).stderr)
     assert words in replay(tmp_path, report, status=status, cwd="/")
     (tmp_path / "train.py").write_text(SCRIPT.format("if True:"))
     assert "would start the whole run" in replay(tmp_path, report, status=2)
@@ -171,7 +172,7 @@ def test_a_report_that_cannot_be_replayed_is_refused(tmp_path, change, words):
 
 
 def test_a_report_of_version_1_still_replays(tmp_path):
-    report = TESTS / "formats" / "report-1.json"
+    report = FORMATS / "report-1.json"
     assert reportfile.load(report).label == "Scans[5]"
     assert "Scans[5] fails alone" in replay(tmp_path, report)
 
@@ -179,7 +180,7 @@ def test_a_report_of_version_1_still_replays(tmp_path):
 @pytest.mark.skipif(not shutil.which("gdb"), reason="needs gdb")
 @pytest.mark.parametrize(("fault", "frame"), [("segfault", "segfault ()"), ("exit", "exit_with (code=3)")])
 def test_gdb_stops_at_the_fault(tmp_path, fault, frame):
-    result = command(tmp_path, "replay", report_of(lambda: Scans(3, {1: fault})[1]), "--gdb", input="")
+    result = run_command(tmp_path, "replay", report_of(lambda: Scans(3, {1: fault})[1]), "--gdb")
     if "ptrace: Operation not permitted" in result.stderr:
         pytest.skip("ptrace is not allowed here")
     assert frame in result.stdout
@@ -199,7 +200,7 @@ def test_a_workers_report_is_replayed_with_torchs_generator(tmp_path):
         shuffled = torch.utils.data.Subset(Own(), torch.randperm(4000))
         list(torch.utils.data.DataLoader(shuffled, num_workers=1, multiprocessing_context="fork"))
     """
-    assert "fails alone" in replay(tmp_path, report_named_in(script(tmp_path, code, status=1).stderr))
+    assert "fails alone" in replay(tmp_path, report_named_in(run_script(tmp_path, code, status=1).stderr))
 
 
 @needs("torch")
@@ -214,7 +215,7 @@ def test_a_batchers_processor_is_replayed_and_scanned(tmp_path):
     if __name__ == "__main__":
         list(make())
     """
-    report = report_named_in(script(tmp_path, code, status=1).stderr)
+    report = report_named_in(run_script(tmp_path, code, status=1).stderr)
     assert "returns the Batcher" in replay(tmp_path, report, status=2)
     assert "list[5] fails alone" in replay(tmp_path, report, "train.py:make")
-    assert "1 x SIGSEGV in libfaults.so: 5" in command(tmp_path, "scan", "train.py:make").stdout
+    assert "1 x SIGSEGV in libfaults.so: 5" in run_command(tmp_path, "scan", "train.py:make").stdout

@@ -7,16 +7,16 @@ import sys
 
 import pytest
 from failure_datasets import Plain, file_of, spotted, tries
-from failure_support import TESTS, command, own_reports, variables  # noqa: F401
+from scripts import FORMATS, run_command, variables
 
 import isolate
 from isolate._supervise.avoid_list import AvoidList
 
-VERSION_1 = TESTS / "formats" / "avoid-1.json"
+VERSION_1 = FORMATS / "avoid-1.json"
 
 
 def scan(folder, factory, *words, status=1):
-    result = command(folder, "scan", factory if ":" in factory else f"failure_datasets:{factory}", *words)
+    result = run_command(folder, "scan", factory if ":" in factory else f"failure_datasets:{factory}", *words)
     assert result.returncode == status, result.stdout + result.stderr
     assert "Traceback" not in result.stderr
     return result
@@ -42,7 +42,7 @@ def test_training_never_loads_what_the_scan_has_listed(tmp_path):
     assert [index for index in range(300) if dataset[index] < 0] == [7, 120, 250]
     assert len(tries(tmp_path / "diary")) == 297
 
-    again = command(tmp_path, "replay", listed(tmp_path)[120].report)
+    again = run_command(tmp_path, "replay", listed(tmp_path)[120].report)
     assert again.stdout.endswith("Plain[120] fails alone.\n")
 
 
@@ -70,7 +70,7 @@ def test_it_stops_early_if_everything_fails(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_it_resumes_where_it_was_stopped(tmp_path, number):
     words = [sys.executable, "-m", "isolate", "scan", "failure_datasets:gated", "--workers", "1"]
-    with subprocess.Popen(words, cwd=tmp_path, env=variables(tmp_path), stderr=subprocess.PIPE, text=True) as first:
+    with subprocess.Popen(words, cwd=tmp_path, env=variables(), stderr=subprocess.PIPE, text=True) as first:
         assert any("at the gate" in line for line in first.stderr)
         first.send_signal(number)
         assert "Stopped after 200 of 300 samples" in first.stderr.read()

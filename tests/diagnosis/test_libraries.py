@@ -5,17 +5,13 @@ import importlib.metadata
 import importlib.util
 import shutil
 import subprocess
-import sys
 
 import pytest
 from diagnosis_support import fresh_death_of, fresh_victim, report_of
+from marks import needs
+from scripts import run_code
 
 from isolate._diagnosis.autopsy import describe_slow, examine_stuck
-
-
-def needs(module):
-    # Not importorskip: importing these libraries here would spoil the forks of later tests.
-    return pytest.mark.skipif(importlib.util.find_spec(module) is None, reason=f"needs {module}")
 
 
 @needs("open3d")
@@ -149,5 +145,5 @@ if {runtime_loaded}:
     ctypes.CDLL("libstdc++.so.6")
 print([demangle({list(names)}), bool(loaded_libraries("libstdc++"))])
 """
-    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    printed = run_code(code).stdout
     assert ast.literal_eval(printed) == [list(names.values()), runtime_loaded]

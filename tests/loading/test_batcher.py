@@ -9,17 +9,8 @@ import faults
 import numpy as np
 import pytest
 import torch
-from loader_support import (
-    Fault,
-    Numbers,
-    draws,
-    flat,
-    is_fresh,
-    new_failures,  # noqa: F401
-    own_reports,  # noqa: F401
-    plain,
-    seed_all,
-)
+from loader_support import Fault, Numbers, draws, flat, is_fresh, plain
+from same_support import seed_everything
 from torch.utils import data
 
 import isolate
@@ -230,7 +221,7 @@ def test_a_failure_in_the_processor_names_the_record(fault, given, error):
     ("policy", "second"),
     [("drop", [4, 5, 7]), (lambda failure: 99, [4, 5, 99, 7]), (lambda failure: None, [4, 5, 7]), ("replace", None)],
 )
-def test_each_policy_touches_only_the_bad_sample(policy, second, size, new_failures):  # noqa: F811
+def test_each_policy_touches_only_the_bad_sample(policy, second, size, new_failures):
     batcher = troubled([6], on_crash=policy, labels=range(100, 112), shape=size)
     for _ in range(2):  # In the second, the sample is known to be bad.
         batcher.set_epoch(0)
@@ -320,11 +311,11 @@ def test_the_lock_is_the_one_that_others_take_by_its_name():
 
 
 def test_it_leaves_the_trainers_generators_alone(monkeypatch):
-    seed_all(0)
+    seed_everything(0)
     wanted = draws()
     for off in ("", "off"):
         monkeypatch.setenv("ISOLATE", off)
-        seed_all(0)
+        seed_everything(0)
         list(troubled([], sampler=data.RandomSampler(range(12))))
         assert draws() == wanted
 

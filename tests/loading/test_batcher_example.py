@@ -2,17 +2,11 @@
 
 import ctypes.util
 import importlib.util
-import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from scripts import ROOT, run_python, variables
 
-import isolate
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("PIL")
     or not (importlib.util.find_spec("pyfftw") or ctypes.util.find_library("fftw3")),
@@ -44,9 +38,7 @@ example.main()
 
 
 def run(code, *words):
-    path = os.pathsep.join([str(EXAMPLES), str(Path(isolate.__file__).parent.parent)])
-    command = [sys.executable, "-B", "-c", code, *words]
-    return subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True, timeout=170)
+    return run_python(None, "-B", "-c", code, *words, env=variables(ROOT / "examples"))
 
 
 def test_in_sandboxes_and_under_the_lock_every_image_and_spectrogram_is_right():

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from loader_support import draws, flat, own_reports  # noqa: F401
+from loader_support import draws, flat
 from torch.utils import data
 
 import isolate

@@ -7,32 +7,15 @@ import signal
 import faults
 import pytest
 import torch
-from loader_support import (
-    Collate,
-    Fault,
-    Noisy,
-    Numbers,
-    Padded,
-    Pids,
-    Stacked,
-    as_it_is,
-    flat,
-    is_dead,
-    lists,
-    many_workers,
-    new_failures,  # noqa: F401
-    outcomes,
-    own_reports,  # noqa: F401
-    plain,
-    seed_all,
-    until,
-)
+from loader_support import Collate, Fault, Noisy, Numbers, Padded, Pids, Stacked, as_it_is, flat, lists, outcomes, plain
+from marks import many_workers, with_and_without_workers
+from processes import is_gone, wait_until
+from same_support import seed_everything
 from torch.utils import data
 
 import isolate
 
 pytestmark = many_workers
-with_and_without_workers = pytest.mark.parametrize("workers", [0, 2])
 #: Far more than a good sample takes on a busy machine.
 LIMIT = 3.0
 
@@ -43,7 +26,7 @@ def forked(dataset, batch_size=4, **given):
 
 
 def seeded(loader, epochs=1):
-    seed_all(0)
+    seed_everything(0)
     return [plain(batch) for _ in range(epochs) for batch in loader]
 
 
@@ -78,7 +61,7 @@ def test_raise_names_the_sample_and_the_other_batches_still_come(workers, kind, 
 @with_and_without_workers
 @pytest.mark.parametrize("kind", [Numbers, Stacked])
 @pytest.mark.parametrize("policy", ["replace", "drop", "call"])
-def test_each_policy_touches_only_the_bad_samples(workers, kind, policy, new_failures):  # noqa: F811
+def test_each_policy_touches_only_the_bad_samples(workers, kind, policy, new_failures):
     bad = [0, 5, 6]
     on_crash = (lambda failure: -100 - failure.index) if policy == "call" else policy
     given = {"collate_fn": as_it_is} if kind is Stacked else {}
@@ -113,14 +96,14 @@ def test_a_batch_whose_samples_are_all_dropped_is_skipped(workers, batch_size):
 
 @with_and_without_workers
 @pytest.mark.parametrize("policy", ["raise", "drop"])
-def test_a_sample_that_spins_is_timed_out(workers, policy, new_failures):  # noqa: F811
+def test_a_sample_that_spins_is_timed_out(workers, policy, new_failures):
     found = outcomes(forked(Numbers(8, [5], Fault("spin")), num_workers=workers, sample_timeout=LIMIT, on_crash=policy))
     assert found[0] == [0, 1, 2, 3]
     assert found[1] == [4, 6, 7] if policy == "drop" else isinstance(found[1], isolate.HangError)
     assert [(failure.index, failure.cause) for failure in new_failures()] == [(5, "timeout")]
 
 
-def test_getitems_that_spins_is_timed_out_and_its_sample_found(new_failures):  # noqa: F811
+def test_getitems_that_spins_is_timed_out_and_its_sample_found(new_failures):
     loader = forked(Stacked(2, [1], Fault("spin")), 2, num_workers=1, sample_timeout=LIMIT / 2, collate_fn=as_it_is)
     with pytest.raises(isolate.HangError, match=r"Stacked\[1\] timed out"):
         list(loader)
@@ -130,7 +113,7 @@ def test_getitems_that_spins_is_timed_out_and_its_sample_found(new_failures):  #
 @pytest.mark.parametrize("kind", [Noisy, Padded])
 def test_with_a_replacement_the_other_samples_keep_their_draws(workers, kind):
     def run(loader, **given):
-        seed_all(0)
+        seed_everything(0)
         batches = loader(kind(16, given.pop("bad", ())), 4, num_workers=workers, collate_fn=as_it_is, **given)
         return [plain(sample) for _ in range(2) for batch in batches for sample in batch]
 
@@ -141,7 +124,7 @@ def test_with_a_replacement_the_other_samples_keep_their_draws(workers, kind):
 @with_and_without_workers
 @pytest.mark.parametrize("fault", ["segfault", "deadlock", "kill"])
 @pytest.mark.parametrize("stage", ["sample", "getitems", "collate_fn"])
-def test_after_a_passing_death_every_batch_is_as_without_it(tmp_path, workers, fault, stage, new_failures):  # noqa: F811
+def test_after_a_passing_death_every_batch_is_as_without_it(tmp_path, workers, fault, stage, new_failures):
     once = Fault(fault, once=tmp_path / "struck")
     kind = Padded if stage == "getitems" else Noisy
     dataset, collate = kind(24, [] if stage == "collate_fn" else [13], once), Collate(once, 13)
@@ -165,7 +148,7 @@ def test_a_worker_that_dies_once_before_its_first_sample_is_replaced(tmp_path, f
 @pytest.mark.parametrize("policy", ["raise", "replace", "drop"])
 @pytest.mark.parametrize(("fault", "error"), [("segfault", isolate.CrashError), ("deadlock", isolate.HangError)])
 @pytest.mark.parametrize(("stage", "workers"), [("worker_init_fn", 2), ("setup", 2), ("setup", 0)])
-def test_a_lasting_death_before_the_first_sample_names_the_stage(stage, workers, fault, error, policy, new_failures):  # noqa: F811
+def test_a_lasting_death_before_the_first_sample_names_the_stage(stage, workers, fault, error, policy, new_failures):
     raised, *rest = outcomes(forked(Numbers(4), num_workers=workers, on_crash=policy, **{stage: Fault(fault)}))
     assert (type(raised), raised.failure.stage, rest) == (error, stage, [])
     assert not new_failures()
@@ -180,7 +163,7 @@ def test_an_exception_before_the_first_sample_ends_the_pass(stage):
 @pytest.mark.parametrize(
     ("fault", "policy"), [("segfault", "raise"), ("segfault", "replace"), ("deadlock", "drop"), ("spin", "raise")]
 )
-def test_a_lasting_death_in_collate_names_the_stage_and_blames_no_sample(workers, fault, policy, new_failures):  # noqa: F811
+def test_a_lasting_death_in_collate_names_the_stage_and_blames_no_sample(workers, fault, policy, new_failures):
     limit = LIMIT / 2 if fault == "spin" else None
     collate = Collate(Fault(fault), 3)
     loader = forked(Numbers(6), 2, num_workers=workers, collate_fn=collate, on_crash=policy, sample_timeout=limit)
@@ -201,7 +184,7 @@ def test_a_death_while_a_fresh_worker_starts_names_the_stage():
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
-def test_a_worker_that_is_signalled_from_outside_loses_nothing(number, new_failures):  # noqa: F811
+def test_a_worker_that_is_signalled_from_outside_loses_nothing(number, new_failures):
     loader = forked(Pids(40), 2, num_workers=2, persistent_workers=True)
     for _ in range(2):
         seen = []
@@ -213,10 +196,10 @@ def test_a_worker_that_is_signalled_from_outside_loses_nothing(number, new_failu
     assert not new_failures()
 
 
-def test_a_slow_trainer_does_not_shift_the_blame(new_failures):  # noqa: F811
+def test_a_slow_trainer_does_not_shift_the_blame(new_failures):
     batches = iter(forked(Pids(8, [2]), 1, num_workers=1, prefetch_factor=4, retries=0, on_crash="drop"))
     _, pid, _ = next(batches)
-    until(lambda: is_dead(pid.item()))
+    wait_until(lambda: is_gone(pid.item()))
     assert flat(index for index, _, _ in batches) == [1, 3, 4, 5, 6, 7]
     assert [failure.index for failure in new_failures()] == [2]
 
@@ -235,7 +218,7 @@ class Damaging(Numbers):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_sample_that_dies_of_an_earlier_ones_damage_is_delivered(workers, new_failures):  # noqa: F811
+def test_a_sample_that_dies_of_an_earlier_ones_damage_is_delivered(workers, new_failures):
     assert flat(forked(Damaging(12), num_workers=workers, on_crash="drop")) == list(range(12))
     assert not new_failures()
 

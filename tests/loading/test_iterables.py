@@ -4,28 +4,15 @@ import os
 import signal
 
 import pytest
-from loader_support import (
-    Collate,
-    Fault,
-    Pids,
-    Resumable,
-    Stream,
-    flat,
-    is_dead,
-    lists,
-    many_workers,
-    outcomes,
-    own_reports,  # noqa: F401
-    plain,
-    seed_all,
-    until,
-)
+from loader_support import Collate, Fault, Pids, Resumable, Stream, flat, lists, outcomes, plain
+from marks import many_workers, with_and_without_workers
+from processes import is_gone, wait_until
+from same_support import seed_everything
 from torch.utils import data
 
 import isolate
 
 pytestmark = many_workers
-with_and_without_workers = pytest.mark.parametrize("workers", [0, 2])
 
 
 def forked(dataset, batch_size=2, **given):
@@ -47,7 +34,7 @@ def with_pids(kind, length):
 @pytest.mark.parametrize("stage", ["sample", "collate_fn"])
 def test_with_a_state_dict_it_goes_on_with_the_same_draws(tmp_path, workers, fault, stage):
     def run(loader, bad):
-        seed_all(0)
+        seed_everything(0)
         once = Fault(fault, once=tmp_path / "struck")
         batches = loader(Resumable(21, bad, once, noisy=True), 2, num_workers=workers, collate_fn=Collate(once, 11))
         return [plain(batch) for _ in range(2) for batch in batches]
@@ -101,7 +88,7 @@ def test_a_worker_that_is_killed_while_idle(kind):
             seen += indices.tolist()
             if len(seen) == 4:
                 os.kill(pids[0].item(), signal.SIGKILL)
-                until(lambda: is_dead(pids[0].item()))  # noqa: B023
+                wait_until(lambda: is_gone(pids[0].item()))  # noqa: B023
     except isolate.CrashError as error:
         assert kind is Stream
         assert "cannot be resumed" in str(error)

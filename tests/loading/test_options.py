@@ -6,27 +6,13 @@ import threading
 
 import faults
 import pytest
-from loader_support import (
-    Collate,
-    Fault,
-    Numbers,
-    Pids,
-    Resumable,
-    Stacked,
-    as_it_is,
-    flat,
-    is_fresh,
-    many_workers,
-    new_failures,  # noqa: F401
-    outcomes,
-    own_reports,  # noqa: F401
-)
+from loader_support import Collate, Fault, Numbers, Pids, Resumable, Stacked, as_it_is, flat, is_fresh, outcomes
+from marks import many_workers, with_and_without_workers
 from torch.utils import data
 
 import isolate
 
 pytestmark = many_workers
-with_and_without_workers = pytest.mark.parametrize("workers", [0, 2])
 
 
 def own_class(base):
@@ -65,7 +51,7 @@ def test_a_fresh_interpreter_can_be_asked_for(given):
         ("iteration", "deadlock", 1),
     ],
 )
-def test_what_fails_only_in_a_fork_moves_to_a_fresh_interpreter(stage, fault, workers, caplog, tmp_path, new_failures):  # noqa: F811
+def test_what_fails_only_in_a_fork_moves_to_a_fresh_interpreter(stage, fault, workers, caplog, tmp_path, new_failures):
     fails = Fault(fault, in_forks_only=True)
     if stage == "iteration":
         dataset = own_class(Resumable)(8, [4], fails)
@@ -239,7 +225,7 @@ class Leaky(Pids):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("batch_size", [1, 24])
-def test_max_memory_renews_a_leaking_process_and_blames_nothing(workers, batch_size, new_failures):  # noqa: F811
+def test_max_memory_renews_a_leaking_process_and_blames_nothing(workers, batch_size, new_failures):
     batches = list(isolate.DataLoader(Leaky(24), batch_size, num_workers=workers, max_memory="40MB"))
     assert flat(indices for indices, _, _ in batches) == list(range(24))
     assert len(set(flat(pids for _, pids, _ in batches))) >= 3 or batch_size > 1

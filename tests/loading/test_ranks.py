@@ -1,30 +1,23 @@
 """Two ranks under torchrun, on the loopback address: plain DDP, Lightning and Accelerate."""
 
 import functools
-import importlib.util
 import json
-import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from loader_ranks import BAD, EPOCHS, LENGTH
+from marks import needs
+from scripts import SUPPORT, variables
 
-import isolate
-
-SUPPORT = Path(__file__).parents[1] / "support"
 pytestmark = pytest.mark.timeout(600)
-
-
-def needs(name):
-    # Not importorskip: these take seconds to import, and only the ranks use them.
-    return pytest.mark.skipif(not importlib.util.find_spec(name), reason=f"needs {name}")
 
 
 @pytest.fixture(scope="module")
 def torchrun(tmp_path_factory):
+    """Runs each job once. The tests of one job are in one xdist group, so that they share the run."""
+
     @functools.cache
     def run(job):
         folder = tmp_path_factory.mktemp(job)
@@ -32,15 +25,9 @@ def torchrun(tmp_path_factory):
             port = spare.getsockname()[1]
         command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
         command += [f"--master-port={port}", "--local-addr=127.0.0.1", SUPPORT / "loader_ranks.py", job, folder]
-        variables = {
-            **os.environ,
-            "PYTHONPATH": str(Path(isolate.__file__).parent.parent),
-            "XDG_CACHE_HOME": str(folder),
-            "GLOO_SOCKET_IFNAME": "lo",
-            "OMP_NUM_THREADS": "1",
-        }
+        env = variables(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1)
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        with subprocess.Popen(command, env=variables, cwd=folder, **output) as launcher:
+        with subprocess.Popen(command, env=env, cwd=folder, **output) as launcher:
             try:
                 log = launcher.communicate(timeout=540)[0]
             finally:
@@ -75,10 +62,12 @@ def test_control_with_the_stock_loader_one_ranks_crash_ends_the_job(torchrun):
 
 
 @pytest.mark.parametrize("name", ["loader", "no workers", "batcher", "decorator"])
+@pytest.mark.xdist_group("plain_torch")
 def test_ranks_finish_in_step_and_reports_name_the_rank(torchrun, name):
     assert_in_step(*results(torchrun, "plain_torch", name))
 
 
+@pytest.mark.xdist_group("plain_torch")
 def test_drop_warns_that_ranks_may_fall_out_of_step(torchrun):
     for found in results(torchrun, "plain_torch", "warnings"):
         assert [len(found[name]) for name in ("loader", "batcher", "replace")] == [1, 1, 0]
@@ -87,16 +76,19 @@ def test_drop_warns_that_ranks_may_fall_out_of_step(torchrun):
 
 @needs("lightning")
 @pytest.mark.parametrize("name", ["passed", "from the hook", "inherited options", "batcher"])
+@pytest.mark.xdist_group("with_lightning")
 def test_lightning_shards_the_loader_and_our_options_survive(torchrun, name):
     assert_in_step(*results(torchrun, "with_lightning", name))
 
 
 @needs("accelerate")
+@pytest.mark.xdist_group("with_accelerate")
 def test_control_accelerate_builds_torchs_loader_in_place_of_ours(torchrun):
     assert results(torchrun, "with_accelerate", "prepare alone") == [False, False]
 
 
 @needs("accelerate")
 @pytest.mark.parametrize("name", ["put back", "decorated"])
+@pytest.mark.xdist_group("with_accelerate")
 def test_one_line_keeps_the_protection_on_through_accelerate(torchrun, name):
     assert_in_step(*results(torchrun, "with_accelerate", name))

@@ -11,22 +11,13 @@ import sys
 import threading
 from pathlib import Path
 
-import faults
 import psutil
 import pytest
 import torch
-from loader_support import (
-    Fault,
-    Numbers,
-    Pids,
-    Stream,
-    flat,
-    holdings,
-    is_dead,
-    many_workers,
-    own_reports,  # noqa: F401
-    until,
-)
+from loader_support import Fault, Numbers, Pids, Stream, flat, holdings
+from marks import many_workers
+from processes import is_gone, wait_until
+from scripts import variables
 from torch.utils import data
 
 import isolate
@@ -206,10 +197,9 @@ for batch in loader:
 
 @pytest.mark.parametrize("ending", ["exit", signal.SIGINT, signal.SIGKILL])
 def test_stuck_workers_end_with_their_trainer(ending):
-    path = os.pathsep.join([str(Path(faults.__file__).parent), str(Path(isolate.__file__).parent.parent)])
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [sys.executable, "-c", f"import signal; signal.signal(2, signal.default_int_handler)\n{TRAINER}"]
-    with subprocess.Popen(command, env={**os.environ, "PYTHONPATH": path}, **pipes) as trainer:
+    with subprocess.Popen(command, env=variables(), **pipes) as trainer:
         try:
             trainer.stdout.readline()
             workers = [child.pid for child in psutil.Process(trainer.pid).children()]
@@ -220,4 +210,4 @@ def test_stuck_workers_end_with_their_trainer(ending):
         finally:
             trainer.kill()
     assert (trainer.returncode, len(workers)) == (0 if ending == "exit" else -ending, 2), errors
-    until(lambda: all(map(is_dead, workers)))
+    wait_until(lambda: all(map(is_gone, workers)))

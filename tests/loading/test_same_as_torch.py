@@ -26,13 +26,12 @@ from loader_support import (
     draws,
     flat,
     lists,
-    many_workers,
     outcomes,
-    own_reports,  # noqa: F401
     plain,
-    seed_all,
-    until,
 )
+from marks import many_workers
+from processes import wait_until
+from same_support import seed_everything
 from torch.utils import data
 
 import isolate
@@ -113,7 +112,7 @@ def arguments(draw):
 
 def history(kind, dataset, given, stops):
     """All that a trainer sees, over an epoch for each of `stops`."""
-    seed_all(3)
+    seed_everything(3)
     generator = torch.Generator().manual_seed(5) if given.get("generator") else None
     loader = kind(dataset, **{**given, "generator": generator})
     seen = []
@@ -208,7 +207,7 @@ class Gated(Numbers):
         self.gate = gate
 
     def sample(self, index):
-        until(lambda: index or self.gate.exists())
+        wait_until(lambda: index or self.gate.exists())
         return index
 
 

@@ -10,7 +10,9 @@ from pathlib import Path
 import cffi
 import faults
 import pytest
-from test_locked import PATIENCE, fresh_name, held_elsewhere, in_thread, run_python, until_in, wrong_answers
+from lock_support import fresh_name, held_elsewhere, in_thread, until_in, wrong_answers
+from processes import PATIENCE
+from scripts import run_code
 
 import isolate
 
@@ -80,11 +82,11 @@ def copy(request):
 
 
 def run_fftw(code, path, **options):
-    return run_python(PRELUDE + textwrap.dedent(code), path, **options)
+    return run_code(PRELUDE + textwrap.dedent(code), path, **options)
 
 
 def test_control_planning_from_threads_goes_wrong(copy):
-    done = run_fftw("fftw = declare(through_cffi()); until_wrong()", copy, check=False)
+    done = run_fftw("fftw = declare(through_cffi()); until_wrong()", copy, status=None)
     assert done.returncode < 0, done.stderr
 
 
@@ -198,7 +200,7 @@ def test_a_planner_that_stays_busy_is_lost_in_the_child(hooks):
             os._exit(0)
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
-    done = run_python(code, hooks)
+    done = run_code(code, hooks)
     assert done.stdout.endswith("\n-6\n")
     assert all("was held by another thread during the fork" in text for text in (done.stdout, done.stderr))
 
@@ -217,7 +219,7 @@ def test_a_planner_that_stays_busy_is_lost_in_the_child(hooks):
 )
 def test_the_planner_lock_says_what_it_cannot_cover(tmp_path, source, words):
     code = "import ctypes, sys, isolate; ctypes.CDLL(sys.argv[1]); isolate.lock_fftw_planner()"
-    assert words in run_python(code, build(tmp_path, "libother.so", source), check=False).stderr
+    assert words in run_code(code, build(tmp_path, "libother.so", source), status=None).stderr
 
 
 def test_transforms_do_not_wait_but_the_rest_does(copy):

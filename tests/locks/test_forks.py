@@ -11,17 +11,9 @@ import time
 from multiprocessing.connection import Pipe
 
 import pytest
-from test_locked import (
-    PATIENCE,
-    every_form,
-    fresh_name,
-    held_elsewhere,
-    in_thread,
-    is_free,
-    run_python,
-    until,
-    until_in,
-)
+from lock_support import every_form, fresh_name, held_elsewhere, in_thread, is_free, until_in
+from processes import PATIENCE, wait_until
+from scripts import run_code
 
 import isolate
 from isolate.locks import LockLostInFork, _machine, _process
@@ -98,7 +90,7 @@ def test_a_child_never_sees_a_busy_thread_half_way(scope):
             return state[0] == state[1]
 
     threads = [in_thread(churn) for _ in range(2)]
-    until(lambda: state[1])
+    wait_until(lambda: state[1])
     try:
         forkers = [in_thread(lambda: [Child(look).result() for _ in range(4)]) for _ in range(2)]
         assert [forker.result(PATIENCE) for forker in forkers] == [[True] * 4] * 2
@@ -139,7 +131,7 @@ def test_the_holder_can_log_and_use_a_pool_while_a_fork_waits_for_it():
             os._exit(0)
         os.wait()
     """
-    assert run_python(code).stdout == "usable\n"
+    assert run_code(code).stdout == "usable\n"
 
 
 @every_form
@@ -327,7 +319,7 @@ def test_a_waiter_does_not_settle_for_a_deleted_file(folder):
     guard = isolate.locked(name, scope="machine")
     with held_by_a_process(guard):
         waiter = in_thread(guard(file_is_free), name)
-        until(lambda: _machine._open_files)
+        wait_until(lambda: _machine._open_files)
         for path in folder.iterdir():
             path.unlink()
     assert waiter.result(PATIENCE) is False

@@ -1,4 +1,4 @@
-"""`locked` within one process. The other lock tests borrow the helpers at the top."""
+"""`locked` within one process."""
 
 import contextlib
 import ctypes
@@ -7,126 +7,16 @@ import inspect
 import itertools
 import os
 import signal
-import subprocess
-import sys
-import textwrap
 import threading
 import time
-import uuid
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import faults
 import pytest
+from lock_support import FORMS, every_form, fresh_name, held_elsewhere, in_thread, is_free, until_in, wrong_answers
+from processes import PATIENCE
+from scripts import run_code
 
 import isolate
-from isolate.locks._process import process_lock
-
-PATIENCE = 60
-
-
-def fresh_name():
-    return uuid.uuid4().hex
-
-
-def in_thread(function, *args):
-    """A daemon, so that a test which leaves it stuck fails instead of hanging the run."""
-    future = Future()
-
-    def run():
-        try:
-            future.set_result(function(*args))
-        except BaseException as error:
-            future.set_exception(error)
-
-    future.thread = threading.Thread(target=run, daemon=True)
-    future.thread.start()
-    return future
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
-
-
-def until_in(thread, function_name):
-    until(lambda: sys._current_frames()[thread.ident].f_code.co_name == function_name)
-
-
-def is_free(name):
-    """Whether another thread could take the lock now."""
-
-    def probe():
-        if taken := process_lock(name).mutex.acquire(False):
-            process_lock(name).mutex.release()
-        return taken
-
-    return in_thread(probe).result(PATIENCE)
-
-
-@contextlib.contextmanager
-def held_elsewhere(lock):
-    """Another thread holds the lock until the block ends, or until the event is set."""
-    inside, leave = threading.Event(), threading.Event()
-
-    def hold():
-        with lock:
-            inside.set()
-            leave.wait()
-
-    holder = in_thread(hold)
-    assert inside.wait(PATIENCE)
-    try:
-        yield leave
-    finally:
-        leave.set()
-        holder.result(PATIENCE)
-
-
-def run_python(code, *args, check=True):
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
-    assert not check or done.returncode == 0, done.stderr
-    return done
-
-
-def wrong_answers(race):
-    with ThreadPoolExecutor(4) as pool:
-        return sum(answer != value for value, answer in enumerate(pool.map(race, range(200))))
-
-
-def in_block(guard):
-    def wrap(function):
-        def call(*args):
-            with guard:
-                return function(*args)
-
-        return call
-
-    return wrap
-
-
-def in_exit_stack(guard):
-    def wrap(function):
-        def call(*args):
-            with contextlib.ExitStack() as stack:
-                stack.enter_context(guard)
-                return function(*args)
-
-        return call
-
-    return wrap
-
-
-FORMS = {
-    "decorator": isolate.locked,
-    "decorator of two": lambda name: isolate.locked(name, name + "2"),
-    "block": lambda name: in_block(isolate.locked(name)),
-    "block of two": lambda name: in_block(isolate.locked(name, name + "2")),
-    "exit stack": lambda name: in_exit_stack(isolate.locked(name)),
-}
-every_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 
 
 def test_control_the_library_races():
@@ -348,6 +238,6 @@ def test_works_with_no_helper_fcntl_or_fork():
             except RuntimeError as error:
                 print(error)
     """
-    refusals = run_python(code, faults.library_path()).stdout.splitlines()
+    refusals = run_code(code, faults.library_path()).stdout.splitlines()
     for refusal, cause in zip(refusals, ["needs flock", "needs Linux", "C helper"], strict=True):
         assert cause in refusal

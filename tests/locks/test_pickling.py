@@ -7,7 +7,8 @@ import threading
 
 import cloudpickle
 import pytest
-from test_locked import is_free, run_python
+from lock_support import is_free
+from scripts import run_code
 
 import isolate
 
@@ -118,7 +119,7 @@ def test_a_notebooks_classes_go_by_value(tmp_path, monkeypatch):
         with isolate.locked("pickled"):
             print(cloudpickle.dumps((Scans(), rebound)).hex())
     """
-    scans, function = pickle.loads(bytes.fromhex(run_python(notebook).stdout))
+    scans, function = pickle.loads(bytes.fromhex(run_code(notebook).stdout))
     free = [scans[probe], scans.everywhere(probe), *scans.steps(probe), scans.block(probe), function(probe)]
     assert free == [False] * 5
     assert probe()

@@ -1,6 +1,5 @@
 """Each fault of a fork, first without isolate and then with the bare decorator."""
 
-import importlib.util
 import multiprocessing
 import os
 import signal
@@ -12,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import faults
 import pytest
-from same_support import run_script
+from marks import needs
+from scripts import run_script, variables
 
 import isolate
 from isolate._diagnosis import procfs
@@ -104,28 +104,28 @@ POOLS = {
                 return self.pool.submit(abs, index).result()
     """,
 }
-TWO_THREADS = {"OMP_NUM_THREADS": "2", "NUMBA_THREADING_LAYER": "omp", "NUMBA_NUM_THREADS": "2"}
+#: OpenMP keeps its own way of waiting, in which a deadlock must be noticed.
+TWO_THREADS = {
+    "OMP_WAIT_POLICY": None,
+    "OMP_NUM_THREADS": "2",
+    "NUMBA_THREADING_LAYER": "omp",
+    "NUMBA_NUM_THREADS": "2",
+}
 
 
-def needs(library):
-    if not importlib.util.find_spec(library):  # Importing it here would leave its threads in this process.
-        pytest.skip(f"needs {library}")
-
-
-@pytest.mark.parametrize("library", POOLS)
+@pytest.mark.parametrize("library", [pytest.param(name, marks=needs(name)) for name in POOLS])
 def test_a_pool_of_threads_is_lost(library, tmp_path):
-    needs(library)
-    output, errors = run_script(tmp_path, PREAMBLE, POOLS[library], CONTROL_AND_CURE, env=TWO_THREADS)
-    control, cure = output.splitlines()[0], output.splitlines()[-1]
+    done = run_script(tmp_path, PREAMBLE, POOLS[library], CONTROL_AND_CURE, env=variables(**TWO_THREADS))
+    control, cure = done.stdout.splitlines()[0], done.stdout.splitlines()[-1]
     assert cure == "True True"
     if library == "open3d" and control not in ("hung", "died"):
         pytest.skip("this Open3D does not use GNU OpenMP")
     assert control in ("hung", "died")
-    assert errors.count("It works in a fresh interpreter") == (library in ("polars", "concurrent"))
+    assert done.stderr.count("It works in a fresh interpreter") == (library in ("polars", "concurrent"))
 
 
+@needs("pyfftw")
 def test_isolate_is_first_imported_in_a_worker(tmp_path):
-    needs("pyfftw")
     script = """
         def late():
             import isolate
@@ -135,7 +135,7 @@ def test_isolate_is_first_imported_in_a_worker(tmp_path):
             expected = Data()[1]
             print(in_worker(late))
     """
-    assert run_script(tmp_path, PREAMBLE, POOLS["pyfftw"], script, env=TWO_THREADS)[0] == "True\n"
+    assert run_script(tmp_path, PREAMBLE, POOLS["pyfftw"], script, env=variables(**TWO_THREADS)).stdout == "True\n"
 
 
 def test_a_lock_is_held_during_the_fork(tmp_path):
@@ -151,7 +151,7 @@ def test_a_lock_is_held_during_the_fork(tmp_path):
             LOCK.acquire()
             print(in_worker(lambda: Data()[1], patience=0.5), in_worker(lambda: isolate.sandboxed(Data)()[1]))
     """
-    assert run_script(tmp_path, PREAMBLE, script)[0] == "hung 1\n"
+    assert run_script(tmp_path, PREAMBLE, script).stdout == "hung 1\n"
 
 
 def test_a_file_offset_is_shared(tmp_path):
@@ -168,7 +168,7 @@ def test_a_file_offset_is_shared(tmp_path):
         for data in (Data(), isolate.sandboxed(Data)()):
             print(in_worker(lambda: data[0]), in_worker(lambda: data[0]), data.file.tell())
     """
-    assert run_script(tmp_path, PREAMBLE, script)[0] == "2 3 4\n2 2 2\n"
+    assert run_script(tmp_path, PREAMBLE, script).stdout == "2 3 4\n2 2 2\n"
 
 
 def test_a_writable_file_earns_a_warning_and_is_written_once(tmp_path):
@@ -204,7 +204,7 @@ def test_the_parents_garbage_is_finalised_neither_in_a_sandbox_nor_in_its_worker
         safe = isolate.sandboxed(collect)
         print(in_worker(lambda: (collect(), safe())), safe(), gc.isenabled(), collect())
     """
-    assert run_script(tmp_path, PREAMBLE, script)[0] == "1\n(0, 0) 0 False 1\n"
+    assert run_script(tmp_path, PREAMBLE, script).stdout == "1\n(0, 0) 0 False 1\n"
 
 
 @pytest.mark.parametrize("options", [{}, {"max_memory": "1GB"}])

@@ -8,7 +8,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from same_support import run_script
+from scripts import run_script, variables
 
 PREAMBLE = """
     import dataclasses, mmap, multiprocessing, os, random, sqlite3, sys, threading, warnings
@@ -26,7 +26,7 @@ PREAMBLE = """
 
 
 def run(folder, script):
-    return run_script(folder, PREAMBLE, script)[0].splitlines()
+    return run_script(folder, PREAMBLE, script).stdout.splitlines()
 
 
 def test_a_dataset_with_handles_is_built_again_with_its_changes(tmp_path):
@@ -157,7 +157,7 @@ BY_VALUE = """
     ids=["no guard", "after the guard", "before the guard"],
 )
 def test_an_unguarded_script_never_runs_twice(ending, tmp_path):
-    assert run_script(tmp_path, PREAMBLE, BY_VALUE, ending)[0] == "True True\n"
+    assert run_script(tmp_path, PREAMBLE, BY_VALUE, ending).stdout == "True True\n"
     assert (tmp_path / "starts").read_text() == "started\n"
 
 
@@ -170,7 +170,7 @@ def test_a_class_from_a_notebook(tmp_path):
         for cell in {cells!r}:
             shell.run_cell(cell).raise_error()
     """
-    assert run_script(tmp_path, script, env={"IPYTHONDIR": str(tmp_path)})[0] == "True True\n" * 2
+    assert run_script(tmp_path, script, env=variables(IPYTHONDIR=tmp_path)).stdout == "True True\n" * 2
 
 
 def test_a_guarded_script_gets_what_its_main_part_has_set(tmp_path):

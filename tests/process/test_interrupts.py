@@ -13,7 +13,8 @@ import faults
 import numpy as np
 import psutil
 import pytest
-from sandbox_support import LARGE, wait_until
+from processes import wait_until
+from sandbox_support import LARGE
 
 import isolate
 

@@ -9,17 +9,10 @@ import threading
 import faults
 import psutil
 import pytest
-from sandbox_support import (
-    PATIENCE,
-    both_starts,
-    is_gone,
-    members,
-    next_line,
-    program,
-    run,
-    variables,
-    wait_until,
-)
+from marks import both_starts
+from processes import PATIENCE, is_gone, members, wait_until
+from sandbox_support import next_line, program, run
+from scripts import variables
 
 import isolate
 
@@ -67,7 +60,7 @@ def test_nothing_is_left_of_a_trainer_whose_sandboxes_are_stuck_in_c(tmp_path, w
     (temporary := tmp_path / "tmp").mkdir()
     faults_folder = os.path.dirname(faults.library_path())
     (temporary / os.path.basename(faults_folder)).symlink_to(faults_folder)
-    with program(tmp_path, STUCK, way, env={**variables(tmp_path), "TMPDIR": str(temporary)}) as trainer:
+    with program(tmp_path, STUCK, way, env=variables(TMPDIR=temporary)) as trainer:
         stuck_in(tmp_path, count)
         (os.killpg if number == signal.SIGINT else os.kill)(trainer.pid, number)  # A terminal signals the group.
         assert trainer.wait(PATIENCE) == -number

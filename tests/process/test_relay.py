@@ -10,7 +10,8 @@ import traceback
 import warnings
 
 import pytest
-from sandbox_support import both_starts, run
+from marks import both_starts
+from sandbox_support import run
 
 import isolate
 

@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import faults
 import pytest
-from sandbox_support import both_starts, is_gone, run
+from marks import both_starts
+from processes import is_gone
+from sandbox_support import run
 
 import isolate
 

@@ -1,6 +1,5 @@
 """Each fault of threads that share a library, first without isolate and then with the bare decorator."""
 
-import importlib.util
 import multiprocessing
 import os
 import threading
@@ -8,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from same_support import is_running, run_script
+from marks import needs
+from processes import is_gone
+from scripts import run_script, variables
 
 import isolate
 
@@ -64,9 +65,8 @@ def test_a_shared_handle(tmp_path):
         assert from_two_threads(isolate.sandboxed(Clips())) == [0, 500]
 
 
+@needs("numba")
 def test_a_library_that_aborts_when_two_threads_enter(tmp_path):
-    if not importlib.util.find_spec("numba"):
-        pytest.skip("needs numba")
     script = """
         import os, resource, signal
         from concurrent.futures import ThreadPoolExecutor
@@ -91,7 +91,7 @@ def test_a_library_that_aborts_when_two_threads_enter(tmp_path):
                     race(load)
             print(os.WTERMSIG(os.waitpid(pid, 0)[1]) == signal.SIGABRT, race(isolate.sandboxed(load)) == expected)
     """
-    assert run_script(tmp_path, script, env={"NUMBA_THREADING_LAYER": "workqueue"})[0] == "True True\n"
+    assert run_script(tmp_path, script, env=variables(NUMBA_THREADING_LAYER="workqueue")).stdout == "True True\n"
 
 
 def test_each_thread_has_a_sandbox_that_ends_with_it():
@@ -102,4 +102,4 @@ def test_each_thread_has_a_sandbox_that_ends_with_it():
     for thread in threads:
         thread.join()
     assert len(set(pids)) == 3
-    assert all(first == second and not is_running(first) for first, second in pids)
+    assert all(first == second and is_gone(first) for first, second in pids)

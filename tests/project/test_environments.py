@@ -12,7 +12,8 @@ from pathlib import Path
 
 import faults
 import pytest
-from sandbox_support import run, variables
+from sandbox_support import run
+from scripts import run_python, variables
 
 import isolate
 
@@ -96,7 +97,7 @@ def test_a_user_other_than_root_with_no_home(traceable):
         (folder / "tmp").mkdir()
         (folder / "tmp").chmod(0o1777)
         library = f"\n    faults.library_path = lambda: {shutil.copy(faults.library_path(), folder)!r}"
-        env = {**variables(folder), "HOME": "/nonexistent", "XDG_CACHE_HOME": "", "TMPDIR": str(folder / "tmp")}
+        env = variables(HOME="/nonexistent", XDG_CACHE_HOME="", TMPDIR=folder / "tmp")
         output, errors = run(folder, library + WORK + code, env=env)
     assert output == "fine\n" and (traceable or "only end through timeout=" in errors)
 
@@ -116,7 +117,7 @@ def test_a_tiny_dev_shm_and_a_read_only_home(tmp_path):
     """
     (tmp_path / "cache").mkdir()
     before = with_mounts("mount -t tmpfs -o size=64k tmpfs /dev/shm", f"mount -t tmpfs -o ro tmpfs '{tmp_path}/cache'")
-    output, _ = run(tmp_path, WORK + code, before=before, env={**variables(tmp_path), "HOME": str(tmp_path / "cache")})
+    output, _ = run(tmp_path, WORK + code, before=before, env=variables(HOME=tmp_path / "cache"))
     assert output == "fine\n[[0, 1, 2, 3], [4, 5, 6, 7]]\ntorch's own way has no room\n"
 
 
@@ -150,7 +151,7 @@ def test_without_memfd_a_full_temporary_folder_is_an_error_and_no_sigbus(tmp_pat
     """
     (tmp_path / "tmp").mkdir()
     before = with_mounts(f"mount -t tmpfs -o size=8m tmpfs '{tmp_path}/tmp'")
-    output, _ = run(tmp_path, SECCOMP + code, before=before, env={**variables(tmp_path), "TMPDIR": f"{tmp_path}/tmp"})
+    output, _ = run(tmp_path, SECCOMP + code, before=before, env=variables(TMPDIR=tmp_path / "tmp"))
     assert output == "SandboxError True\n" * 2 + "50000.0\n"
 
 
@@ -225,8 +226,8 @@ def test_under_asyncio():
 
 
 def python(folder, *words):
-    env = {name: value for name, value in variables(folder).items() if not name.startswith(("COVERAGE", "PYTEST"))}
-    return subprocess.run([sys.executable, *words], cwd=folder, env=env, capture_output=True, text=True)
+    outer_coverage = [name for name in os.environ if name.startswith("COVERAGE")]
+    return run_python(folder, *words, env=variables(**dict.fromkeys(outer_coverage)))
 
 
 def test_under_pytest_a_crash_fails_one_test_and_shows_its_output_once(tmp_path):

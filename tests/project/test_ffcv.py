@@ -3,12 +3,12 @@
 import importlib.util
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from scripts import ROOT
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ffcv"), reason="needs FFCV")
-EXAMPLE = [sys.executable, str(Path(__file__).parents[2] / "examples" / "ffcv_loader.py")]
+EXAMPLE = [sys.executable, str(ROOT / "examples" / "ffcv_loader.py")]
 
 
 def run(*words):

@@ -3,7 +3,8 @@
 import sysconfig
 
 import pytest
-from sandbox_support import both_starts, run
+from marks import both_starts
+from sandbox_support import run
 
 pytestmark = pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs free-threaded Python")
 

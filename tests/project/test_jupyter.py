@@ -6,7 +6,8 @@ import textwrap
 
 import psutil
 import pytest
-from sandbox_support import PATIENCE, is_gone, variables, wait_until
+from processes import PATIENCE, is_gone, wait_until
+from scripts import variables
 
 pytest.importorskip("ipykernel")
 jupyter_client = pytest.importorskip("jupyter_client")
@@ -63,9 +64,7 @@ def notebook(tmp_path, monkeypatch):
     for name in ("JUPYTER_PATH", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(tmp_path))
     manager = jupyter_client.KernelManager(kernel_name="ours")
-    # The kernel leaves the descriptors of its streams alone if it sees that it is under pytest.
-    env = {name: value for name, value in variables(tmp_path).items() if not name.startswith("PYTEST")}
-    manager.start_kernel(cwd=str(tmp_path), env=env)
+    manager.start_kernel(cwd=str(tmp_path), env=variables())
     client = manager.client()
     try:
         client.start_channels()

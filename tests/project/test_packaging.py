@@ -5,11 +5,10 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from scripts import ROOT
 
-ROOT = Path(__file__).parents[2]
 USE = """
 import importlib.util, os, pathlib, numpy, isolate
 assert importlib.util.find_spec("torch") is None

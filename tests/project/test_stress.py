@@ -1,18 +1,13 @@
 """The short, seeded form of bench/stress.py."""
 
 import re
-import subprocess
-import sys
 
 import pytest
-from sandbox_support import TESTS, variables
+from scripts import ROOT, run_python
 
 
 def stress(folder, *words):
-    command = [sys.executable, TESTS.parent / "bench" / "stress.py", *words]
-    result = subprocess.run(command, capture_output=True, text=True, env=variables(folder))
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    return run_python(folder, ROOT / "bench" / "stress.py", *words, status=0).stdout
 
 
 @pytest.mark.parametrize("way", ["decorator", "loader"])

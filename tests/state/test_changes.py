@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from same_support import assert_same, is_running
+from processes import is_gone
+from same_support import assert_same
 
 import isolate
 from isolate._supervise.thread_slots import MAX_SANDBOXES
@@ -178,7 +179,7 @@ def test_a_thousand_parts_share_one_process():
 
 def test_parts_that_peek_at_themselves_do_not_take_turns_in_forking():
     parts = [Part(number, peek=True) for number in range(40)]
-    assert sum(is_running(part.first[1]) for part in parts) <= MAX_SANDBOXES
+    assert sum(not is_gone(part.first[1]) for part in parts) <= MAX_SANDBOXES
     [part[0] for part in parts]
     assert len({part[0][1] for _ in range(2) for part in parts}) <= MAX_SANDBOXES
 
@@ -193,7 +194,7 @@ def test_a_sandbox_ends_with_its_dataset():
     data = Data()
     pid = data[0]
     del data
-    assert not is_running(pid)
+    assert is_gone(pid)
 
 
 @pytest.mark.parametrize("quiet_calls", [0, 1])

@@ -12,7 +12,8 @@ import types
 
 import numpy as np
 import pytest
-from same_support import STARTS, assert_same, one_fresh_sandbox
+from marks import both_starts
+from same_support import assert_same, one_fresh_sandbox
 
 torch = pytest.importorskip("torch")
 
@@ -426,7 +427,7 @@ def results_of_many_types(protect):
     yield isinstance(samples[0][0], Sample), isinstance(samples[0][0].pair, Pair), isinstance(samples[0][6], Mask)
 
 
-@pytest.mark.parametrize("start", STARTS)
+@both_starts
 @pytest.mark.parametrize("told", STORIES, ids=lambda told: told.__name__)
 def test_the_story_is_the_same(told, start):
     assert_same(told, start=start)

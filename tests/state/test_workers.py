@@ -7,7 +7,8 @@ import warnings
 
 import numpy as np
 import pytest
-from same_support import observe, plain, run_script
+from same_support import observe, plain
+from scripts import run_script
 
 import isolate
 
@@ -103,7 +104,7 @@ def test_a_generator_that_every_worker_copies_earns_one_warning(tmp_path):
                 workers = dict(num_workers=2, worker_init_fn=start, multiprocessing_context="fork")
                 print(len({float(x) for x in torch.utils.data.DataLoader(data, **workers)}))
     """
-    output, errors = run_script(tmp_path, script)
-    assert output.split() == ["4", "4", "8", "8"]
-    assert errors.count("every worker has a copy") == 1
-    assert "the generator Copied.rng " in errors
+    done = run_script(tmp_path, script)
+    assert done.stdout.split() == ["4", "4", "8", "8"]
+    assert done.stderr.count("every worker has a copy") == 1
+    assert "the generator Copied.rng " in done.stderr

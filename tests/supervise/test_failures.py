@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 from failure_datasets import Batched, Plain, file_of, misbehave, tries
-from failure_support import new_failures, own_reports, script  # noqa: F401
+from scripts import run_script
 
 import isolate
 from isolate._process import watchdog
@@ -97,7 +97,7 @@ def test_a_known_site_skips_the_fresh_interpreter():
     assert [failure_of(dataset, index).confirmed for index in (1, 2)] == ["fresh", "fork"]
 
 
-def test_the_victim_of_heap_damage_is_delivered(caplog, new_failures):  # noqa: F811
+def test_the_victim_of_heap_damage_is_delivered(caplog, new_failures):
     dataset = boxed(Plain(9, {3: "damage", 6: "trip"}), on_crash="replace")
     assert [dataset[index] for index in range(9)] == list(range(9))
     assert new_failures() == []
@@ -106,7 +106,7 @@ def test_the_victim_of_heap_damage_is_delivered(caplog, new_failures):  # noqa: 
     assert "the latest were 0, 1, 2, 3, 4, 5" in message
 
 
-def test_a_kill_from_outside_is_told_and_blames_nobody(tmp_path, caplog, new_failures):  # noqa: F811
+def test_a_kill_from_outside_is_told_and_blames_nobody(tmp_path, caplog, new_failures):
     @isolate.sandboxed(on_crash=lambda failure: None)
     def load(index):
         if index == 1 and not (tmp_path / "killed").exists():
@@ -149,7 +149,7 @@ def test_a_replacement_uses_none_of_the_callers_generators():
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
 
 
-def test_a_bad_sample_is_tried_and_logged_once(tmp_path, caplog, new_failures):  # noqa: F811
+def test_a_bad_sample_is_tried_and_logged_once(tmp_path, caplog, new_failures):
     dataset = boxed(Plain(6, {2: "spin", 4: "segfault"}, tmp_path / "diary"), on_crash=lambda _: -1, timeout=0.5)
     for _ in range(3):
         assert [dataset[index] for index in range(6)] == [0, 1, -1, 3, -1, 5]
@@ -191,7 +191,7 @@ def test_max_failures_counts_distinct_samples():
         dataset[3]
 
 
-def test_calls_with_arrays_of_one_shape_count_apart(new_failures):  # noqa: F811
+def test_calls_with_arrays_of_one_shape_count_apart(new_failures):
     @isolate.sandboxed(on_crash=lambda _: -1, max_failures=2, start="fork")
     def decode(array):
         misbehave("segfault")
@@ -256,7 +256,7 @@ def test_getitems_blames_one_sample_of_its_batch(tmp_path):
     assert tries(tmp_path / "diary").count(4) == 3
 
 
-def test_getitems_tells_of_a_batch_whose_samples_pass_alone(caplog, new_failures):  # noqa: F811
+def test_getitems_tells_of_a_batch_whose_samples_pass_alone(caplog, new_failures):
     dataset = boxed(Batched(9, {1: "damage", 4: "trip"}), on_crash="replace")
     assert dataset.__getitems__([0, 1, 2]) + dataset.__getitems__([3, 4, 5]) == list(range(6))
     assert new_failures() == []
@@ -300,5 +300,5 @@ def test_avoid_takes_plain_indices(tmp_path):
 
 def test_a_clean_run_says_nothing_at_exit(tmp_path):
     code = "import isolate; print(isolate.sandboxed(abs, on_crash=print)(-1), isolate.failures())"
-    result = script(tmp_path, code)
+    result = run_script(tmp_path, code)
     assert (result.stdout, result.stderr) == ("1 []\n", "")

@@ -8,7 +8,8 @@ import subprocess
 
 import numpy as np
 import pytest
-from failure_support import command, needs, script
+from marks import needs
+from scripts import run_command, run_script
 
 from isolate._diagnosis import reportfile
 
@@ -24,7 +25,7 @@ print(json.dumps([[isinstance(one, int) and one < 0 for one in samples], [one.re
 
 def epoch(folder, dataset, options=""):
     """Which samples were replaced, and the reports."""
-    replaced, reports = json.loads(script(folder, EPOCH.format(dataset, options)).stdout.splitlines()[-1])
+    replaced, reports = json.loads(run_script(folder, EPOCH.format(dataset, options)).stdout.splitlines()[-1])
     return [index for index, flag in enumerate(replaced) if flag], [reportfile.load(path) for path in reports]
 
 
@@ -48,7 +49,7 @@ def test_a_triangle_out_of_bounds_gets_no_other_sample_blamed(tmp_path):
         assert wrong_meshes(seed) == []
         assert {failure.index for failure in isolate.failures()[before:]} <= {Meshes(seed).guilty}
     """
-    assert "isolate: Meshes[" in script(tmp_path, code).stderr
+    assert "isolate: Meshes[" in run_script(tmp_path, code).stderr
 
 
 @needs("open3d")
@@ -56,7 +57,7 @@ def test_a_triangle_out_of_bounds_gets_no_other_sample_blamed(tmp_path):
 def test_heap_checks_find_the_triangles_sample(tmp_path):
     (tmp_path / "made.py").write_text("from real_datasets import Meshes\ndef make(): return Meshes(1)")
     guilty = np.random.default_rng(1).integers(5, 30)
-    result = command(tmp_path, "scan", "made:make", "--check-heap", "--workers", 1)
+    result = run_command(tmp_path, "scan", "made:make", "--check-heap", "--workers", 1)
     assert re.search(rf"Meshes: 1 of 60 samples is bad\n.*: {guilty}\n", result.stdout), result.stderr
 
 
@@ -68,7 +69,7 @@ def test_numba_wrapping_an_infinite_angle(tmp_path):
     from torch.utils.data import DataLoader
     list(DataLoader(isolate.sandboxed(Headings(), timeout=1), num_workers=1, multiprocessing_context="fork"))
     """
-    text = script(tmp_path, code, status=1).stderr
+    text = run_script(tmp_path, code, status=1).stderr
     assert "isolate.HangError: Headings[2] timed out in code compiled by numba" in text
     assert "in __getitem__: return compiled_wrap()(self.angles[index])" in text
 

@@ -5,7 +5,8 @@ import re
 
 import pytest
 from failure_datasets import Batched, Plain, tries
-from failure_support import needs, own_reports, script  # noqa: F401
+from marks import needs
+from scripts import run_script
 
 import isolate
 
@@ -33,7 +34,7 @@ def test_the_report_crosses_the_loader_whole(tmp_path, start):
         assert [failure.report for failure in isolate.failures()] == [error.failure.report]
         print(error.failure)
     """
-    text = script(tmp_path, HEAD + code, start).stdout
+    text = run_script(tmp_path, HEAD + code, words=[start]).stdout
     assert text.startswith("Plain[6] (scans/0006.ply) crashed in libfaults.so: SIGSEGV at address 0x0\n")
     for words in ("your code    failure_datasets.py", "file='scans/0006.ply'", "worker 1; 1 bad sample so far"):
         assert words in text
@@ -43,7 +44,9 @@ def test_without_isolate_the_loader_names_nothing(tmp_path):
     code = """
     list(DataLoader(Plain(16, {6: "segfault"}), **workers))
     """
-    assert re.search("killed by signal|exited unexpectedly", script(tmp_path, HEAD + code, "fork", status=1).stderr)
+    assert re.search(
+        "killed by signal|exited unexpectedly", run_script(tmp_path, HEAD + code, words=["fork"], status=1).stderr
+    )
 
 
 @pytest.mark.parametrize(("start", "persistent"), [("fork", False), ("fork", True), ("spawn", False)])
@@ -56,7 +59,7 @@ def test_bad_samples_are_remembered_across_workers_and_epochs(tmp_path, start, p
     epochs = [[batch.tolist() for batch in loader] for _ in range(2)]
     print(json.dumps([epochs, sorted(failure.index for failure in isolate.failures())]))
     """
-    result = script(tmp_path, HEAD + code, start)
+    result = run_script(tmp_path, HEAD + code, words=[start])
     epochs, bad = json.loads(result.stdout)
     assert bad == [5, 14]
     for batches in epochs:
@@ -74,7 +77,7 @@ def test_max_failures_counts_over_all_workers(tmp_path):
     original = Plain(1000, dict.fromkeys(range(1000), "segfault"), "diary")
     list(DataLoader(isolate.sandboxed(original, on_crash="replace", start="fork"), **workers))
     """
-    result = script(tmp_path, HEAD + code, "fork", status=1)
+    result = run_script(tmp_path, HEAD + code, words=["fork"], status=1)
     assert "more than max_failures=20. The first was:\nPlain[" in result.stderr
     assert len(set(tries(tmp_path / "diary"))) < 30
 
@@ -86,7 +89,7 @@ def test_a_folder_that_cannot_be_written_loses_no_sample_and_is_told_once(tmp_pa
     dataset = isolate.sandboxed(original, on_crash="replace", report_dir="/proc/reports", start="fork")
     print(sum(map(len, DataLoader(dataset, **workers))), [failure.report for failure in isolate.failures()])
     """
-    result = script(tmp_path, HEAD + code, "fork")
+    result = run_script(tmp_path, HEAD + code, words=["fork"])
     assert result.stdout == "16 [None, None, None, None]\n"
     assert result.stderr.count("Cannot write a report file") == 1
 
@@ -98,7 +101,7 @@ def test_refresh_reaches_spawned_workers(tmp_path):
         list(DataLoader(dataset, **workers | {"num_workers": 1}))
         isolate.refresh(dataset)
     """
-    script(tmp_path, HEAD + code, "spawn")
+    run_script(tmp_path, HEAD + code, words=["spawn"])
     assert tries(tmp_path / "diary").count(1) == 2
 
 

@@ -3,17 +3,13 @@
 import os
 import random
 import signal
-import time
 from pathlib import Path
 
 import faults
 import numpy as np
 import psutil
-import pytest
 import torch
 from torch.utils import data
-
-import isolate
 
 
 def _command_line():
@@ -57,12 +53,6 @@ class Fault:
 
 def draws():
     return [random.random(), float(np.random.normal()), torch.rand((), dtype=torch.float64).item()]
-
-
-def seed_all(seed):
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
 
 
 class Numbers(data.Dataset):
@@ -199,37 +189,11 @@ def outcomes(batches):
     raise AssertionError("the pass does not end")
 
 
-def until(condition):
-    while not condition():
-        time.sleep(0.01)
-
-
 def children():
     return {child.pid for child in psutil.Process().children(recursive=True)}
-
-
-def is_dead(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def holdings():
     """This process's descendants, descriptors and blocks of shared memory."""
     maps = [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:isolate" in line]
     return children(), len(os.listdir("/proc/self/fd")), len(maps)
-
-
-@pytest.fixture(autouse=True)
-def own_reports(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-
-
-@pytest.fixture
-def new_failures():
-    before = len(isolate.failures())
-    return lambda: isolate.failures()[before:]
-
-
-many_workers = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*is multi-threaded")

@@ -1,20 +1,15 @@
-"""Compares a sandboxed dataset with the plain one, and runs users' scripts."""
+"""Compares a sandboxed dataset with the plain one."""
 
 import contextlib
 import dataclasses
 import os
 import pickle
 import random
-import signal
-import subprocess
 import sys
-import textwrap
 
 import numpy as np
 
 import isolate
-
-STARTS = ["fork", "fresh"]
 
 
 def plain(target):
@@ -75,30 +70,3 @@ def one_fresh_sandbox():
     anchor = isolate.sandboxed(lambda: os.getpid(), start="fresh")
     anchor()
     yield
-
-
-def is_running(pid):
-    try:
-        with open(f"/proc/{pid}/stat") as file:
-            return file.read().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-
-
-def run_script(folder, *parts, env=None, arguments=("script.py",)):
-    """Returns (stdout, stderr) of a script that must succeed. Whatever it leaves running is ended."""
-    (folder / "script.py").write_text("\n".join(map(textwrap.dedent, parts)))
-    path = [os.path.dirname(os.path.dirname(isolate.__file__)), os.path.dirname(__file__)]
-    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(path), "TMPDIR": str(folder), **(env or {})}
-    with open(folder / "out", "w+") as out, open(folder / "err", "w+") as err:
-        child = subprocess.Popen(
-            [sys.executable, *arguments], cwd=folder, env=variables, stdout=out, stderr=err, start_new_session=True
-        )
-        try:
-            os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)  # Until it is reaped, its group's id is ours.
-        finally:
-            os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
-    output, errors = (folder / "out").read_text(), (folder / "err").read_text()
-    assert child.returncode == 0, output + errors
-    return output, errors

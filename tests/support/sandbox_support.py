@@ -1,48 +1,22 @@
 """What the tests of a sandbox's process and transport share."""
 
-import contextlib
 import os
 import select
-import subprocess
-import sys
 import textwrap
-import time
 from pathlib import Path
 
-import psutil
-import pytest
+from processes import PATIENCE, members, wait_until
+from scripts import start_python
 
-import isolate
-
-SUPPORT = Path(__file__).parent
-TESTS = SUPPORT.parent
-#: Only a test that has failed waits this long.
-PATIENCE = 120
 PRELUDE = "import os, signal, sys, threading, time\nimport numpy as np\nimport faults, isolate\n"
 #: Elements of float64 that go through the socket, and through shared memory.
 SMALL, LARGE = 100, 100_000
 
-both_starts = pytest.mark.parametrize("start", ["fork", "fresh"])
 
-
-def variables(folder):
-    path = os.pathsep.join([str(SUPPORT), str(Path(isolate.__file__).parent.parent)])
-    return {**os.environ, "PYTHONPATH": path, "XDG_CACHE_HOME": str(folder / "cache")}
-
-
-@contextlib.contextmanager
-def program(folder, code, *words, before=(), **options):
-    """A running script, in a session of its own. Whatever is left of it at the end is killed."""
+def program(folder, code, *words, **options):
+    """A running script that begins with PRELUDE."""
     (folder / "train.py").write_text(PRELUDE + textwrap.dedent(code))
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": variables(folder), **options}
-    command = [*before, sys.executable, "train.py", *map(str, words)]
-    with subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, start_new_session=True, **options) as process:
-        try:
-            yield process
-        finally:
-            for member in members(process):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    member.kill()
+    return start_python(folder, "train.py", *words, **options)
 
 
 def run(folder, code, *words, **options):
@@ -54,16 +28,6 @@ def run(folder, code, *words, **options):
     return output, errors
 
 
-def members(leader):
-    """The living processes of the session that `program` began."""
-    found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(OSError, psutil.NoSuchProcess):
-            if os.getsid(process.pid) == leader.pid and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found
-
-
 def next_line(process):
     line = b""
     while not line.endswith(b"\n"):
@@ -72,20 +36,6 @@ def next_line(process):
         assert byte, process.stderr.read().decode()
         line += byte
     return line.decode().strip()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def mappings(pid="self"):
