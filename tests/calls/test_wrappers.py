@@ -8,6 +8,8 @@ import pickle
 
 import numpy as np
 import pytest
+from marks import needs
+from sandbox_support import run
 
 import isolate
 
@@ -140,14 +142,19 @@ def test_what_gives_no_samples_is_refused(target, words):
         isolate.sandboxed(target)
 
 
+@pytest.mark.slow
+@needs("open3d")
 def test_open3d_clouds_and_meshes_cross(tmp_path):
-    open3d = pytest.importorskip("open3d")
+    code = """
+        import open3d
 
-    def make():
-        mesh = open3d.geometry.TriangleMesh.create_box().paint_uniform_color([1, 0, 0.5])
-        return mesh, open3d.geometry.PointCloud(mesh.vertices)
+        def make():
+            mesh = open3d.geometry.TriangleMesh.create_box().paint_uniform_color([1, 0, 0.5])
+            return mesh, open3d.geometry.PointCloud(mesh.vertices)
 
-    (mesh, cloud), (plain_mesh, plain_cloud) = isolate.sandboxed(make)(), make()
-    assert np.array_equal(cloud.points, plain_cloud.points)
-    for field in ("vertices", "triangles", "vertex_colors"):
-        assert np.array_equal(getattr(mesh, field), getattr(plain_mesh, field))
+        (mesh, cloud), (plain_mesh, plain_cloud) = isolate.sandboxed(make)(), make()
+        assert np.array_equal(cloud.points, plain_cloud.points)
+        for field in ("vertices", "triangles", "vertex_colors"):
+            assert np.array_equal(getattr(mesh, field), getattr(plain_mesh, field))
+    """
+    run(tmp_path, code)

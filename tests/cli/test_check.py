@@ -59,7 +59,8 @@ def test_a_shared_file_offset_is_cured_by_the_sandbox():
 
 
 def test_a_pool_that_neither_forks_nor_pickles_needs_the_decorator():
-    status, result = check("Pooled", "--way", "fork")
+    # The pool is lost in each worker alike, and each worker's fresh sandbox takes seconds to import torch.
+    status, result = check("Pooled", "--way", "fork", "--workers", 1)
     assert (status, result["line"]) == (1, "@isolate.sandboxed  # on Pooled.__getitem__")
     assert outcomes(result)["fork, before use"] == "right"
     assert result["rows"]["fork, after use", None]["cause"].startswith("deadlock at check_datasets.py:")

@@ -12,6 +12,7 @@ from marks import needs
 from scripts import SUPPORT, variables
 
 pytestmark = pytest.mark.timeout(600)
+in_one_job = pytest.mark.xdist_group("protected")
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +38,10 @@ def torchrun(tmp_path_factory):
     return run
 
 
-def results(torchrun, job, name):
-    status, log, ranks = torchrun(job)
+def results(torchrun, part, name):
+    status, log, ranks = torchrun("protected")
     assert status == 0, log
-    return [rank[name] for rank in ranks]
+    return [rank[part][name] for rank in ranks]
 
 
 def assert_in_step(healthy, troubled):
@@ -62,12 +63,12 @@ def test_control_with_the_stock_loader_one_ranks_crash_ends_the_job(torchrun):
 
 
 @pytest.mark.parametrize("name", ["loader", "no workers", "batcher", "decorator"])
-@pytest.mark.xdist_group("plain_torch")
+@in_one_job
 def test_ranks_finish_in_step_and_reports_name_the_rank(torchrun, name):
     assert_in_step(*results(torchrun, "plain_torch", name))
 
 
-@pytest.mark.xdist_group("plain_torch")
+@in_one_job
 def test_drop_warns_that_ranks_may_fall_out_of_step(torchrun):
     for found in results(torchrun, "plain_torch", "warnings"):
         assert [len(found[name]) for name in ("loader", "batcher", "replace")] == [1, 1, 0]
@@ -76,19 +77,19 @@ def test_drop_warns_that_ranks_may_fall_out_of_step(torchrun):
 
 @needs("lightning")
 @pytest.mark.parametrize("name", ["passed", "from the hook", "inherited options", "batcher"])
-@pytest.mark.xdist_group("with_lightning")
+@in_one_job
 def test_lightning_shards_the_loader_and_our_options_survive(torchrun, name):
     assert_in_step(*results(torchrun, "with_lightning", name))
 
 
 @needs("accelerate")
-@pytest.mark.xdist_group("with_accelerate")
+@in_one_job
 def test_control_accelerate_builds_torchs_loader_in_place_of_ours(torchrun):
     assert results(torchrun, "with_accelerate", "prepare alone") == [False, False]
 
 
 @needs("accelerate")
 @pytest.mark.parametrize("name", ["put back", "decorated"])
-@pytest.mark.xdist_group("with_accelerate")
+@in_one_job
 def test_one_line_keeps_the_protection_on_through_accelerate(torchrun, name):
     assert_in_step(*results(torchrun, "with_accelerate", name))

@@ -1,18 +1,11 @@
 """The one list of fork hooks."""
 
-import subprocess
-import sys
-import textwrap
 from pathlib import Path
 
 import pytest
+from scripts import run_code
 
 from isolate import _atfork
-
-
-def run(code, *arguments):
-    command = [sys.executable, "-c", textwrap.dedent(code), *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
 
 
 def test_no_other_module_registers_a_hook_with_python():
@@ -45,7 +38,7 @@ def test_hooks_run_in_the_stated_order_even_if_each_raises(names):
             os.wait()
         print(*calls)
     """
-    assert run(code, *names).stdout.splitlines() == [" ".join(_atfork.ORDER + _atfork.ORDER[::-1])] * 2
+    assert run_code(code, *names).stdout.splitlines() == [" ".join(_atfork.ORDER + _atfork.ORDER[::-1])] * 2
 
 
 def test_nothing_is_registered_before_the_first_use():
@@ -61,7 +54,7 @@ def test_nothing_is_registered_before_the_first_use():
 
         assert not {"process_locks", "machine_locks", "openmp", "collector"} & set(_atfork._entries)
     """
-    run(code)
+    run_code(code)
 
 
 def test_ctrl_c_during_a_fork_does_not_keep_the_descriptors_lock_held():
@@ -81,5 +74,5 @@ def test_ctrl_c_during_a_fork_does_not_keep_the_descriptors_lock_held():
         os.wait()
         assert not descriptors._lock._is_owned()
     """
-    done = run(code)
+    done = run_code(code)
     assert "KeyboardInterrupt" in done.stdout + done.stderr

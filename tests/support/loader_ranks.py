@@ -1,5 +1,6 @@
 """One rank of a torchrun job, with samples that crash on rank 1. What it saw goes to <folder>/<rank>.json."""
 
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -72,7 +73,8 @@ def warnings_of(loader):
 
 
 def plain_torch():
-    distributed.init_process_group("gloo")
+    if not distributed.is_initialized():
+        distributed.init_process_group("gloo")
     makers = {
         "loader": lambda samples, sampler: isolate.DataLoader(samples, 3, sampler=sampler, num_workers=2, **OPTIONS),
         "no workers": lambda samples, sampler: isolate.DataLoader(samples, 3, sampler=sampler, **OPTIONS),
@@ -165,6 +167,15 @@ def with_accelerate():
     given = {"num_workers": 2, **OPTIONS}
     loader.base_dataloader = isolate.DataLoader(loader.dataset, batch_sampler=loader.batch_sampler, **given)
     return {**found, "put back": run(loader), "decorated": run(prepared(isolate.sandboxed(dataset(), **OPTIONS)))}
+
+
+def protected():
+    """One job for all three, since starting a job takes longer than training. The first starts the process group."""
+    found = {}
+    for part, module in [(with_lightning, "lightning"), (with_accelerate, "accelerate"), (plain_torch, "torch")]:
+        if importlib.util.find_spec(module):
+            found[part.__name__] = part()
+    return found
 
 
 if __name__ == "__main__":
