@@ -96,6 +96,7 @@ def ordering(name, length):
     }[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*NAMES, "random", "weighted", "distributed", "lazy"])
 @settings(max_examples=2, derandomize=True, database=None, deadline=None, phases=[Phase.generate])
 @given(st.integers(12, 30), st.integers(0, 2**70), st.integers(0, 1000))

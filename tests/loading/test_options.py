@@ -15,11 +15,6 @@ import isolate
 pytestmark = many_workers
 
 
-def own_class(base):
-    """What the ladder learns holds for a class, and must not reach other tests."""
-    return type(f"Own{base.__name__}{os.urandom(4).hex()}", (base,), {})
-
-
 def said_fresh(caplog):
     return sum("It works in a fresh interpreter" in record.getMessage() for record in caplog.records)
 
@@ -54,9 +49,9 @@ def test_a_fresh_interpreter_can_be_asked_for(given):
 def test_what_fails_only_in_a_fork_moves_to_a_fresh_interpreter(stage, fault, workers, caplog, tmp_path, new_failures):
     fails = Fault(fault, in_forks_only=True)
     if stage == "iteration":
-        dataset = own_class(Resumable)(8, [4], fails)
+        dataset = Resumable(8, [4], fails)
     else:
-        dataset = data.Subset(own_class(Numbers)(8, range(2, 8) if stage == "sample" else (), fails), range(8))
+        dataset = data.Subset(Numbers(8, range(2, 8) if stage == "sample" else (), fails), range(8))
     given = {"collate_fn": {"collate_fn": Collate(fails, 3)}, "worker_init_fn": {"worker_init_fn": fails}}.get(
         stage, {}
     )
@@ -68,7 +63,7 @@ def test_what_fails_only_in_a_fork_moves_to_a_fresh_interpreter(stage, fault, wo
 
 
 def test_a_sample_that_crashes_in_a_fresh_interpreter_too_is_bad_and_workers_stay_forks():
-    found = outcomes(isolate.DataLoader(own_class(Where)(3, [1]), num_workers=1, collate_fn=fresh_flags))
+    found = outcomes(isolate.DataLoader(Where(3, [1]), num_workers=1, collate_fn=fresh_flags))
     assert (found[0], found[1].failure.confirmed, found[2]) == ([False], "fresh", [False])
 
 

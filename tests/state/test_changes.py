@@ -177,6 +177,7 @@ def test_a_thousand_parts_share_one_process():
     assert len(set(pids)) == 1
 
 
+@pytest.mark.slow
 def test_parts_that_peek_at_themselves_do_not_take_turns_in_forking():
     parts = [Part(number, peek=True) for number in range(40)]
     assert sum(not is_gone(part.first[1]) for part in parts) <= MAX_SANDBOXES
@@ -257,6 +258,7 @@ MOVES = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.tuples(st.sampled_from([*MOVES, *["load"] * 6]), st.integers(0, 3)), min_size=8, max_size=30))
 def test_any_order_of_loads_and_changes_gives_the_same(moves):

@@ -89,6 +89,7 @@ def test_retries(tmp_path, retries, confirmed):
     assert failure.confirmed == confirmed
 
 
+@pytest.mark.slow
 def test_a_known_site_skips_the_fresh_interpreter():
     class Own(Plain):
         pass
@@ -202,6 +203,7 @@ def test_calls_with_arrays_of_one_shape_count_apart(new_failures):
         decode(np.full(3, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "max_failures"), [(1000, 20), (1000, None), (3, 20)])
 def test_a_dataset_where_everything_fails_stops_with_the_first_report(tmp_path, length, max_failures):
     original = Plain(length, dict.fromkeys(range(length), "segfault"), tmp_path / "diary")
@@ -217,6 +219,7 @@ def test_max_calls_renews_between_samples():
     assert [processes.count(one) for one in dict.fromkeys(processes)] == [4, 4, 2]
 
 
+@pytest.mark.slow
 def test_a_leak_of_350_kb_a_call_leaves_memory_flat(caplog):
     def load(index):
         faults.library().leak(350_000)

@@ -77,6 +77,7 @@ def containers(inner):
     return st.one_of(*kinds, st.builds(Pair, inner, inner), st.builds(Box, inner))
 
 
+@pytest.mark.slow
 def test_any_nest_of_arrays_comes_back_as_it_went():
     held = collections.deque(maxlen=5)
 
