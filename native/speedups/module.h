@@ -14,6 +14,7 @@
 #define FAST_METHOD(name) {#name, (PyCFunction)(void (*)(void))name##_method, METH_FASTCALL, NULL}
 
 extern PyMethodDef packets_methods[], probes_methods[], simple_methods[];
+extern PyTypeObject probes_unbound;
 
 static inline int check_argument_count(Py_ssize_t given, Py_ssize_t wanted) {
     if (given != wanted) PyErr_Format(PyExc_TypeError, "takes %zd arguments, got %zd", wanted, given);

@@ -15,7 +15,8 @@ enum kind { DICT, KEYS, ATTRIBUTES, LIST, REGION, POLL };
 enum field { KIND, LIVE, NAMES, VALUES, OWNER, FIELDS };
 
 /* Stands in `values` for a name that is not bound. */
-#define UNBOUND Py_NotImplemented
+PyTypeObject probes_unbound = {PyVarObject_HEAD_INIT(NULL, 0).tp_name = "isolate._speedups.Unbound"};
+#define UNBOUND ((PyObject *)&probes_unbound)
 
 /* Each comparison below returns 1 for a difference, 0 for none, and -1 with an exception set. */
 

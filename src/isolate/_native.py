@@ -18,6 +18,7 @@ lib: Any = _helper.lib
 packets: Any = _speedups.packets
 probes: Any = _speedups.probes
 simple: Any = _speedups.simple
+Unbound: type = _speedups.Unbound
 MAX_INLINE_BYTES: int = _speedups.MAX_INLINE_BYTES
 
 

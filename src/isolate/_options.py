@@ -10,17 +10,23 @@ import numbers
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
 from isolate._diagnosis.failure import Failure
+from isolate._errors import SandboxError
 from isolate._process.protocol import Launch
 from isolate._supervise.avoid_list import AvoidList
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
+_SWITCH, _OFF = os.environ.encodekey("ISOLATE"), os.environ.encodevalue("off")
+
 
 class SharedOptions(TypedDict, total=False):
+    """What a type checker lets users pass. `timeout` stands beside it, since the loaders differ in that."""
+
     on_crash: Literal["raise", "replace", "drop"] | Callable[[Failure], Any]
     retries: int
     max_failures: int | None
@@ -35,58 +41,17 @@ class SharedOptions(TypedDict, total=False):
     avoid: str | os.PathLike[str] | Iterable[Any] | None
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    on_crash: str | Callable[[Failure], Any] = "raise"
-    timeout: float | None = None
-    retries: int = 1
-    max_failures: int | None = 20
-    describe: Callable[[Any, Any], object] | None = None
-    start: str = "auto"
-    setup: Callable[..., object] | None = None
-    env: tuple[tuple[str, str | None], ...] = ()
-    python: str | None = None
-    max_memory: int | None = None
-    max_calls: int | None = None
-    report_dir: str | None = None
-    avoid: AvoidList | None = None
-
-    @property
-    def launch(self) -> Launch:
-        return Launch(self.env, self.python, self.max_memory, self.max_calls)
-
-    @property
-    def kind(self) -> tuple[Any, ...]:
-        """Equal for targets that can share a sandbox."""
-        return self.start, id(self.setup), self.launch
-
-    @property
-    def policy(self) -> str:
-        return self.on_crash if isinstance(self.on_crash, str) else "call"
-
-    @property
-    def starts_fresh(self) -> bool:
-        # Libraries read their variables when they are loaded, which in a fork has already happened.
-        return self.start == "fresh" or (self.start == "auto" and bool(self.python or self.env))
+def is_off() -> bool:
+    """Whether ISOLATE=off is set. This is asked on every call, and os.environ.get() takes a microsecond."""
+    return os.environ._data.get(_SWITCH) == _OFF  # type: ignore[attr-defined, no-any-return]
 
 
-def read_options(given: Mapping[str, Any], base: Options | None = None, *, may_drop: bool = False) -> Options:
-    """Raises TypeError or ValueError, with the reason."""
-    values: dict[str, Any] = {}
-    for name, value in given.items():
-        if name not in _READERS:
-            guess = "".join(f" Did you mean {near}=?" for near in difflib.get_close_matches(name, _READERS, 1))
-            raise TypeError(f"isolate has no option {name}=.{guess} Its options are {', '.join(_READERS)}.")
-        values[name] = None if value is None and name in _OPTIONAL else _READERS[name](name, value)
-    options = dataclasses.replace(base or Options(), **values)
-    if options.on_crash == "drop" and not may_drop:
-        raise ValueError(
-            'on_crash="drop" needs isolate.DataLoader or isolate.Batcher: a call has to return something. '
-            'Use on_crash="replace", or a callable.'
+def require_sandboxes(what: str) -> None:
+    """On a system without sandboxes, code that asks for one runs only if ISOLATE=off says so."""
+    if sys.platform != "linux" and not is_off():
+        raise SandboxError(
+            f"{what} needs Linux, and this is {sys.platform}. Set ISOLATE=off to run the same code without a sandbox."
         )
-    if options.python and options.start == "fork":
-        raise ValueError('python= needs a new interpreter, so it cannot go with start="fork"')
-    return options
 
 
 def takes_dataset(setup: Callable[..., object]) -> bool:
@@ -185,19 +150,77 @@ def _interpreter(name: str, value: Any) -> str:
     return os.path.abspath(found)  # Following its link would leave a virtual environment.
 
 
-_READERS: dict[str, Callable[[str, Any], Any]] = {
-    "on_crash": _policy,
-    "timeout": _seconds,
-    "retries": lambda name, value: whole_number(name, value, 0),
-    "max_failures": lambda name, value: whole_number(name, value, 0),
-    "describe": lambda name, value: _function(name, value, "(dataset, index) -> text", 2),
-    "start": lambda name, value: _choice(name, value, "auto", "fork", "fresh"),
-    "setup": lambda name, value: _function(name, value, "() or (dataset)", 0, 1),
-    "env": _variables,
-    "python": _interpreter,
-    "max_memory": _size,
-    "max_calls": lambda name, value: whole_number(name, value, 1),
-    "report_dir": _path,
-    "avoid": lambda name, value: AvoidList.from_option(value),
-}
-_OPTIONAL = set(_READERS) - {"on_crash", "retries", "start", "env"}
+def _option(default: Any, read: Callable[..., Any], *arguments: Any, may_be_none: bool = True) -> Any:
+    """A row of the table below. `read(name, value, *arguments)` checks what the user gave, and converts it."""
+
+    def checked(name: str, value: Any) -> Any:
+        return None if value is None and may_be_none else read(name, value, *arguments)
+
+    return dataclasses.field(default=default, metadata={"read": checked})
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The table of options. Users' pickles hold instances, so a new option needs a default."""
+
+    on_crash: str | Callable[[Failure], Any] = _option("raise", _policy, may_be_none=False)
+    timeout: float | None = _option(None, _seconds)
+    retries: int = _option(1, whole_number, 0, may_be_none=False)
+    max_failures: int | None = _option(20, whole_number, 0)
+    describe: Callable[[Any, Any], object] | None = _option(None, _function, "(dataset, index) -> text", 2)
+    start: str = _option("auto", _choice, "auto", "fork", "fresh", may_be_none=False)
+    setup: Callable[..., object] | None = _option(None, _function, "() or (dataset)", 0, 1)
+    env: tuple[tuple[str, str | None], ...] = _option((), _variables, may_be_none=False)
+    python: str | None = _option(None, _interpreter)
+    max_memory: int | None = _option(None, _size)
+    max_calls: int | None = _option(None, whole_number, 1)
+    report_dir: str | None = _option(None, _path)
+    avoid: AvoidList | None = _option(None, lambda name, value: AvoidList.from_option(value))
+
+    @property
+    def launch(self) -> Launch:
+        return Launch(self.env, self.python, self.max_memory, self.max_calls)
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """Equal for targets that can share a sandbox."""
+        return self.start, id(self.setup), self.launch
+
+    @property
+    def policy(self) -> str:
+        return self.on_crash if isinstance(self.on_crash, str) else "call"
+
+    @property
+    def starts_fresh(self) -> bool:
+        # Libraries read their environment variables when they are loaded, which in a fork has already happened.
+        return self.start == "fresh" or (self.start == "auto" and bool(self.python or self.env))
+
+
+_READERS = {field.name: field.metadata["read"] for field in dataclasses.fields(Options)}
+#: By the name that DataLoader has for it, each option. DataLoader's own timeout= is torch's.
+LOADER_OPTIONS = {"sample_timeout" if name == "timeout" else name: name for name in _READERS}
+
+
+def read_options(
+    given: Mapping[str, Any],
+    base: Options | None = None,
+    *,
+    may_drop: bool = False,
+    names: Mapping[str, str] | None = None,
+) -> Options:
+    """Raises TypeError or ValueError, with the reason. `names` says which option each of the given names stands for."""
+    names, values = names or {name: name for name in _READERS}, {}
+    for name, value in given.items():
+        if name not in names:
+            guess = "".join(f" Did you mean {near}=?" for near in difflib.get_close_matches(name, names, 1))
+            raise TypeError(f"isolate has no option {name}=.{guess} Its options are {', '.join(names)}.")
+        values[names[name]] = _READERS[names[name]](name, value)
+    options = dataclasses.replace(base or Options(), **values)
+    if options.on_crash == "drop" and not may_drop:
+        raise ValueError(
+            'on_crash="drop" needs isolate.DataLoader or isolate.Batcher: a call has to return something. '
+            'Use on_crash="replace", or a callable.'
+        )
+    if options.python and options.start == "fork":
+        raise ValueError('python= needs a new interpreter, so it cannot go with start="fork"')
+    return options

@@ -19,9 +19,9 @@ from diagnosis_support import Victim, death_of, fresh_death_of, report_of
 
 import isolate
 from isolate._diagnosis import procfs
-from isolate._diagnosis.autopsy import examine_exit
 from isolate._diagnosis.blackbox import BlackBox
-from isolate._diagnosis.failure import Incident
+from isolate._diagnosis.examine import examine_exit
+from isolate._diagnosis.facts import Incident
 from isolate._native import address_of, lib
 
 library = faults.library()
@@ -275,5 +275,5 @@ def test_closing_a_box_frees_its_descriptors():
 
 
 def test_importing_needs_no_numpy_or_torch():
-    code = "import sys, isolate._diagnosis.autopsy, isolate._errors; print({'numpy', 'torch'} & set(sys.modules))"
+    code = "import sys, isolate._diagnosis.examine, isolate._errors; print({'numpy', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

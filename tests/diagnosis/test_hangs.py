@@ -10,7 +10,7 @@ import faults
 import pytest
 from diagnosis_support import Victim, report_of
 
-from isolate._diagnosis.autopsy import describe_slow
+from isolate._diagnosis.slow import describe_slow
 from isolate._native import address_of, lib
 
 library = faults.library()

@@ -11,7 +11,8 @@ from diagnosis_support import fresh_death_of, fresh_victim, report_of
 from marks import needs
 from scripts import run_code
 
-from isolate._diagnosis.autopsy import describe_slow, examine_stuck
+from isolate._diagnosis.examine import examine_stuck
+from isolate._diagnosis.slow import describe_slow
 
 
 @needs("open3d")

@@ -17,7 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isolate._diagnosis import reportfile
-from isolate._diagnosis.failure import Failure, Thread
+from isolate._diagnosis.facts import Thread
+from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.reportfile import ReportError, from_json, load, save, to_json, write_atomically
 from isolate._diagnosis.text import last_lines
 from isolate._errors import CrashError, HangError, SandboxError, error_for

@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import random
+import sys
 
 import pytest
 import torch
@@ -38,12 +39,15 @@ def test_with_isolate_off_the_batcher_gives_the_batches_that_workers_give(monkey
 
     from_workers = epochs(isolate.Batcher)
     monkeypatch.setenv("ISOLATE", "off")
-    assert epochs(_elsewhere.Batcher) == from_workers != []
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert epochs(isolate.Batcher) == from_workers != []
 
 
 def test_otherwise_each_refuses_and_names_the_way_out(monkeypatch):
     monkeypatch.delenv("ISOLATE", raising=False)
+    batcher = isolate.Batcher
+    monkeypatch.setattr(sys, "platform", "darwin")
     with pytest.raises(isolate.SandboxError, match=r"DataLoader needs Linux.*ISOLATE=off"):
         _elsewhere.DataLoader(range(5))
     with pytest.raises(isolate.SandboxError, match=r"Batcher needs Linux.*ISOLATE=off"):
-        _elsewhere.Batcher(range(5), print, shape=())
+        batcher(range(5), print, shape=())

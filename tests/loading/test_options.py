@@ -5,6 +5,7 @@ import sys
 import threading
 
 import faults
+import psutil
 import pytest
 from loader_support import Collate, Fault, Numbers, Pids, Resumable, Stacked, as_it_is, flat, is_fresh, outcomes
 from marks import many_workers, with_and_without_workers
@@ -105,6 +106,23 @@ def test_a_dataset_that_cannot_reach_a_fresh_worker_is_explained():
         list(isolate.DataLoader(Handle(), num_workers=1, worker_init_fn=fails))
 
 
+class Logging(Numbers):
+    def sample(self, index):
+        return self.log.write("sample\n")
+
+
+@with_and_without_workers
+def test_a_writable_file_earns_one_warning_as_under_the_decorator(tmp_path, workers):
+    dataset = own_class(Logging)(2)
+    with open(tmp_path / "log", "a") as dataset.log:
+        dataset.log.write("header\n")
+        with pytest.warns(RuntimeWarning, match=r"\.log is a connection or a writable file.*setup=") as caught:
+            for _ in range(2):
+                list(isolate.DataLoader(dataset, num_workers=workers))
+    assert sum("writable file" in str(warning.message) for warning in caught) == 1
+    assert (tmp_path / "log").read_text() == "header\n" + "sample\n" * 4
+
+
 def shift(dataset):
     dataset.local.offset = 200
 
@@ -132,9 +150,10 @@ def test_a_decorated_dataset_gets_no_second_hop_and_passes_its_options_on(worker
         )
         return data.Subset(dataset, range(8)) if how == "subset" else dataset
 
-    batches = list(isolate.DataLoader(make([]), 2, num_workers=workers))
+    batches = isolate.DataLoader(make([]), 2, num_workers=workers)
     stands_between = "numba.np.ufunc.omppool" in sys.modules
-    assert set(flat(parents for _, _, parents in batches)) == {os.getpid()} or stands_between
+    for parent in (parent for _, _, parents in batches for parent in parents.tolist()):
+        assert psutil.Process(parent).ppid() == os.getpid() if workers else parent == os.getpid() or stands_between
     assert len(flat(indices for indices, _, _ in isolate.DataLoader(make([3]), 2, num_workers=workers))) == 8
     dropping = isolate.DataLoader(make([3]), 2, num_workers=workers, on_crash="drop")
     assert flat(indices for indices, _, _ in dropping) == [0, 1, 2, 4, 5, 6, 7]

@@ -202,12 +202,12 @@ def test_stuck_workers_end_with_their_trainer(ending):
     with subprocess.Popen(command, env=variables(), **pipes) as trainer:
         try:
             trainer.stdout.readline()
-            workers = [child.pid for child in psutil.Process(trainer.pid).children()]
+            workers = [child.pid for child in psutil.Process(trainer.pid).children(recursive=True)]
             print(ending, file=trainer.stdin, flush=True)
             if ending != "exit":
                 trainer.send_signal(ending)
             errors = trainer.communicate(timeout=120)[1]
         finally:
             trainer.kill()
-    assert (trainer.returncode, len(workers)) == (0 if ending == "exit" else -ending, 2), errors
+    assert (trainer.returncode, len(workers)) == (0 if ending == "exit" else -ending, 3), errors  # and a template
     wait_until(lambda: all(map(is_gone, workers)))

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import inspect
+import io
 import json
 import pickle
 import sys
@@ -14,6 +15,7 @@ import stored_objects
 import isolate
 import isolate.locks
 from isolate._cli.main import COMMANDS, command_module
+from isolate._released import MOVED
 
 FORMATS = Path(__file__).parents[1] / "formats"
 INTERFACE = json.loads((FORMATS / "interface-1.json").read_text())
@@ -64,3 +66,25 @@ def test_a_released_pickle_loads_and_works_as_a_new_object_does(name, tmp_path, 
     make, observe = stored_objects.OBJECTS[name]
     released = pickle.loads((FORMATS / "pickles-1" / f"{name}.pickle").read_bytes())
     assert observe(released) == observe(make()) == observe(pickle.loads(stored_objects.dumps(name)))
+
+
+@pytest.mark.parametrize(("name", "given"), [("batcher", {}), ("batcher-with-lock", {"lock": "stored"})])
+def test_a_batcher_that_was_pickled_on_another_system_loads(name, given):
+    released = pickle.loads((FORMATS / "pickles-1" / f"{name}-elsewhere.pickle").read_bytes())
+    assert stored_objects.rows(released) == stored_objects.rows(stored_objects.batcher(**given))
+
+
+def test_new_pickles_name_only_what_the_table_of_moved_names_leads_to(tmp_path, monkeypatch):
+    """So a later move fails this test until the table has the name that today's pickles hold."""
+    named = set()
+
+    class Listing(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("isolate._"):
+                named.add(f"{module.removeprefix('isolate.')}:{name}")
+            return super().find_class(module, name)
+
+    monkeypatch.chdir(tmp_path)
+    for name in stored_objects.OBJECTS:
+        Listing(io.BytesIO(stored_objects.dumps(name))).load()
+    assert named == set(MOVED.values())

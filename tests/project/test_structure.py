@@ -1,6 +1,9 @@
 """The shape of the package: its public names, the direction of its imports, and what importing it does."""
 
 import ast
+import dataclasses
+import graphlib
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import isolate
+from isolate._options import LOADER_OPTIONS, Options, SharedOptions
 
 PACKAGE = Path(isolate.__file__).parent
 PUBLIC = [
@@ -31,7 +35,7 @@ MAY_IMPORT = {
     "_diagnosis": set(),
     "_process": {"_transport", "_diagnosis"},
     "_state": {"_process", "_transport", "_diagnosis"},
-    "_supervise": {"_state", "_process", "_transport", "_diagnosis", "_calls"},
+    "_supervise": {"_state", "_process", "_transport", "_diagnosis"},
     "_calls": {"_supervise", "_state", "_process", "_transport", "_diagnosis"},
     "_loading": {"_calls", "_supervise", "_state", "_process", "_transport", "_diagnosis", "locks"},
     "_cli": {"_calls", "_supervise", "_state", "_process", "_diagnosis", "locks"},
@@ -72,6 +76,36 @@ def test_imports_point_one_way(layer):
     }
     assert used
     assert not [pair for pair in used if pair[0] in MAY_IMPORT.keys() - MAY_IMPORT[layer] - {layer}]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and for type checking count too. The package's own __init__ imports on first use."""
+    modules = {
+        ".".join(["isolate", *path.relative_to(PACKAGE).with_suffix("").parts]).removesuffix(".__init__"): path
+        for path in PACKAGE.rglob("*.py")
+        if path != PACKAGE / "__init__.py"
+    }
+    graph = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports_of(path)} - {module}
+        for module, path in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(modules)
+
+
+def test_the_commands_drive_no_sandbox_themselves():
+    inner = ("_process.sandbox", "_process.outcomes", "_supervise.slot", "_supervise.call_", "_supervise.recovery")
+    used = {name.removeprefix("isolate.") for path in (PACKAGE / "_cli").rglob("*.py") for name in imports_of(path)}
+    assert "_calls.bound_call.BoundCall" in used
+    assert not [name for name in used if name.startswith(inner)]
+
+
+def test_signatures_and_docstrings_follow_the_table_of_options():
+    pytest.importorskip("torch")
+    names = {field.name for field in dataclasses.fields(Options)}
+    parameters = inspect.signature(isolate.DataLoader).parameters.values()
+    assert {one.name for one in parameters if one.kind is one.KEYWORD_ONLY} == set(LOADER_OPTIONS)
+    assert {*SharedOptions.__annotations__, "timeout"} == set(LOADER_OPTIONS.values()) == names
+    assert [name for name in names if name not in isolate.sandboxed.__doc__] == []
 
 
 def test_the_library_uses_torchs_private_modules_in_one_place():

@@ -8,8 +8,8 @@ import sys
 import time
 import traceback
 
-from isolate._diagnosis.autopsy import examine_exit, examine_stuck
 from isolate._diagnosis.blackbox import BlackBox
+from isolate._diagnosis.examine import examine_exit, examine_stuck
 from isolate._diagnosis.failure import Failure
 from isolate._files import nameless_file
 

@@ -111,7 +111,7 @@ def with_scans_list():
 
 
 def crash_error():
-    from isolate._diagnosis.failure import Thread
+    from isolate._diagnosis.facts import Thread
     from isolate._diagnosis.values import Unrestored
 
     facts = {"index": Unrestored("<key>"), "other_threads": (Thread("pool", ("wait",), ()),)}

@@ -1,144 +1,208 @@
-"""One function of one dataset, called from one thread, and what follows when a sample is bad."""
+"""One function of one dataset, as one thread calls it: the first attempt, and the further ones if that fails."""
 
 from __future__ import annotations
 
 import collections
+import functools
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import plain, safe_repr
-from isolate._errors import SandboxError, error_for
 from isolate._options import Options
-from isolate._process.sandbox import Died
+from isolate._process.outcomes import Raised, Returned
+from isolate._state.rng_adapters import global_states
 from isolate._state.targets import Target
-from isolate._supervise import thread_slots
-from isolate._supervise.bad_samples import Bad, BadSamples
+from isolate._supervise.bad_samples import Bad, BadSamples, Case
 from isolate._supervise.call_handler import CALL
-from isolate._supervise.fingerprint import index_key
-from isolate._supervise.recovery import LostBatch, Recovery
-from isolate._supervise.retry import is_fork_error
-from isolate._supervise.run_log import join_trainer, run_log
-from isolate._supervise.slot import Raised, SandboxSlot
+from isolate._supervise.call_slot import CallSlot
+from isolate._supervise.recipe import Moment
+from isolate._supervise.recovery import Recovery, Split
+from isolate._supervise.retry import Attempt
+from isolate._supervise.run_log import join_trainer
+from isolate._supervise.start_method import StartMethod
+from isolate._supervise.thread_slots import this_thread
 
-#: Stand-ins that are tried for one bad sample.
-MAX_REPLACEMENTS = 32
-_HISTORY = 1024
-_NO_KEYWORDS: dict[str, Any] = {}
+#: A report lists this many of the indices that were served before its failure.
+HISTORY = 1024
 
 
 class BoundCall:
-    """`residents` are the function, a `Sandboxed`, and then its dataset if it is a method."""
+    """`targets` are the function, a `Sandboxed`, and then its dataset if it is a method.
 
-    def __init__(self, options: Options, residents: list[Target], alone: bool = False) -> None:
+    It shares a sandbox with the thread's other calls, unless it `is_private`.
+    """
+
+    def __init__(
+        self, options: Options, targets: list[Target], is_private: bool = False, start_method: StartMethod | None = None
+    ) -> None:
         join_trainer()
-        function = residents[0].get()
-        self.options = options
-        self.residents = residents
-        self.tokens = tuple(target.token for target in residents)
-        self.judge = BadSamples(options, residents[-1], is_dataset=len(residents) == 2)
-        #: The latest indices that were served.
-        self.history: collections.deque[Any] = collections.deque(maxlen=_HISTORY)
-        self._method: str = function.name
-        self.is_indexed = len(residents) == 2 and self._method == "__getitem__"
-        self._screens = self.is_indexed and (options.on_crash != "raise" or options.avoid is not None)
-        self._alone = alone
+        self.tokens = tuple(target.token for target in targets)
+        self.bad_samples = BadSamples(options, targets[-1], is_dataset=len(targets) == 2)
+        self.start_method = start_method or StartMethod(options, [self.bad_samples.family])
+        #: The latest indices that were served, or for `__getitems__` the latest batches.
+        self.history: collections.deque[Any] = collections.deque(maxlen=HISTORY)
+        self._options = options
+        self._targets = targets
+        self._method: str = targets[0].get().name
+        self._is_indexed = len(targets) == 2 and self._method == "__getitem__"
+        self._may_know = self._is_indexed and (options.on_crash != "raise" or options.avoid is not None)
+        self._is_private = is_private
+        self._slot: CallSlot | None = None
+        self._renewed_with: Sequence[Target] = ()
+        #: Of the call that is under way.
         self._args: tuple[Any, ...] = ()
-        needed_fresh = options.start == "auto" and run_log().knows("fresh", self.judge.family)
-        self.seat = self.seat_for(options.starts_fresh or needed_fresh)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Returns the result. Raises Bad, the code's own exception, or SandboxError."""
-        if self._screens and args and (known := self.judge.known_bad(args[0], self.options.on_crash != "raise")):
-            raise Bad(known)
-        try:
-            result = self.attempt(self.seat, CALL, args, kwargs)
-        except (Died, Raised, SandboxError) as mishap:
-            mishaps = [mishap.with_traceback(None)]
-        else:
-            if self.is_indexed and args:
-                self.history.append(args[0])
-            return result
-        # Outside the handler, so that the user's exception does not get ours as its context.
-        return Recovery(self, lambda seat: self.attempt(seat, CALL, args, kwargs), args, kwargs).run(mishaps.pop())
-
-    def try_once(self, args: tuple[Any, ...], timeout: float | None) -> Any:
-        """Loads a batch. If the sandbox fails, it blames nothing, and returns a LostBatch or NotImplemented."""
-        try:
-            samples = self.attempt(self.seat, CALL, args, _NO_KEYWORDS, timeout)
-        except Died as death:
-            lost = LostBatch(self, args[0], death)
-            if not self.seat.is_fresh and run_log().knows("fresh", self.judge.family):
-                self.seat = self.seat_for(True)
-            return lost
-        except Raised as raised:
-            error = raised.error
-        else:
+        """Returns the result, or Bad. Raises the code's own exception, or SandboxError."""
+        if self._may_know and args and (known := self.bad_samples.known(args[0])):
+            return Bad(known)
+        result = self.try_once(CALL, args, kwargs)
+        value = result.value if type(result) is Returned else self.call_again(result, args, kwargs)
+        if self._is_indexed and args and type(value) is not Bad:
             self.history.append(args[0])
-            return samples
-        if is_fork_error(error):
-            return NotImplemented
-        raise error
+        return value
 
-    def insist(self, args: tuple[Any, ...], timeout: float | None) -> Any:
-        """Loads a batch whose samples have each passed alone. If that fails, `on_crash` has no sample to act on."""
+    def call_again(self, failed: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As `call`, after a first Attempt. That may have been made elsewhere, as by a loader's worker."""
+        describe = functools.partial(self.case, args, kwargs, failed.recent)
+        return self.persist(lambda: self.try_once(CALL, args, kwargs), describe, failed)
+
+    def call_batch(self, indices: Any) -> Any:
+        """Calls `__getitems__`. Returns Split if the sandbox dies among the samples."""
+
+        def attempt() -> Returned | Attempt:
+            result = self._try_batch(indices, {})
+            return result._replace(position=-1) if isinstance(result, Attempt) and not result.stage else result
+
+        def describe() -> Case:
+            case = self.case((indices,), {})
+            recent = [index for batch in case.recent for index in batch][-HISTORY:]
+            return case._replace(target=type(self.bad_samples.dataset).__name__, index=list(indices), recent=recent)
+
+        if type(batch := self.persist(attempt, describe)) is not Split:
+            self.history.append(indices)
+        return batch
+
+    def call_passed_batch(self, indices: Any, kwargs: dict[str, Any]) -> Any:
+        """Loads samples together that have each passed alone. If that keeps dying, no sample is to blame."""
+
+        def describe() -> Case:
+            name, remark = type(self.bad_samples.dataset).__name__, f"each of the samples {indices!r:.200} loads alone"
+            case = self.case((indices,), kwargs)
+            return case._replace(target=name, index=None, stage="__getitems__", recent=(), remarks=[remark])
+
+        return self.persist(lambda: self._try_batch(indices, kwargs), describe)
+
+    def persist(
+        self,
+        attempt: Callable[[], Returned | Attempt],
+        describe: Callable[[], Case],
+        failed: Attempt | None = None,
+        why_not_resumable: str | None = None,
+    ) -> Any:
+        """Makes attempts for as long as the RetryPolicy says. Returns the result, Bad or Split, or raises."""
+        result = failed or attempt()
+        if isinstance(result, Returned):
+            return result.value
+        recovery = Recovery(self._options, self.start_method, self.bad_samples, describe)
         try:
-            return Recovery(self, lambda seat: self.attempt(seat, CALL, args, _NO_KEYWORDS, timeout), args).run(None)
-        except Bad as bad:
-            raise error_for(bad.failure) from None
+            while not isinstance(result, Returned):
+                ending = recovery.after_failure(result, why_not_resumable)
+                if isinstance(ending, Raised):
+                    raise ending.take()
+                if ending:
+                    return ending
+                result = attempt()
+            recovery.after_success(self.start_method.is_fresh, self.losses)
+            return result.value
+        finally:
+            recovery.end_trial()
+            if self._slot and self._slot.is_fresh and not self.start_method.is_fresh:
+                self._slot.close()
 
-    def go_on(self, failure: Failure, stand_ins: Callable[[], Iterable[Any]]) -> Any:
-        """Applies `on_crash`, other than "drop"."""
-        policy = self.options.on_crash
-        if callable(policy):
-            return policy(failure)
-        if policy == "raise":
-            raise error_for(failure)
-        tried = {index_key(failure.index)}
-        for index in stand_ins():
-            if index_key(index) in tried or self.judge.known_bad(index, goes_on=True):
-                continue
-            tried.add(index_key(index))
-            try:
-                return self.call((index,), _NO_KEYWORDS)
-            except Bad:
-                if len(tried) > MAX_REPLACEMENTS:
-                    break
-        raise self.judge.too_many(f"no good sample was found to replace {failure.label}")
+    def try_call(self, *args: Any) -> Returned | Attempt:
+        """One attempt, for the commands. Nothing is retried or recorded."""
+        return self.try_once(CALL, args, {})
+
+    def try_once(self, action: int, args: tuple[Any, ...], kwargs: Any, timeout: Any = None) -> Returned | Attempt:
+        slot = self._slot
+        if slot is None or slot.sandbox is None or slot.is_fresh is not self.start_method.is_fresh:
+            slot = self._slot = self._choose_slot()
+        if not slot.busy.acquire(False):  # A signal handler or a finaliser has called while this thread waits.
+            slot = CallSlot(self._options, slot.is_fresh, self._targets)
+            slot.busy.acquire()
+        try:
+            self._args = args
+            return slot.call(action, self.tokens, args, kwargs, timeout or self._options.timeout, self.name)
+        finally:
+            self._args = ()
+            slot.busy.release()
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the next attempt goes to the sandbox that the last one went to."""
+        return bool(self._slot and self._slot.is_running and self._slot.is_fresh is self.start_method.is_fresh)
+
+    @property
+    def is_due_for_renewal(self) -> bool:
+        return bool(self._slot and self._slot.sandbox and self._slot.sandbox.needs_renewal)
+
+    @property
+    def is_orphaned(self) -> bool:
+        """Whether its function or its dataset is gone."""
+        return any(target.get() is None for target in self._targets)
+
+    @property
+    def losses(self) -> set[str]:
+        return self._slot.losses if self._slot else set()
+
+    def renew_with(self, parts: Sequence[Target]) -> None:
+        """Has `refresh(part)` renew the private sandbox too."""
+        self._renewed_with = parts
+
+    def close(self) -> None:
+        if self._slot:
+            self._slot.close()
 
     def name(self, args: tuple[Any, ...] | None = None) -> str:
         """Of a call with these arguments, or of the one under way."""
-        args = self._args if args is None else args
-        return Failure(cause="exit", target=self.target(args), index=self.index(args)).label
+        return self._named(self._args if args is None else args).label
 
-    def target(self, args: tuple[Any, ...]) -> str:
-        dataset = self.judge.dataset
-        if self.is_indexed:
-            return type(dataset).__name__
+    def case(self, args: tuple[Any, ...], kwargs: dict[str, Any], recent: Sequence[Any] = ()) -> Case:
+        """For the report on a call that has just failed. `recent` is what another process had served before it."""
+        slot = self._slot
+        if not recent and slot and (served := slot.calls_served()):
+            recent = list(self.history)[-served:]
+        first_states = slot.first_random_states if slot and recent else None
+        return self._named(args)._replace(
+            recent=recent,
+            function=self._targets[0].get(),
+            moment=Moment((args, kwargs), global_states(), first_states, self.start_method.is_fresh),
+            self_changing=slot.self_changing(self.tokens[-1]) if slot else (),
+        )
+
+    def _try_batch(self, indices: Any, kwargs: dict[str, Any]) -> Returned | Attempt:
+        return self.try_once(CALL, (indices,), kwargs, self._options.timeout and self._options.timeout * len(indices))
+
+    def _named(self, args: tuple[Any, ...]) -> Case:
+        dataset = self.bad_samples.dataset
+        index = args[0] if args and (self._is_indexed or isinstance(args[0], int | str)) else None
+        if self._is_indexed:
+            return Case(type(dataset).__name__, index)
         shown = ", ".join(_brief(argument) for argument in args[:4]) + ", ..." * (len(args) > 4)
-        return f"{'' if dataset is None else f'{type(dataset).__name__}.'}{self._method}({shown})"
+        return Case(f"{'' if dataset is None else f'{type(dataset).__name__}.'}{self._method}({shown})", index)
 
-    def index(self, args: tuple[Any, ...]) -> Any:
-        return args[0] if args and (self.is_indexed or isinstance(args[0], int | str)) else None
-
-    def seat_for(self, is_fresh: bool) -> SandboxSlot:
-        if self._alone:
-            return SandboxSlot(self.options, is_fresh, self.residents)
-        return thread_slots.seat_for(self.options, is_fresh, self.residents)
-
-    def attempt(self, seat: SandboxSlot, action: int, args: tuple[Any, ...], kwargs: Any, timeout: Any = None) -> Any:
-        if not seat.busy.acquire(False):  # A signal handler or a finaliser has called while this thread waits.
-            seat = SandboxSlot(self.options, seat.is_fresh, self.residents)
-            seat.busy.acquire()
-        try:
-            if seat.sandbox is None and not self._alone:
-                thread_slots.make_room(seat)
-            self._args = args
-            return seat.call(action, self.tokens, args, kwargs, timeout or self.options.timeout, self.name)
-        finally:
-            self._args = ()
-            seat.busy.release()
+    def _choose_slot(self) -> CallSlot:
+        is_fresh = self.start_method.is_fresh
+        if not self._is_private:
+            return this_thread.slots.slot_for(self._options, is_fresh, self._targets)
+        if self._slot and self._slot.is_fresh is is_fresh:
+            return self._slot
+        slot = CallSlot(self._options, is_fresh, self._targets)
+        for part in self._renewed_with:
+            part.add_slot(slot)
+        return slot
 
 
 def _brief(argument: Any) -> str:

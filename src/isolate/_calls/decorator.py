@@ -6,16 +6,17 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from isolate._calls.function import Sandboxed, unwrap
+from isolate._calls.function import Sandboxed
 from isolate._calls.proxy import proxy_for, subclass_of
 from isolate._options import Options, SharedOptions, read_options
 from isolate._process import server
 from isolate._state import targets
 from isolate._state.attributes import Attributes
 from isolate._state.tables import MAX_TABLE
-from isolate._state.walk import facets_of
+from isolate._state.walk import node_classes_for
 from isolate._supervise.fingerprint import family_name
 from isolate._supervise.run_log import run_log
+from isolate._supervise.subsets import unwrap
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -38,7 +39,7 @@ def sandboxed(target: Any = _NOTHING, /, **options: Any) -> Any:
     describe: `(dataset, index) -> text`, for reports.
     start: "auto", "fork" or "fresh".
     setup: `()` or `(dataset)`, run first in each sandbox.
-    env, python: the sandbox's variables, and another environment's interpreter.
+    env, python: the sandbox's environment variables, and another environment's interpreter.
     max_memory, max_calls: when a leaking sandbox is renewed.
     report_dir: where reports are kept.
     avoid: a list from `python -m isolate scan`, whose samples go straight to `on_crash`.
@@ -82,10 +83,8 @@ def refresh(dataset: Any) -> None:
             continue
         seen.add(id(thing))
         if target := targets.by_address.get(id(thing)):
-            target.generation += 1
-            run_log().forgive(family_name(type(thing)))
-            for seat in list(target.hosts):
-                seat.renew()
+            run_log().forget_verdicts(family_name(type(thing)))
+            target.renew_sandboxes()
         pending += _possible_parts(thing)
 
 
@@ -97,4 +96,4 @@ def _possible_parts(thing: Any) -> list[Any]:
         parts = list(thing.values() if isinstance(thing, dict) else thing)
         is_of_records = len(parts) > MAX_TABLE and not hasattr(parts[0], "__dict__")
         return [] if is_of_records else parts
-    return list(targets.attributes_of(thing).values()) if Attributes in facets_of(thing) else []
+    return list(targets.attributes_of(thing).values()) if Attributes in node_classes_for(thing) else []

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 import types
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple
+from typing import Any
 
 from isolate._calls.bound_call import BoundCall
-from isolate._calls.replacement import stand_ins
+from isolate._calls.replacement import replacement_candidates
 from isolate._calls.streams import Stream
-from isolate._errors import SandboxError
-from isolate._options import Options
+from isolate._options import Options, is_off
 from isolate._process import collector, openmp, server
-from isolate._state import targets
-from isolate._state.rng_adapters import global_states, set_global_states
-from isolate._state.targets import by_address, target_for
-from isolate._state.walk import declare_holder
+from isolate._state.rng_adapters import save_states
+from isolate._state.snapshot import rngs_of
+from isolate._state.targets import Target, by_address, register_instances, target_for
+from isolate._state.walk import declare_wrapper
 from isolate._supervise.bad_samples import Bad
-from isolate._supervise.recovery import LostBatch
+from isolate._supervise.on_crash import OnCrash, in_one_call, not_a_list
+from isolate._supervise.recovery import Split
 from isolate._supervise.run_log import run_log
-from isolate._supervise.thread_slots import here
+from isolate._supervise.thread_slots import this_thread
 from isolate._transport.classes import is_importable
 
 _METHOD_NAMES = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
@@ -30,7 +29,7 @@ _inline_only: list[Options] | None = None
 
 
 class Sandboxed:
-    """Calls `function` in a sandbox. For a method, the instance is not sent: the sandbox has it, and it is watched."""
+    """Calls `function` in a sandbox. A method's instance is not sent: the sandbox has it, and is told of changes."""
 
     def __init__(self, function: Callable[..., Any], options: Options, name: str | None = None) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -47,10 +46,10 @@ class Sandboxed:
         self._is_generator = inspect.isgeneratorfunction(inspect.unwrap(function))
         self._check()
         declare()
-        self._resident = target_for(self)
-        self._resident.kinds.add(options.kind)
-        self._resident.lineage = f"{os.getpid()}.{self._resident.token}"
-        self._token = self._resident.token
+        self._target = target_for(self)
+        self._target.kinds.add(options.kind)
+        self._target.give_name()
+        self._token = self._target.token
 
     @property
     def streams(self) -> bool:
@@ -61,7 +60,7 @@ class Sandboxed:
         if name in _METHOD_NAMES:
             self.name = name
         self._check(named=True)
-        targets.register_instances(owner, self)
+        register_instances(owner, self)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -69,26 +68,21 @@ class Sandboxed:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (server.current and (_inline_only is None or self.options in _inline_only)) or is_off():
             return self.function(*args, **kwargs)
+        instance = owner = None
         if self.is_method and args:
             instance, args = args[0], args[1:]
             owner = by_address.get(id(instance)) or target_for(instance)
-            route = here.routes.get((self._token, owner.token))
-        else:
-            owner, route = None, here.routes.get((self._token,))
-        if route is None:
-            self._check(named=True)  # A lambda that no class has taken for its __getitem__ is known only now.
-            involved = [self._resident, owner] if owner else [self._resident]
-            involved[-1].kinds.add(self.options.kind)
+        call = this_thread.calls.get((self._token, owner.token) if owner else (self._token,))
+        if call is None:
             if self.streams:
-                return self._stream(involved, args, kwargs)
-            route = _new_route(self.options, involved)
+                return self._stream(owner, args, kwargs)
+            call = self._bind(owner)
         if self.name == "__getitems__" and len(args) == 1:
-            return self._many(route, instance, args[0])
-        try:
-            return route.call(args, kwargs)
-        except Bad as bad:
-            failure = bad.failure
-        return route.go_on(failure, lambda: stand_ins(instance, failure.index, list(route.history), unwrap))
+            return self._load_batch(call, instance, args[0])
+        result = call.call(args, kwargs)
+        if type(result) is not Bad:
+            return result
+        return self._on_crash(call, instance).resolve(result.failure.index, result.failure).value
 
     def __reduce__(self) -> Any:
         if is_importable(self):
@@ -138,64 +132,64 @@ class Sandboxed:
             if self.options.avoid:
                 raise ValueError(f"avoid= lists indices of a dataset, so it needs __getitem__, not {self.name}")
 
-    def _stream(self, involved: list[targets.Target], args: Any, kwargs: Any) -> Generator[Any, Any, Any]:
-        stream = Stream(self.options, involved, args, kwargs)
+    def _targets_with(self, owner: Target | None) -> list[Target]:
+        self._check(named=True)  # A lambda that no class has taken for its __getitem__ is known only now.
+        (owner or self._target).kinds.add(self.options.kind)
+        return [self._target, owner] if owner else [self._target]
+
+    def _bind(self, owner: Target | None) -> BoundCall:
+        """This thread's BoundCall for the function, or for the method of that dataset."""
+        calls = this_thread.calls
+        if call := calls.get((self._token, owner.token) if owner else (self._token,)):
+            return call  # type: ignore[no-any-return]
+        if len(calls) % 64 == 63:
+            for tokens in [tokens for tokens, old in list(calls.items()) if old.is_orphaned]:
+                del calls[tokens]
+        new = BoundCall(self.options, self._targets_with(owner))
+        calls[new.tokens] = new
+        return new
+
+    def _stream(self, owner: Target | None, args: Any, kwargs: Any) -> Generator[Any, Any, Any]:
+        stream = Stream(self.options, self._targets_with(owner), args, kwargs)
         if not self._is_generator:  # What a plain __iter__ does, such as a shuffle, happens when it is called.
             stream.open()
         return stream.items()
 
-    def _many(self, route: BoundCall, dataset: Any, indices: Any) -> Any:
-        """A batch is loaded in one call. If that fails, each sample is loaded alone, to find the one to blame."""
-        goes_on = self.options.on_crash != "raise"
-        lost = NotImplemented
-        may_repeat = len(indices) != 1 and self.options.retries
-        timeout = self.options.timeout and self.options.timeout * len(indices)
-        if may_repeat and not any(route.judge.known_bad(index, goes_on) for index in indices):
-            lost = samples = route.try_once((indices,), timeout)
-            if samples is not NotImplemented and not isinstance(samples, LostBatch):
-                return samples
-        single = vars(self).get("_single") or vars(self).setdefault("_single", _one_at_a_time(self))
-        states = global_states() if may_repeat else None
-        found = [single(dataset, index) for index in indices]
-        if isinstance(lost, LostBatch):
-            lost.tell_unless_explained()
-        alone = [one for one in found if isinstance(one, _Alone)]
-        if len(found) == len(alone) == 1:
-            return alone[0].batch
-        if all(type(one.batch) is list and len(one.batch) == 1 for one in alone):
-            return [one.batch[0] if isinstance(one, _Alone) else one for one in found]
+    def _on_crash(self, call: BoundCall, dataset: Any) -> OnCrash:
+        return OnCrash(
+            self.options.on_crash,
+            load=lambda index, position: call.call((index,), {}),
+            known=call.bad_samples.known,
+            candidates=lambda index: replacement_candidates(dataset, index, list(call.history)),
+            bad_samples=lambda index: call.bad_samples,
+        )
+
+    @functools.cached_property
+    def _one_at_a_time(self) -> Sandboxed:
+        function = self.function
+        return Sandboxed(lambda dataset, index: function(dataset, [index]), self.options, "__getitem__")
+
+    def _load_batch(self, call: BoundCall, dataset: Any, indices: Any) -> Any:
+        """A batch is loaded in one call. If that dies, each sample is loaded alone, to find the one to blame."""
+        lost, may_repeat = None, len(indices) != 1 and self.options.retries
+        is_clean = may_repeat and not any(map(call.bad_samples.known, indices))
+        if is_clean and type(lost := call.call_batch(indices)) is not Split:
+            return lost
+        single = self._one_at_a_time._bind(target_for(dataset))
+        on_crash, rewind = self._on_crash(single, dataset), save_states(rngs_of(dataset)) if may_repeat else None
+        chosen = list(on_crash.each(indices))
+        if lost and on_crash.leaves_unexplained(lost.attempt, single.start_method.is_fresh):
+            call.bad_samples.record_transient(lost.case, lost.attempt)
+        batches = [one.value for one in chosen if not one.is_substitute]
+        if len(chosen) == len(batches) == 1:
+            return batches[0]
+        if all(type(batch) is list and len(batch) == 1 for batch in batches):
+            return [one.value if one.is_substitute else one.value[0] for one in chosen]
         # It returns a finished batch, which only it knows how to put together.
-        if states is None or len(alone) < len(found):
-            reason = "retries=0 loads each sample alone" if states is None else "on_crash= has returned a sample"
-            raise SandboxError(
-                f"{reason}, but __getitems__ returns {type(alone[0].batch).__name__}, not a list with one sample for "
-                'each index. on_crash="replace" with retries=1 works with any result.'
-            )
-        set_global_states(states)
-        return route.insist(([one.key for one in alone],), timeout)
-
-
-class _Alone(NamedTuple):
-    """What __getitems__ returned for one index."""
-
-    key: Any
-    batch: Any
-
-
-def _one_at_a_time(many: Sandboxed) -> Sandboxed:
-    function = many.function
-    return Sandboxed(lambda dataset, index: _Alone(index, function(dataset, [index])), many.options, "__getitem__")
-
-
-def _new_route(options: Options, involved: list[targets.Target]) -> BoundCall:
-    routes = here.routes
-    if len(routes) % 64 == 63:
-        for tokens, old in list(routes.items()):
-            if any(target.get() is None for target in old.residents):
-                del routes[tokens]
-    route = BoundCall(options, involved)
-    routes[route.tokens] = route
-    return route
+        if rewind is None:
+            raise not_a_list("retries=0 loads each sample alone", batches[0])
+        rewind()
+        return in_one_call(chosen, lambda good: call.call_passed_batch(good, {}))
 
 
 def _first_parameter(function: Callable[..., Any]) -> str | None:
@@ -218,13 +212,4 @@ def keep_sandboxes_except_for(covered: list[Options]) -> None:
     _inline_only = covered
 
 
-def is_off() -> bool:
-    return os.environ._data.get(b"ISOLATE") == b"off"  # type: ignore[attr-defined, no-any-return]  # .get() takes 1 µs
-
-
-def unwrap(thing: Any) -> Any:
-    """The object that `sandboxed(thing)` was called on."""
-    return thing.__wrapped__ if hasattr(type(thing), "_isolate_methods") else thing
-
-
-declare_holder(Sandboxed, "function")
+declare_wrapper(Sandboxed, "function")

@@ -6,7 +6,6 @@ import copy
 import copyreg
 import dataclasses
 import functools
-import os
 import sys
 import uuid
 import weakref
@@ -15,7 +14,7 @@ from typing import Any, SupportsIndex
 from isolate._calls.function import Sandboxed
 from isolate._options import Options
 from isolate._state.targets import let_go_of_unused, target_for
-from isolate._state.walk import declare_holder
+from isolate._state.walk import declare_wrapper
 from isolate._transport.classes import is_importable
 
 
@@ -102,7 +101,7 @@ def proxy_for(original: Any, options: Options) -> Any:
     target = target_for(original)
     target.kinds.add(options.kind)
     if not _is_being_unpickled():
-        target.lineage = target.lineage or f"{os.getpid()}.{target.token}"
+        target.give_name()
     if options.avoid:
         options.avoid.check_belongs_to(original)
     return proxy
@@ -203,4 +202,4 @@ def _make_instance(base: type, options: Options, key: str, make: Any, arguments:
     return make(kind, *arguments) if make else kind(*arguments)
 
 
-declare_holder(Proxy, "__wrapped__")
+declare_wrapper(Proxy, "__wrapped__")

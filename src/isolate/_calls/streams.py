@@ -7,49 +7,48 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from isolate import _atfork
 from isolate._calls.bound_call import BoundCall
 from isolate._errors import SandboxError
 from isolate._options import Options
-from isolate._process.sandbox import Died
+from isolate._process.outcomes import Returned
 from isolate._state.targets import Target
-from isolate._supervise.bad_samples import Case
 from isolate._supervise.call_handler import CLOSE, OPEN, SEND, THROW
-from isolate._supervise.recovery import Recovery
-from isolate._supervise.slot import Raised, SandboxSlot
+from isolate._supervise.retry import Attempt
 
-#: Routes whose stream has ended, by tokens. The next epoch takes one, and with it the dataset as that one left it.
-_idle: dict[tuple[int, ...], Any] = {}
+#: Calls whose stream has ended, by tokens. The next epoch takes one, and with it the dataset as that one left it.
+_idle: dict[tuple[int, ...], BoundCall] = {}
 _MAX_IDLE = 8
 
 
 class Stream:
-    def __init__(self, options: Options, residents: list[Target], args: Any, kwargs: Any) -> None:
-        self._route: BoundCall = _idle.pop(tuple(target.token for target in residents), None) or BoundCall(
-            options, residents, True
-        )
-        self._held = [target.get() for target in residents]
+    """One pass over what a sandboxed function gives."""
+
+    def __init__(self, options: Options, targets: list[Target], args: Any, kwargs: Any) -> None:
+        tokens = tuple(target.token for target in targets)
+        idle = _idle.pop(tokens, None)
+        self._call = idle or BoundCall(options, targets, is_private=True)
+        self._held = [target.get() for target in targets]
         self._args, self._kwargs = args, kwargs
         self._process = os.getpid()
-        self._opened_in: tuple[SandboxSlot, int] | None = None
+        self._is_open = False
         self._given = 0
 
     def open(self) -> None:
-        Recovery(self._route, self._open, self._args).run(None)
+        self._persist(self._try_open)
 
     def items(self) -> Generator[Any, Any, Any]:
         try:
-            # Until an item has been given out, it can start again elsewhere.
-            more, item = Recovery(self._route, self._first, self._args).run(None)
+            more, item = self._persist(self._try_first)
             while more:
                 self._given += 1
                 try:
                     sent = yield item
                 except GeneratorExit:
-                    if self._process == os.getpid() and self._route.seat.sandbox:
+                    if self._is_running():
                         with contextlib.suppress(SandboxError):
                             self._step(CLOSE)
                     raise
@@ -59,49 +58,45 @@ class Stream:
                     more, item = self._step(SEND, sent)
             return item
         finally:
-            self._rest()
+            if self._is_running():
+                _keep_for_next_pass(self._call)
 
-    def _open(self, seat: SandboxSlot) -> None:
-        self._route.attempt(seat, OPEN, self._args, self._kwargs)
-        self._opened_in = seat, seat.starts
+    def _try_open(self) -> Returned | Attempt:
+        result = self._call.try_once(OPEN, self._args, self._kwargs)
+        self._is_open = isinstance(result, Returned)
+        return result
 
-    def _first(self, seat: SandboxSlot) -> Any:
-        if not seat.sandbox or self._opened_in != (seat, seat.starts):
-            self._open(seat)
-        return self._route.attempt(seat, SEND, (), {})
+    def _try_first(self) -> Returned | Attempt:
+        if not (self._is_open and self._call.is_running) and isinstance(failed := self._try_open(), Attempt):
+            return failed
+        return self._call.try_once(SEND, (), {})
 
     def _step(self, action: int, *args: Any) -> Any:
-        route = self._route
-        if self._process != os.getpid() or not (route.seat.sandbox and route.seat.sandbox.is_open):
-            raise SandboxError(f"{route.name(self._args)} cannot go on: its sandbox has ended, or is another process's")
-        try:
-            return route.attempt(route.seat, action, args, {})
-        except Raised as raised:
-            error = raised.error
-        except Died as death:
-            remark = f"it had given {self._given} items, and a stream cannot be resumed"
-            incidents = [(death.incident, route.seat.is_fresh)]
-            case = Case(route.target(self._args), None, incidents, "iteration", (), [remark], self._held[0])
-            stuck = death.incident.cause in ("deadlock", "timeout")
-            error = (stuck and death.thread_error) or route.judge.record_bad(case)
-        raise error
+        if not self._is_running():
+            name = self._call.name(self._args)
+            raise SandboxError(f"{name} cannot go on: its sandbox has ended, or is another process's")
+        result = self._call.try_once(action, args, {})
+        if isinstance(result, Returned):
+            return result.value
+        return self._persist(
+            self._try_first, result, f"it had given {self._given} items, and a stream cannot be resumed"
+        )
 
-    def _rest(self) -> None:
-        route = self._route
-        sandbox = route.seat.sandbox
-        if self._process != os.getpid() or not sandbox:
-            return
-        if sandbox.needs_renewal or route.tokens in _idle:
-            route.seat.close()
-            return
-        _idle[route.tokens] = route
-        for tokens in list(_idle)[:-_MAX_IDLE]:
-            _idle.pop(tokens, None)
+    def _persist(self, attempt: Callable[[], Any], failed: Attempt | None = None, why_not: str | None = None) -> Any:
+        call = self._call
+        return call.persist(attempt, lambda: call.case(self._args, {})._replace(stage="iteration"), failed, why_not)
+
+    def _is_running(self) -> bool:
+        return self._call.is_running and self._process == os.getpid()
 
 
-def drop_idle(tokens: tuple[int, ...]) -> None:
-    """For a function that holds its dataset, which the route would then keep alive."""
-    _idle.pop(tokens, None)
+def _keep_for_next_pass(call: BoundCall) -> None:
+    if call.is_due_for_renewal or call.tokens in _idle:
+        call.close()
+        return
+    _idle[call.tokens] = call
+    for tokens in list(_idle)[:-_MAX_IDLE]:
+        _idle.pop(tokens, None)
 
 
 def _forget_in_child() -> None:

@@ -6,12 +6,12 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from isolate._calls.function import unwrap
 from isolate._options import Options
 from isolate._supervise.avoid_list import IGNORE_LISTS
+from isolate._supervise.subsets import unwrap
 
 from . import CannotRun
 
@@ -39,20 +39,11 @@ def is_batcher(thing: Any) -> bool:
 
 def processing_of(batcher: Any) -> tuple[Callable[[Any, Any], Any], Options]:
     """What stands for load_sample() in a Batcher, and its options."""
-    job = batcher._job
-    if job._layout is None:
+    source = sys.modules["isolate._loading.batcher"].source_of(batcher)
+    if source.layout is None:
         raise CannotRun("a Batcher whose shape= is a function cannot be run by sample. Give this one a fixed shape.")
-    options = dataclasses.replace(job.options, on_crash="raise", avoid=None)
-    return functools.partial(job.sample_function(), layout=job._layout), options
-
-
-def parts_of(dataset: Any) -> Iterator[Any]:
-    """The dataset, and then those inside it if it is a Subset or a ConcatDataset."""
-    yield dataset
-    data, original = sys.modules.get("torch.utils.data"), unwrap(dataset)
-    if data and isinstance(original, data.Subset | data.ConcatDataset):
-        for part in original.datasets if isinstance(original, data.ConcatDataset) else [original.dataset]:
-            yield from parts_of(part)
+    options = dataclasses.replace(source.options, on_crash="raise", avoid=None)
+    return functools.partial(source.sample_function(), layout=source.layout), options
 
 
 def declared_options(target: Any, method: str = "__getitem__") -> Options | None:

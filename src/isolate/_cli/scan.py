@@ -16,7 +16,7 @@ import threading
 import time
 from typing import Any
 
-from isolate._calls.function import Sandboxed, unwrap
+from isolate._calls.function import Sandboxed
 from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import plain
 from isolate._errors import SandboxError
@@ -26,6 +26,7 @@ from isolate._supervise.avoid_list import AvoidList
 from isolate._supervise.fingerprint import description_of, length_of
 from isolate._supervise.retry import is_blameless
 from isolate._supervise.run_log import run_log
+from isolate._supervise.subsets import layers_of, unwrap
 
 from . import CannotRun, lines_without, printable
 from .doctor.options import at_least, seconds
@@ -36,7 +37,6 @@ from .samples import (
     declared_options,
     is_batcher,
     load_sample,
-    parts_of,
     prepare_process,
     processing_of,
     with_heap_checks,
@@ -237,7 +237,7 @@ def _saved_position(earlier: AvoidList) -> tuple[int, set[int], int]:
 
 def _dataset_to_scan(made: Any, factory: str) -> Any:
     """The list must hold the indices of whichever dataset will get avoid=: the sandboxed one, if there is one."""
-    declared = {id(part): part for part in parts_of(made) if declared_options(part)}
+    declared = {id(part): part for part in layers_of(made, subclasses=True) if declared_options(part)}
     if id(made) not in declared and len(declared) > 1:
         raise CannotRun(f"{factory} joins {len(declared)} sandboxed datasets, and a list is for one. Scan each alone.")
     dataset = next(iter(declared.values()), made)

@@ -122,7 +122,7 @@ class BlackBox:
     def record(self) -> Record:
         return Record._make(_RECORD.unpack_from(self._memory, lib.ISOLATE_BOX_RECORD))
 
-    def tells_of_an_ending(self) -> bool:
+    def has_recorded_ending(self) -> bool:
         return self.record().ending in (lib.ISOLATE_BOX_SIGNALLED, lib.ISOLATE_BOX_EXITED)
 
     def dying_thread(self) -> ThreadRecord:

@@ -1,80 +1,16 @@
-"""What is known about one failure."""
+"""The public form of what is known about a failure."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
 
 from isolate._diagnosis import wording
-
-Cause = Literal["signal", "exit", "deadlock", "timeout", "memory", "killed", "garbled", "listed"]
-
-
-class Thread(NamedTuple):
-    """Where one thread of a stuck process was. Frames are innermost first."""
-
-    name: str
-    native_stack: tuple[str, ...]
-    python_stack: tuple[str, ...]
+from isolate._diagnosis.facts import FailureFacts
 
 
 @dataclass(frozen=True, kw_only=True)
-class Incident:
-    """How one process ended. Whatever could not be learned is None or empty."""
-
-    cause: Cause
-    #: More words on the cause, such as "after 5 s" or "by the OOM killer".
-    detail: str | None = None
-    signal: str | None = None
-    address: int | None = None
-    exit_code: int | None = None
-    #: A distribution's name, or a system library's file.
-    library: str | None = None
-    library_version: str | None = None
-    #: Frames, innermost first.
-    native_stack: tuple[str, ...] = ()
-    python_stack: tuple[str, ...] = ()
-    #: What the code last passed to `isolate.note()`.
-    note: dict[str, Any] = field(default_factory=dict)
-    output: tuple[str, ...] = ()
-    hint: str | None = None
-    #: Equal for crashes at one place in the code, in any process.
-    site: str | None = None
-    #: The allocator found the heap damaged, so `library` only noticed it and the cause may lie in an earlier sample.
-    heap_corruption: bool = False
-    #: For a stuck process, its threads other than the one in `native_stack` and `python_stack`.
-    other_threads: tuple[Thread, ...] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Failure(Incident):
-    """An incident, and the sample that was being loaded. `str()` gives the report."""
-
-    #: The dataset's class, or the function.
-    target: str
-    #: The dataset's index as it was passed; None for a call that has none.
-    index: Any = None
-    #: What `describe=` said of the sample.
-    description: str | None = None
-    #: Set when the failure was not in a sample: "start", "setup", "worker_init_fn", "collate_fn", "iteration".
-    stage: str | None = None
-    #: "fork" or "fresh" if the sample failed again alone in such a process; None if it was not tried again.
-    confirmed: str | None = None
-    #: The sample passed alone and was delivered: one of `recent` may have damaged the heap.
-    delivered: bool = False
-    #: Indices that the process had served before, oldest first.
-    recent: tuple[Any, ...] = ()
-    #: Further sentences for the report, such as why a fresh interpreter could not be tried.
-    remarks: tuple[str, ...] = ()
-    #: What `on_crash` was: "raise", "replace", "drop" or "call".
-    policy: str = "raise"
-    rank: int | None = None
-    worker: int | None = None
-    bad_so_far: int = 0
-    #: The report's file.
-    report: str | None = None
-    #: What `replay` needs, as JSON values.
-    recipe: dict[str, Any] = field(default_factory=dict, repr=False)
+class Failure(FailureFacts):
+    """How a sandbox ended, and the sample that it was loading. `str()` gives the report."""
 
     @property
     def label(self) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from isolate._diagnosis.failure import Incident
+from isolate._diagnosis.facts import Incident
 from isolate._diagnosis.native_stacks import Frame
 
 #: Only this many last lines of output are searched, because older lines may be about an earlier sample.

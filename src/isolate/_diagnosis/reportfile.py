@@ -14,7 +14,8 @@ import time
 from collections.abc import Callable
 from typing import Any, get_args
 
-from isolate._diagnosis.failure import Cause, Failure, Thread
+from isolate._diagnosis.facts import Cause, Thread
+from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import plain
 from isolate._diagnosis.values import decode_index, encode_index, jsonable
 

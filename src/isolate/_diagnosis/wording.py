@@ -5,14 +5,11 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
+from isolate._diagnosis.facts import FailureFacts
 from isolate._diagnosis.python_stacks import shorten, your_code
 from isolate._diagnosis.text import plain, quote_path, safe_repr, unquote_path
 from isolate._diagnosis.values import is_integer
-
-if TYPE_CHECKING:
-    from isolate._diagnosis.failure import Failure
 
 _HEADING_WIDTH = 13
 _SHOWN_FRAMES = 6
@@ -48,14 +45,14 @@ _POLICIES = {
 }
 
 
-def label(failure: Failure) -> str:
+def label(failure: FailureFacts) -> str:
     target = plain(failure.target, 120)
     if failure.index is not None and not target.endswith(")"):
         return f"{target}[{_subscript(failure.index)}]"
     return target if failure.stage or target.endswith(")") else f"{target}()"
 
 
-def report(failure: Failure) -> str:
+def report(failure: FailureFacts) -> str:
     lines = [_headline(failure)]
     for heading, texts in _rows(failure):
         for position, text in enumerate(texts):
@@ -104,7 +101,7 @@ def _index_text(index: object, nested: bool = False) -> str:
     return safe_repr(index)
 
 
-def _headline(failure: Failure) -> str:
+def _headline(failure: FailureFacts) -> str:
     words = [label(failure)]
     if failure.description:
         words.append(f"({plain(failure.description, 200)})")
@@ -127,7 +124,7 @@ def _headline(failure: Failure) -> str:
     return " ".join(words) + (f": {plain(', '.join(facts))}" if facts else "")
 
 
-def _rows(failure: Failure) -> Iterator[tuple[str, Sequence[str]]]:
+def _rows(failure: FailureFacts) -> Iterator[tuple[str, Sequence[str]]]:
     if yours := your_code(failure.python_stack):
         yield "your code", [shorten(yours)]
         # The frames further in, which are in installed packages, show how the native code was reached.
@@ -176,11 +173,11 @@ def _folded(frames: Sequence[str]) -> list[str]:
     return lines
 
 
-def _recent(failure: Failure) -> str:
+def _recent(failure: FailureFacts) -> str:
     return ", ".join(plain(_index_text(index), 30) for index in failure.recent[-_SHOWN_RECENT:])
 
 
-def _thread_lines(failure: Failure) -> Iterator[str]:
+def _thread_lines(failure: FailureFacts) -> Iterator[str]:
     """Threads with equal stacks, such as those of a pool, are shown once."""
     groups: dict[tuple[tuple[str, ...], tuple[str, ...]], list[str]] = {}
     for thread in failure.other_threads:
@@ -195,7 +192,7 @@ def _thread_lines(failure: Failure) -> Iterator[str]:
         yield f"and {hidden} more threads"
 
 
-def _where(failure: Failure) -> str:
+def _where(failure: FailureFacts) -> str:
     places = [
         f"{name} {value}" for name, value in (("rank", failure.rank), ("worker", failure.worker)) if value is not None
     ]

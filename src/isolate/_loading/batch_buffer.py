@@ -51,10 +51,11 @@ def empty(shape: Sequence[int], dtype: torch.dtype, allocate: Callable[[int], By
     return torch.from_numpy(allocate(size)).view(dtype).view(shape) if size else torch.empty(shape, dtype=dtype)
 
 
-class Slots:
+class BatchBuffer:
     """One batch, while it is filled."""
 
-    def __init__(self, layout: Layout, count: int, allocate: Callable[[int], Bytes]) -> None:
+    def __init__(self, layout: Layout, count: int, allocate: Callable[[int], Bytes] | None) -> None:
+        allocate = allocate or (lambda size: np.empty(size, np.uint8))
         self.tensors = {name: empty((count, *shape), dtype, allocate) for name, (shape, dtype) in layout.items()}
         rows = {name: tensor.unbind() for name, tensor in self.tensors.items()}
         self.outs: Any = (
@@ -73,12 +74,11 @@ class Slots:
         indices: Sequence[Any],
         processor: Any,
         given: Any,
-        progress: Any = None,
-        clear_note: Any = bool,
-        lock: Any = None,
+        progress: Any,
+        clear_note: Any,
+        lock: Any,
     ) -> tuple[Any, list[Any], list[Any]] | None:
         """The input, the indices that were kept, and their extras. None if none was kept."""
-        progress = [0] * (POSITION + 1) if progress is None else progress
         outs, are_large = self.outs, self.are_large
         kept: list[Any] = []
         extras = []
@@ -101,6 +101,10 @@ class Slots:
                 self.clear(len(kept))
         return (self.first(len(kept)), kept, extras) if kept else None
 
+    def copy_into(self, position: int, outs: dict[Any, torch.Tensor]) -> None:
+        for name, tensor in self.tensors.items():
+            tensor[position] = outs[name]
+
     def clear(self, position: int) -> None:
         for tensor in self.tensors.values():
             tensor[position].zero_()
@@ -110,11 +114,8 @@ class Slots:
         return tensors.get(None, tensors)
 
 
-def plain_memory(size: int) -> Bytes:
-    return np.empty(size, np.uint8)
-
-
 def verdict(answer: Any, out: Any) -> tuple[bool, Any]:
+    """From what a processor returned: whether the sample is kept, and its extra."""
     keep, extra = answer if type(answer) is tuple and len(answer) == 2 else (answer, None)
     if keep is None or keep is out or (isinstance(out, dict) and any(keep is one for one in out.values())):
         return True, extra

@@ -6,23 +6,33 @@ import collections
 import contextlib
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from isolate._calls import function
-from isolate._loading.batcher_source import ProcessorJob
-from isolate._loading.batches import Batch, Batches, filled
-from isolate._loading.delivery import Epoch, warn_if_ranks_may_drift
-from isolate._loading.parts import loader_options, name_parts
-from isolate._loading.pool import Pool
+from isolate._loading.batcher_source import BatcherSource
+from isolate._loading.batches import Batch, Batches
+from isolate._loading.decorated import decorator_options
 from isolate._loading.samplers import NamedSampler, seed_for, seeded_batches
-from isolate._loading.tasks import Task, Tasks, population_of
-from isolate._options import SharedOptions, whole_number
-from isolate._state.snapshot import rngs_kept, rngs_of
+from isolate._loading.source import WorkerContext, as_error
+from isolate._loading.tasks import Task, population_of
+from isolate._options import (
+    LOADER_OPTIONS,
+    Options,
+    SharedOptions,
+    is_off,
+    read_options,
+    require_sandboxes,
+    whole_number,
+)
+from isolate._state.rng_adapters import save_states
 from isolate.locks import locked
+
+if sys.platform == "linux":
+    from isolate._loading import engine
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -70,6 +80,10 @@ class Batcher(Batches):
         if "shuffle" in shared:
             raise TypeError('Batcher has no shuffle=. Use sampler="permutation".')
         given = {**shared, **({} if timeout is None else {"timeout": timeout})}
+        if lock is None:
+            require_sandboxes("isolate.Batcher")
+        if sys.platform != "linux":  # The options may name files and interpreters that only the Linux machines have.
+            given = {name: value for name, value in given.items() if name not in LOADER_OPTIONS.values()}
         if lock is not None and given:
             raise ValueError(f"lock= runs in threads of this process, so {next(iter(given))}= cannot work with it")
         super().__init__(
@@ -78,32 +92,40 @@ class Batcher(Batches):
         self._workers = max(1, whole_number("num_workers", num_workers, 0))
         self._prefetch = whole_number("prefetch_factor", prefetch_factor, 1)
         self._lock = None if lock is None else locked(lock)
-        checked = loader_options(dataset, given)
+        checked = read_options(given, decorator_options(dataset), may_drop=True)
         population = (
             self.sampler.population if isinstance(self.sampler, NamedSampler) else population_of(self.batch_sampler)
         )
-        self._job = ProcessorJob(dataset, checked, population, processor, options, shape, dtype, self.seed)
-        if lock is None:
-            name_parts(dataset)
-            function.declare()
+        self._source = BatcherSource(dataset, checked, population, processor, options, shape, dtype, self.seed)
+        if lock is None and sys.platform == "linux":
+            engine.declare(dataset)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_job" in state:  # format 1
+            state["_source"] = state.pop("_job")
+        elif "_processor" in state:  # format 1, from a system other than Linux
+            work = [state.pop(name) for name in ("_processor", "_options", "_shape", "_dtype")]
+            state["_source"] = BatcherSource(state["dataset"], Options(), None, *work, state["seed"])  # type: ignore[call-arg]
+            lock = None if isinstance(state["_lock"], contextlib.nullcontext) else state["_lock"]
+            state.update(_lock=lock, _workers=1, _prefetch=2)
+        vars(self).update(state)
 
     def __iter__(self) -> Iterator[Batch]:
-        warn_if_ranks_may_drift(self._job.options)
-        job, epoch = self._job, self._begin_epoch()
-        # Under lock=, threads draw from the global generators too, but only while they hold it.
-        batches = seeded_batches(self.batch_sampler, seed_for(self.seed, epoch), self._lock or contextlib.nullcontext())
-        tasks = Tasks(batches, epoch, job.options, job.population)
-        # Unlike generators, map and filter go on after an exception in one batch.
-        if self._lock is not None or function.is_off():
-            pending = self._inline(tasks) if self._lock is None else self._in_threads(tasks)
-            return map(self._finish, filter(None, map(filled, pending)))
-        # With candidates from the start, a batch gets the same replacements whenever its sample is found to be bad.
-        pool = Pool(job, self._workers, self.seed)
-        return map(self._finish, Epoch(pool, map(tasks.with_spares, tasks), self._prefetch, True, 0, is_last=True))
+        epoch, lock = self._begin_epoch(), self._lock
+        # Under lock=, threads draw from the global generators too, but only while they hold the lock.
+        batches = seeded_batches(self.batch_sampler, seed_for(self.seed, epoch), lock or contextlib.nullcontext())
+        if lock is None and sys.platform == "linux" and not is_off():
+            filled: Iterator[Any] = engine.batcher_pass(
+                self._source, batches, epoch, self._workers, self._prefetch, self.seed
+            )
+        else:  # Unlike generators, map and filter go on after an exception in one batch.
+            tasks = map(Task, itertools.repeat(epoch), itertools.count(), map(list, batches))
+            filled = filter(None, map(_result_of, self._inline(tasks) if lock is None else self._in_threads(tasks)))
+        return map(self._finish, filled)
 
     def _in_threads(self, tasks: Iterator[Task]) -> Iterator[_Pending]:
         threads = ThreadPoolExecutor(self._workers, "isolate-batcher")
-        futures = (threads.submit(self._job.fill, task, lock=self._lock) for task in tasks)
+        futures = (threads.submit(self._source.fill, task, WorkerContext.in_trainer(), self._lock) for task in tasks)
         try:
             pending = collections.deque(itertools.islice(futures, self._prefetch * self._workers))
             while pending:
@@ -113,11 +135,25 @@ class Batcher(Batches):
             threads.shutdown(cancel_futures=True)
 
     def _inline(self, tasks: Iterator[Task]) -> Iterator[_Pending]:
-        job, generators = self._job, rngs_of(self._job)
+        rngs = engine.rngs_of(self._source) if sys.platform == "linux" else []  # Finding them takes the C helper.
 
         def fill(task: Task) -> tuple[int, Any]:
-            with rngs_kept(generators):
-                job.seed(task, generators)
-                return job.fill(task)
+            rewind = save_states(rngs)
+            try:
+                return self._source.next(task, WorkerContext.in_trainer(rngs=rngs))
+            finally:
+                rewind()
 
         return (functools.partial(fill, task) for task in tasks)
+
+
+def source_of(batcher: Batcher) -> BatcherSource:
+    """For `scan` and `replay`, which run the processor one sample at a time."""
+    return batcher._source
+
+
+def _result_of(pending: _Pending) -> Any:
+    try:
+        return pending()[1]
+    except StopIteration as error:
+        raise as_error(error) from error

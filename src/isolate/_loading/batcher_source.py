@@ -1,85 +1,86 @@
-"""Batcher's job: the processor fills each slot of a batch in place."""
+"""Batcher's source: the processor fills each slot of a batch in place."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from isolate._loading.batch_buffer import Layout, Slots, layout_of, plain_memory, verdict
+from isolate._loading.batch_buffer import BatchBuffer, Layout, layout_of, verdict
 from isolate._loading.samplers import seed_for, seed_globals
-from isolate._loading.source import BATCH, EMPTY, Job, WorkerContext
-from isolate._loading.tasks import Task
+from isolate._loading.source import BATCH, EMPTY, Source, WorkerContext
+from isolate._loading.tasks import Task, replacement_candidates
 from isolate._options import Options
-from isolate._state.rngs import Rng
 
 
-class ProcessorJob(Job):
+class BatcherSource(Source):
     has_state = False
 
     def __init__(
         self,
         dataset: Any,
         options: Options,
-        population: Any,
+        population: Sequence[Any] | None,
         processor: Any,
-        given: Any,
+        processor_options: Any,
         shape: Any,
         dtype: Any,
         seed: int,
     ) -> None:
-        super().__init__(dataset, options, population, processor, given, shape)
+        super().__init__(dataset, options, population, processor, processor_options, shape)
+        #: None if the shape is a function of the batch's number.
+        self.layout = None if callable(shape) else layout_of(shape, dtype)
         self._dtype = dtype
-        self._layout = None if callable(shape) else layout_of(shape, dtype)
         self._seed = seed
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        names_in_format_1 = {"listers": "avoid_layers", "_layout": "layout"}
+        vars(self).update({names_in_format_1.get(name, name): value for name, value in state.items()})
 
     def sample_function(self) -> Callable[..., Any]:
         return functools.partial(_process_alone, *self.functions[:2])
 
-    def load(self, task: Task, desk: WorkerContext) -> tuple[int, Any]:
-        self.seed(task, desk.generators)
-        if task.per_sample or desk.samples.has_known_bad(task.indices):
-            return self._fill_with_care(task, desk)
-        return self.fill(task, desk.allocate, desk.progress, desk.clear_note)
-
-    def seed(self, task: Task, generators: list[Rng]) -> None:
-        """Each batch has seeds of its own, so its draws are the same in whichever worker it is filled."""
+    def next(self, task: Task, context: WorkerContext) -> tuple[int, Any]:
+        # Each batch has seeds of its own, so its draws are the same in whichever worker it is filled.
         seed = seed_for(self._seed, task.epoch, task.number)
         seed_globals(seed)
-        for number, generator in enumerate(generators):
-            generator.reseed(seed_for(seed, number))
+        for number, rng in enumerate(context.rngs):
+            rng.reseed(seed_for(seed, number))
+        if context.samples and context.samples.is_needed_for(task):
+            return self._fill_per_sample(task, context)
+        return self.fill(task, context)
 
-    def fill(
-        self, task: Task, allocate: Any = plain_memory, progress: Any = None, clear_note: Any = bool, lock: Any = None
-    ) -> tuple[int, Any]:
-        dataset, (processor, given, _) = self.dataset, self.functions
-        slots = Slots(self._layout_for(task), len(task.indices), allocate)
-        batch = slots.fill(dataset, task.indices, processor, given, progress, clear_note, lock)
+    def fill(self, task: Task, context: WorkerContext, lock: Any = None) -> tuple[int, Any]:
+        """Leaves the generators as they are, so threads may call it."""
+        buffer = BatchBuffer(self._layout_for(task), len(task.indices), context.allocate)
+        processor, given, _ = self.functions
+        batch = buffer.fill(self.dataset, task.indices, processor, given, context.progress, context.clear_note, lock)
         return (BATCH if batch else EMPTY), batch
 
-    def _fill_with_care(self, task: Task, desk: WorkerContext) -> tuple[int, Any]:
+    def _fill_per_sample(self, task: Task, context: WorkerContext) -> tuple[int, Any]:
+        assert context.samples
         layout = self._layout_for(task)
-        slots = Slots(layout, len(task.indices), desk.allocate)
+        buffer = BatchBuffer(layout, len(task.indices), context.allocate)
         kept: list[Any] = []
         extras = []
-        for loaded in desk.samples.each(task, layout=layout):
-            if not loaded.is_stand_in:
+        candidates = functools.partial(replacement_candidates, task=task, population=self.population)
+        for loaded in context.samples.each(task, candidates, layout=layout):
+            if not loaded.is_substitute:
                 keep, extra, outs = loaded.value
             elif loaded.value is not None:  # It takes the record's place.
                 keep, extra, outs = self.sample_function()([loaded.value], 0, layout=layout)
             else:
                 continue
             if keep:
-                for name, tensor in slots.tensors.items():
-                    tensor[len(kept)] = outs[name]
+                buffer.copy_into(len(kept), outs)
                 kept.append(loaded.key)
                 extras.append(extra)
-        return (BATCH, (slots.first(len(kept)), kept, extras)) if kept else (EMPTY, None)
+        return (BATCH, (buffer.first(len(kept)), kept, extras)) if kept else (EMPTY, None)
 
     def _layout_for(self, task: Task) -> Layout:
-        return self._layout or layout_of(self.functions[2](task.number), self._dtype)
+        return self.layout or layout_of(self.functions[2](task.number), self._dtype)
 
 
 def _process_alone(processor: Any, given: Any, dataset: Any, index: Any, layout: Layout) -> tuple[bool, Any, Any]:

@@ -1,10 +1,10 @@
-"""What a Batcher does in the trainer, wherever its batches are filled. It needs neither Linux nor the C helper."""
+"""What a Batcher does in the trainer, wherever its batches are filled."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,13 +94,6 @@ class Batches:
             index, label = torch.from_numpy(numbers), _look_up(self._labels, numbers)
         batch: Batch = Batch(tensors, index, label, extras)
         return _torch_internals.pinned(batch) if self._pins else batch
-
-
-def filled(pending: Callable[[], tuple[Any, Any]]) -> Any:
-    try:
-        return pending()[1]
-    except StopIteration as error:  # It would end the trainer's loop in silence.
-        raise RuntimeError("the dataset or the processor raised StopIteration") from error
 
 
 def _check_processor(processor: Any) -> None:

@@ -1,39 +1,91 @@
-"""A task on its way, as the trainer keeps it."""
+"""The trainer's books on the batches that it has asked for."""
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
-from isolate._loading.source import EMPTY
+from isolate._calls.bound_call import HISTORY
+from isolate._loading.source import BATCH_OF_SAMPLES, COLLATE, EMPTY, SAMPLE, IteratorState, why_not_resumable
 from isolate._loading.tasks import Task
-from isolate._supervise.retry import Climb
+from isolate._process.outcomes import Died, Raised, Returned
+from isolate._process.protocol import POSITION, STAGE
+from isolate._supervise.recovery import Recovery
+from isolate._supervise.retry import Attempt
 
 
 class PendingBatch:
     is_done = False
     #: Nobody waits for it any more.
     is_abandoned = False
-    outcome = EMPTY
+    status = EMPTY
     batch: Any = None
-    error: BaseException | None = None
+    raised: Raised | None = None
     #: The error is not that of this batch alone, so the pass cannot go on after it.
     is_fatal = False
-    #: Its tries, once a worker has died in it outside a sample, and the stage of the first.
-    climb: Climb | None = None
-    stage = ""
-    #: The workers have gone fresh for its sake.
-    tries_fresh = False
+    #: Set once an attempt at it has failed.
+    recovery: Recovery | None = None
 
-    def __init__(self, task: Task, worker: int, with_spares: Callable[[Task], Task] | None) -> None:
+    def __init__(self, task: Task, worker: int, with_candidates: Callable[[Task], Task]) -> None:
         self.task = task
         self.worker = worker
-        self._with_spares = with_spares
+        self._with_candidates = with_candidates
 
-    def fail(self, error: BaseException, is_fatal: bool = False) -> None:
-        self.is_done, self.error, self.is_fatal = True, error, is_fatal
+    def task_with_candidates(self) -> Task:
+        return self._with_candidates(self.task)
 
-    def take_care(self, **changes: Any) -> None:
-        """Has each sample loaded in a further sandbox."""
-        task = self._with_spares(self.task) if self._with_spares else self.task
-        self.task = task._replace(per_sample=True, **changes)
+
+class WorkerQueue:
+    """The batches that one worker owes, oldest first, and what its successor would need to go on with them."""
+
+    def __init__(self, name: str) -> None:
+        #: What messages call the worker.
+        self.name = name
+        self.pending: collections.deque[PendingBatch] = collections.deque()
+        #: As of the last batch that is done: the worker's Snapshot, and its source's state.
+        self.snapshot: dict[str, Any] | None = None
+        self.state: IteratorState | None = None
+        self._served: collections.deque[Any] = collections.deque(maxlen=32)
+
+    def finish(self, outcome: Returned | Raised) -> None:
+        """For the oldest batch."""
+        pending = self.pending.popleft()
+        if isinstance(outcome, Returned):
+            pending.status, pending.batch = outcome.value
+        else:
+            pending.raised = outcome
+        pending.is_done = True
+        self._served.append(pending.task.indices)
+        if outcome.changes:
+            snapshot, self.state = outcome.changes
+            self.snapshot = self.snapshot if snapshot is None else snapshot
+
+    def fail_all(self, raised: Raised) -> None:
+        """The first of them to be delivered raises the error, and ends the pass."""
+        for pending in self.pending:
+            pending.is_done, pending.is_fatal, pending.raised = True, True, raised
+        self.pending.clear()
+
+    def drop_abandoned(self) -> None:
+        while self.pending and self.pending[0].is_abandoned:
+            self.pending.popleft().is_done = True
+
+    def why_not_resumable(self) -> str | None:
+        return why_not_resumable(self.state, self.pending[0].task.epoch)
+
+    def note_new_process(self) -> None:
+        self._served.clear()
+
+    def locate(self, attempt: Attempt) -> Attempt:
+        """Adds to a death in the oldest batch where in the batch it was, as the process's progress counters say."""
+        death, task = attempt.outcome, self.pending[0].task
+        if attempt.stage or not isinstance(death, Died):
+            return attempt
+        stage, position = death.progress[STAGE] if death.began else None, death.progress[POSITION]
+        attempt = attempt._replace(stage="collate_fn" if stage == COLLATE else "iteration")
+        if stage not in (SAMPLE, BATCH_OF_SAMPLES) or task.per_sample or not isinstance(task.indices, list):
+            return attempt
+        position = position if 0 <= position < len(task.indices) else -1
+        recent = [index for batch in self._served for index in batch] + task.indices[: max(position, 0)]
+        return attempt._replace(position=position, recent=recent[-HISTORY:])

@@ -1,186 +1,165 @@
-"""The trainer's side: hands tasks to workers, takes in their batches, and replaces those that are lost."""
+"""The trainer's side of a loader: it hands batches to workers, and acts on each attempt that comes back."""
 
 from __future__ import annotations
 
+import functools
 import os
-import select
-import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Protocol
 
-from isolate import _torch_internals
 from isolate._errors import SandboxError
-from isolate._loading.footing import Footing
-from isolate._loading.inquest import Inquest
-from isolate._loading.pending import PendingBatch
-from isolate._loading.source import RETIRED, Job, why_not_resumable
-from isolate._loading.worker import Start
-from isolate._loading.worker_slot import WorkerSlot
-from isolate._process import exceptions
-from isolate._process.child import reap_the_dying
-from isolate._process.protocol import RETURNED, UNREADABLE
-from isolate._process.sandbox import Died, Reply
-from isolate._process.watchdog import TICK
-from isolate._supervise.retry import is_fork_error
-from isolate._transport.channel import Unreadable
-
-#: How long workers get to finish the batch that they are in, when nobody wants it any more.
-_GRACE_SECONDS = 1.0
-#: How long a worker that is in no batch gets to flush its files.
-_LEAVING_SECONDS = 5.0
+from isolate._loading.pending import PendingBatch, WorkerQueue
+from isolate._loading.source import RETIRED, Source
+from isolate._options import Options
+from isolate._process.child import EXIT_SECONDS
+from isolate._process.exiting import StoppedWhenFreed
+from isolate._process.outcomes import Died, Raised, Returned
+from isolate._state.targets import target_for
+from isolate._supervise.bad_samples import BadSamples, Case
+from isolate._supervise.fingerprint import family_name
+from isolate._supervise.recovery import Recovery, Split
+from isolate._supervise.retry import Attempt, is_blameless
+from isolate._supervise.start_method import StartMethod
+from isolate._supervise.subsets import parts_of
 
 
-class _Unwanted(Exception):
-    """The worker lives, but another must take its place. `error` ends the pass instead."""
+class Slot(Protocol):
+    """Where one worker's batches are loaded: a WorkerSlot, or with num_workers=0 a TrackedSlot."""
 
-    def __init__(self, error: BaseException | None = None, grace: float = 0.0) -> None:
-        self.error = error
-        self.grace = grace
+    @property
+    def queue(self) -> WorkerQueue: ...
+    @property
+    def is_fresh(self) -> bool: ...
+    @property
+    def is_running(self) -> bool: ...
+    @property
+    def losses(self) -> set[str]: ...
+
+    def poll(self) -> Returned | Attempt | None:
+        """Sends what is queued, to a new process if need be. Returns what has come of the oldest batch, if anything."""
+
+    def stop(self, grace: float = 0.0) -> None:
+        """The queued batches go to a new process."""
 
 
-class Pool:
-    def __init__(self, job: Job, count: int, seed: int) -> None:
+class Workers(Protocol):
+    """All the slots of a pool."""
+
+    @property
+    def slots(self) -> Sequence[Slot]: ...
+
+    def wait(self) -> Sequence[Slot]:
+        """Waits a moment at most, and returns the slots that have something to say."""
+
+    def close(self) -> None: ...
+
+
+def start_method_for(source: Source) -> StartMethod:
+    return StartMethod(source.options, [family_name(type(part)) for part in parts_of(source.dataset)])
+
+
+class Pool(StoppedWhenFreed):
+    """A batch that dies among its samples is loaded again per sample, where `on_crash` applies as under the decorator.
+    After a death anywhere else, the RetryPolicy applies to the whole worker.
+    """
+
+    def __init__(self, source: Source, workers: Workers, start_method: StartMethod) -> None:
         self._owner = os.getpid()
-        self._job = job
-        modes = _torch_internals.mode_reader()()
-        self.posts = [WorkerSlot(job, Start(number, count, seed, modes)) for number in range(count)]
-        #: Counts the tasks that workers have answered.
+        self._workers = workers
+        self._source = source
+        self._start_method = start_method
+        self.size = len(workers.slots)
+        #: Counts the batches that are done.
         self.answers = 0
-        self._footing = Footing(job)
-        self._inquest = Inquest(job, self._footing)
-        self._poller: Any = None
-        self._by_descriptor: dict[int, WorkerSlot] = {}
-        self._checked = time.monotonic()
 
-    def __del__(self) -> None:
-        self.close()
+    def submit(self, pending: PendingBatch) -> None:
+        slot = self._workers.slots[pending.worker]
+        slot.queue.pending.append(pending)
+        self._advance(slot)
 
-    def start(self) -> None:
-        """Otherwise each worker starts with its first task."""
-        for post in self.posts:
-            self._guard(post, self._start, post)
-
-    def submit(self, ticket: PendingBatch) -> None:
-        post = self.posts[ticket.worker]
-        post.tickets.append(ticket)
-        if post.sandbox:
-            self._guard(post, post.send, tuple(ticket.task))
-        else:
-            self._guard(post, self._start, post)
+    def load_of(self, worker: int) -> int:
+        return len(self._workers.slots[worker].queue.pending)
 
     def wait(self) -> None:
         """Takes in what the workers have sent, waiting a moment at most."""
-        if self._poller is None:
-            self._by_descriptor = {post.sandbox.channel.descriptor: post for post in self.posts if post.sandbox}
-            self._poller = select.poll()
-            for descriptor in self._by_descriptor:
-                self._poller.register(descriptor, select.POLLIN)
-        for post in [self._by_descriptor[descriptor] for descriptor, _ in self._poller.poll(TICK * 1000)]:
-            self._guard(post, post.read)
-        if (now := time.monotonic()) - self._checked >= TICK:
-            self._checked = now
-            for post in self.posts:
-                self._guard(post, post.check)
+        for slot in self._workers.wait():
+            self._advance(slot)
 
     def close(self) -> None:
-        if self._owner != os.getpid():
-            return
-        deadline = time.monotonic() + _GRACE_SECONDS
-        for post in self.posts:
-            if post.sandbox:
-                post.sandbox.hang_up()
-        for post in self.posts:
-            self._dismiss(post, SandboxError("the loader's workers have been stopped"), deadline - time.monotonic())
-        reap_the_dying()
+        if self._owner == os.getpid():
+            for slot in self._workers.slots:
+                slot.queue.fail_all(Raised(SandboxError("the loader's workers have been stopped")))
+            self._workers.close()
 
-    def _guard(self, post: WorkerSlot, action: Callable[..., None], *args: Any) -> None:
-        """Does something with a worker, takes in its replies, and replaces it for as long as that is needed."""
+    def _advance(self, slot: Slot) -> None:
+        queue = slot.queue
         try:
-            while self._is_lost(post, action, args) and post.tickets:
-                action, args = self._start, (post,)
+            while queue.pending:
+                if not slot.is_running:
+                    if reason := queue.why_not_resumable():
+                        queue.fail_all(Raised(SandboxError(f"{queue.name} must be replaced, but {reason}")))
+                        return
+                    queue.note_new_process()
+                    self._start_method.catch_up()
+                if (result := slot.poll()) is None:
+                    return
+                if isinstance(result, Returned):
+                    self._on_returned(slot, result)
+                else:
+                    self._on_failed(slot, queue.locate(result))
         except BaseException as error:  # such as Ctrl-C, which may have come between two steps
-            self._dismiss(post, SandboxError(f"the loader was interrupted by {type(error).__name__}"))
+            queue.fail_all(Raised(SandboxError(f"the loader was interrupted by {type(error).__name__}")))
+            slot.stop()
             raise
 
-    def _is_lost(self, post: WorkerSlot, action: Callable[..., None], args: tuple[Any, ...]) -> bool:
-        grace = 0.0
-        try:
-            try:
-                action(*args)
-            finally:  # What it had sent before it was lost still counts.
-                while post.replies:
-                    self._on_reply(post, post.replies.popleft())
-            return False
-        except Died as death:
-            error = self._inquest.after_death(post, death)
-        except Unreadable as cause:
-            error = SandboxError(f"a batch cannot be unpickled in the trainer: {cause}")
-            if not self._job.is_iterable:  # An iterable's place is lost with the batch.
-                post.tickets.popleft().fail(error)
-                error = None
-        except _Unwanted as unwanted:
-            error, grace = unwanted.error, unwanted.grace
-        self._dismiss(post, error, grace)
-        return True
-
-    def _start(self, post: WorkerSlot) -> None:
-        self._poller = None
-        loss, post.loss = post.loss, None
-        if post.tickets and (reason := why_not_resumable(post.place, post.tickets[0].task.epoch)):
-            raise _Unwanted(loss or SandboxError(f"worker {post.number} must be replaced, but {reason}"))
-        is_fresh = self._footing.is_fresh()
-        try:
-            post.start(is_fresh)
-        except SandboxError as refusal:
-            raise _Unwanted(None if is_fresh and self._footing.fall_back(refusal) else refusal) from None
-
-    def _on_reply(self, post: WorkerSlot, reply: Reply) -> None:
-        sandbox, footing = post.sandbox, self._footing
-        assert sandbox
-        status, value, changes = reply
-        error = None if status == RETURNED else _error_in(status, value)
-        if error and not sandbox.is_fresh and footing.may_change and is_fork_error(error):
-            footing.try_fresh(f"it raised {type(error).__name__}: {error}")
-            if post.tickets:
-                post.tickets[0].tries_fresh = True
-            raise _Unwanted
-        if not post.is_started:
-            post.is_started = True
-            if error:
-                raise _Unwanted(None if sandbox.is_fresh and footing.fall_back(error) else error)
+    def _on_returned(self, slot: Slot, returned: Returned) -> None:
+        if returned.value[0] == RETIRED:
+            slot.stop(EXIT_SECONDS)
             return
-        if not error and value[0] == RETIRED:
-            raise _Unwanted(grace=_LEAVING_SECONDS)
-        ticket = post.tickets.popleft()
+        pending = slot.queue.pending[0]
+        slot.queue.finish(returned)
         self.answers += 1
-        if changes:
-            post.state = post.state if changes[0] is None else changes[0]
-            post.place = changes[1]
-        if error:
-            ticket.fail(error)
-        else:
-            ticket.is_done = True
-            ticket.outcome, ticket.batch = value
-        post.served.append(ticket.task.indices)
-        if ticket.climb or ticket.tries_fresh:
-            self._inquest.after_success(post, ticket)
-        if ticket.task.per_sample and not sandbox.is_fresh and footing.has_needed_fresh():
-            raise _Unwanted
+        if pending.recovery:
+            pending.recovery.after_success(slot.is_fresh, slot.losses)
+        # Loading per sample may have shown that the dataset needs a fresh interpreter.
+        if pending.task.per_sample and not slot.is_fresh and self._start_method.catch_up():
+            slot.stop()
 
-    def _dismiss(self, post: WorkerSlot, error: BaseException | None, grace: float = 0.0) -> None:
-        """Stops the post's process. With an error, its tasks are given up too."""
-        self._poller = None
-        try:
-            post.stop(grace)
-        finally:
-            while error and post.tickets:
-                post.tickets.popleft().fail(error, is_fatal=True)
+    def _on_failed(self, slot: Slot, attempt: Attempt) -> None:
+        queue = slot.queue
+        pending = queue.pending[0]
+        if attempt.has_died and pending.is_abandoned:
+            queue.drop_abandoned()
+            return
+        if pending.recovery is None:
+            describe = functools.partial(_case_for, self._source, queue.name, pending.task.indices, attempt)
+            pending.recovery = Recovery(self._source.options, self._start_method, self._bad_samples, describe, True)
+        ending = pending.recovery.after_failure(attempt, queue.why_not_resumable())
+        if isinstance(ending, Raised):
+            if attempt.is_in_start_up or (self._source.is_iterable and not slot.is_running):
+                queue.fail_all(ending)
+            else:
+                queue.finish(ending)
+                self.answers += 1
+            return
+        slot.stop()
+        if isinstance(ending, Split) and isinstance(death := attempt.outcome, Died):
+            lost = attempt._replace(outcome=death._replace(thread_error=None))  # An exception may not pickle.
+            pending.task, pending.recovery = pending.task._replace(per_sample=True, lost=lost), None
+        elif attempt.has_died and attempt.stage in ("collate_fn", "iteration") and attempt.position is None:
+            # A sample may have damaged the heap.
+            is_suspect = not (self._source.is_iterable or is_blameless(attempt.incident))
+            pending.task = pending.task._replace(per_sample=pending.task.per_sample or is_suspect)
+
+    @functools.cached_property
+    def _bad_samples(self) -> BadSamples:
+        """For the failures that belong to no sample."""
+        options = Options(report_dir=self._source.options.report_dir)
+        return BadSamples(options, target_for(parts_of(self._source.dataset)[0]), is_dataset=True)
 
 
-def _error_in(status: int, value: Any) -> BaseException:
-    if status == UNREADABLE:
-        return SandboxError(f"a worker cannot unpickle its indices: {value}")
-    error = exceptions.unpack(value)
-    if isinstance(error, SandboxError) and error.failure:  # The report says it all.
-        error.__cause__ = None
-    return error
+def _case_for(source: Source, worker: str, indices: object, attempt: Attempt) -> Case:
+    where = f"it was in {worker}"
+    if not (source.is_iterable or attempt.is_in_start_up):
+        where += f", with the batch {indices!r:.200}"
+    return Case(type(parts_of(source.dataset)[0]).__name__, stage=attempt.stage or "iteration", remarks=[where])

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
-from isolate._state.rng_adapters import global_states, global_states_kept, set_global_states
+from isolate._state.rng_adapters import global_states, preserving_global_states, set_global_states
 
 NAMES = ("linear", "permutation", "uniform", "label-uniform", "label-permutation", "label-distribution")
 #: Changing the global generators' states takes longer than a small batch does, so it is done for this many at a time.
@@ -35,7 +35,7 @@ def seeded_batches(batch_sampler: Any, seed: int, lock: AbstractContextManager[A
     if type(batch_sampler) is BatchSampler and isinstance(named := batch_sampler.sampler, NamedSampler):
         named.generator = torch.Generator().manual_seed(seed)
         return iter(BatchSampler(iter(named), batch_sampler.batch_size, batch_sampler.drop_last))
-    with lock, global_states_kept():
+    with lock, preserving_global_states():
         seed_globals(seed)
         batches = map(list, batch_sampler)
         first = list(itertools.islice(batches, 1))  # Many samplers start only now.
@@ -43,7 +43,7 @@ def seeded_batches(batch_sampler: Any, seed: int, lock: AbstractContextManager[A
 
     def turn() -> list[list[Any]]:
         nonlocal states
-        with lock, global_states_kept():
+        with lock, preserving_global_states():
             set_global_states(states)
             drawn = list(itertools.islice(batches, _BATCHES_PER_TURN))
             states = global_states()

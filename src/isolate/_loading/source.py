@@ -1,40 +1,43 @@
-"""What a worker does: the part in which the loaders differ."""
+"""A source makes batches. It is the one part in which the loaders, and their kinds of dataset, differ."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from isolate._loading.parts import listers_of
+from isolate._loading.decorated import avoid_layers
 from isolate._loading.tasks import Task
 from isolate._options import Options
-from isolate._state.rngs import Rng
-from isolate._state.walk import declare_holder
-from isolate._transport.blocks import Bytes
 
 if TYPE_CHECKING:
-    from isolate._loading.sample_loader import Samples
+    from isolate._loading.sample_loader import SampleLoader
+    from isolate._state.rngs import Rng
+    from isolate._transport.blocks import Bytes
 
-# What a worker is in, as the STAGE slot of its progress says.
-SAMPLE, BATCH_OF_SAMPLES, COLLATE, SUPERVISING, SETUP, INIT = range(6)
-
+# What a worker is in, as the STAGE counter of its progress says. In PER_SAMPLE it waits for a sandbox of its own.
+SAMPLE, BATCH_OF_SAMPLES, COLLATE, PER_SAMPLE, SETUP, INIT = range(6)
 # What came of a task: a batch; or none, since all its samples were left out, the iterable has ended, or the worker is
-# worn out and leaves the task to its successor.
+# due for renewal and leaves the task to its successor.
 BATCH, EMPTY, ENDED, RETIRED = range(4)
 
 
 class WorkerContext(NamedTuple):
-    """What a worker gives a job to work with."""
+    """What the process in which a source runs gives it to work with."""
 
-    samples: Samples
-    #: The black box's slots.
+    #: The black box's counters. They tell the trainer how far a worker had come when it died.
     progress: Any
-    #: Memory that reaches the trainer without a copy.
-    allocate: Callable[[int], Bytes]
     #: Call it before each sample.
-    clear_note: Callable[[], None]
+    clear_note: Callable[[], object]
+    #: Gives memory that reaches the trainer without a copy. None where there is no such.
+    allocate: Callable[[int], Bytes] | None = None
     #: The random generators that the user's objects hold.
-    generators: list[Rng]
+    rngs: Sequence[Rng] = ()
+    #: None where the batch is sure to have no known bad sample.
+    samples: SampleLoader | None = None
+
+    @classmethod
+    def in_trainer(cls, **more: Any) -> WorkerContext:
+        return cls([0] * 8, bool, **more)
 
 
 class IteratorState(NamedTuple):
@@ -43,22 +46,22 @@ class IteratorState(NamedTuple):
     epoch: int
     batches: int
     has_ended: bool
-    #: Its pickled state_dict(), or else why there is none.
-    state: bytes | str
+    #: The dataset's pickled state_dict(), or else why there is none.
+    state_dict: bytes | str
 
 
-def why_not_resumable(place: IteratorState | None, epoch: int) -> str | None:
-    """Why a successor could not go on from there in that epoch. None if it could."""
-    if place is None or place.epoch != epoch or place.has_ended or isinstance(place.state, bytes):
+def why_not_resumable(state: IteratorState | None, epoch: int) -> str | None:
+    """Why a successor could not go on from that state in that epoch. None if it could."""
+    if state is None or state.epoch != epoch or state.has_ended or isinstance(state.state_dict, bytes):
         return None
-    return f"it had given {place.batches} batch{'es' * (place.batches != 1)} and cannot be resumed: {place.state}"
+    return f"it had given {state.batches} batch{'es' * (state.batches != 1)} and cannot be resumed: {state.state_dict}"
 
 
-class Job:
-    """It is inherited by a fork, and pickled for a fresh interpreter."""
+class Source:
+    """A fork inherits it, and a fresh interpreter gets it by pickle."""
 
     is_iterable = False
-    #: Whether a batch depends on those before it through random generators or attributes.
+    #: Whether a batch depends on those before it, through random generators or attributes.
     has_state = True
 
     def __init__(self, dataset: Any, options: Options, population: Sequence[Any] | None, *functions: Any) -> None:
@@ -68,27 +71,34 @@ class Job:
         self.population = population
         #: The user's other objects, whose generators and variables matter as the dataset's do.
         self.functions = functions
-        self.listers = listers_of(dataset, options)
-
-    def sample_function(self) -> Callable[..., Any]:
-        """`function(dataset, index, **kwargs)` loads one sample."""
-        raise NotImplementedError
+        self.avoid_layers = avoid_layers(dataset, options)
 
     def start(self, worker: int, count: int, seed: int) -> None:
         """Runs once in each worker, after setup=."""
+
+    def next(self, task: Task, context: WorkerContext) -> tuple[int, Any]:
+        """Returns (BATCH, the batch), (EMPTY, None) or (ENDED, None)."""
+        raise NotImplementedError
+
+    def get_state(self) -> IteratorState | None:
+        """None unless it is an iterable that has begun. Each task of the other sources says what to load."""
+
+    def set_state(self, state: IteratorState | None) -> None:
+        """The next task of that epoch goes on from there."""
 
     def size_of(self, task: Task) -> int:
         """In samples."""
         return len(task.indices)
 
-    def load(self, task: Task, desk: WorkerContext) -> tuple[int, Any]:
+    def sample_function(self) -> Callable[..., Any]:
+        """`function(dataset, index, **kwargs)` loads one sample."""
         raise NotImplementedError
 
-    def place(self) -> IteratorState | None:
-        """For an iterable that has begun."""
 
-    def resume(self, place: IteratorState | None) -> None:
-        """The next task of that epoch goes on from there."""
-
-
-declare_holder(Job, "dataset", "functions")
+def as_error(raised: BaseException) -> BaseException:
+    """What the trainer gets for an exception in a batch. A StopIteration would end its loop in silence."""
+    if not isinstance(raised, StopIteration):
+        return raised
+    error = RuntimeError("the dataset, its collate_fn or its processor raised StopIteration")
+    error.__cause__ = raised
+    return error

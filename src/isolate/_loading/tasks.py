@@ -3,31 +3,22 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils import data
 
-from isolate._diagnosis.failure import Incident
 from isolate._options import Options
-from isolate._supervise.run_log import run_log
+from isolate._supervise.fingerprint import index_key
+from isolate._supervise.retry import Attempt
 
-_SPARES = 32
-#: Where all that the sampler may draw is known, candidates only make the choice of a replacement differ between epochs.
-SPARES_THAT_SEED = 4
-
-
-class Mishap(NamedTuple):
-    """How a process died in a batch."""
-
-    #: The place in the batch of the sample that it was loading, or -1.
-    position: int
-    incident: Incident
-    was_fresh: bool
-    #: The indices that it had served before.
-    recent: list[Any]
+#: So many of the sampler's indices go along with a task, as candidates to replace a bad sample.
+_CANDIDATES = 32
+#: Where all that the sampler may draw is known, a few are enough: they only make the choice differ between epochs.
+_CANDIDATES_THAT_SEED = 4
 
 
 class Task(NamedTuple):
@@ -35,13 +26,22 @@ class Task(NamedTuple):
     number: int
     #: The batch's indices; for an iterable, the seed that its data pipes share.
     indices: Any
-    #: Indices that the sampler has given lately, which may replace a bad one.
-    replacement_candidates: Sequence[Any] = ()
+    #: Indices that the sampler has given lately, which may replace a bad sample.
+    candidates: Sequence[Any] = ()
     #: What the sampler gave the indices in, if not in a list.
     form: str | None = None
-    #: Each sample is loaded in a further sandbox, since a worker has died in this batch.
+    #: Whether each sample is loaded in a sandbox, where it can fail alone.
     per_sample: bool = False
-    mishap: Mishap | None = None
+    #: The attempt at the whole batch, if that died among the samples.
+    lost: Attempt | None = None
+
+
+def replacement_candidates(index: Any, task: Task, population: Sequence[Any] | None) -> Iterator[Any]:
+    """Best first. They follow from the batch, and use none of the user's generators."""
+    chooser = random.Random(str([index_key(one) for one in (index, *task.candidates[-_CANDIDATES_THAT_SEED:])]))
+    for pool in (population, task.candidates):
+        if pool is not None:
+            yield from (pool[at] for at in chooser.sample(range(len(pool)), min(len(pool), 256)))
 
 
 def in_form(form: str | None, indices: list[Any]) -> Any:
@@ -57,53 +57,58 @@ def _form_of(batch: Any) -> str | None:
 
 
 class Tasks:
-    """One epoch's tasks. The sampler is asked no earlier than torch would ask it, unless a sample must be replaced."""
+    """One epoch's tasks. The sampler is asked no earlier than torch would ask it, unless a sample must be replaced.
 
-    def __init__(self, batches: Iterator[Any], epoch: int, options: Options, population: Sequence[Any] | None) -> None:
+    `expects_bad()` says whether the next task may have a sample that is known to be bad.
+    """
+
+    def __init__(
+        self,
+        batches: Iterator[Any],
+        epoch: int,
+        options: Options,
+        population: Sequence[Any] | None,
+        expects_bad: Callable[[], object],
+    ) -> None:
         self._batches = enumerate(batches)
         self._epoch = epoch
-        self._avoids = bool(options.avoid)
-        wanted = 0 if options.on_crash != "replace" else _SPARES if population is None else SPARES_THAT_SEED
+        self._expects_bad = expects_bad
+        wanted = 0 if options.on_crash != "replace" else _CANDIDATES if population is None else _CANDIDATES_THAT_SEED
         self._lately: collections.deque[Any] = collections.deque(maxlen=wanted)
         self._ahead: collections.deque[Task] = collections.deque()
         #: The epoch's first indices, which are the candidates of its first batches. None where they are not needed.
-        self._first: list[Any] | None = [] if wanted == _SPARES else None
+        self._first: list[Any] | None = [] if wanted == _CANDIDATES else None
 
     def __iter__(self) -> Tasks:
         return self
 
     def __next__(self) -> Task:
         task = self._ahead.popleft() if self._ahead else self._draw()
-        if (
-            self._first is not None
-            and len(task.replacement_candidates) < _SPARES
-            and (self._avoids or run_log().bad_indices)
-        ):
-            return self.with_spares(task)
-        return task
+        return self.with_candidates(task) if self._lacks_candidates(task) and self._expects_bad() else task
 
-    def with_spares(self, task: Task) -> Task:
+    def with_candidates(self, task: Task) -> Task:
         """Even the first sample needs others that can replace it, so for that the sampler is read ahead."""
-        if self._first is None or len(task.replacement_candidates) == _SPARES:
+        if self._first is None or not self._lacks_candidates(task):
             return task
         try:
-            while len(self._first) < _SPARES:
+            while len(self._first) < _CANDIDATES:
                 self._ahead.append(self._draw())
         except StopIteration:
             pass
-        return task._replace(replacement_candidates=self._first[:_SPARES])
+        return task._replace(candidates=self._first[:_CANDIDATES])
+
+    def _lacks_candidates(self, task: Task) -> bool:
+        return self._first is not None and len(task.candidates) < _CANDIDATES
 
     def _draw(self) -> Task:
         number, batch = next(self._batches)
-        indices, replacement_candidates = list(batch), []
+        indices, candidates = list(batch), []
         if self._lately.maxlen:
             self._lately.extend(indices)
-            replacement_candidates = list(self._lately)
-            if self._first is not None and len(self._first) < _SPARES:
+            candidates = list(self._lately)
+            if self._first is not None and len(self._first) < _CANDIDATES:
                 self._first += indices
-        return Task(
-            self._epoch, number, indices, replacement_candidates, None if type(batch) is list else _form_of(batch)
-        )
+        return Task(self._epoch, number, indices, candidates, None if type(batch) is list else _form_of(batch))
 
 
 def population_of(sampler: Iterable[Any] | None) -> Sequence[Any] | None:

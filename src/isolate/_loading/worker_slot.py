@@ -1,113 +1,221 @@
-"""One worker's place: its process, the tasks that it has been sent, and what its successor would need."""
+"""A loader's worker processes, as the trainer sees them. Each is sent its tasks ahead, and answers them in order."""
 
 from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import os
+import select
+import time
 from typing import Any
 
-from isolate._calls.function import unwrap
-from isolate._loading.parts import name_parts, parts_of
-from isolate._loading.pending import PendingBatch
-from isolate._loading.source import BATCH_OF_SAMPLES, COLLATE, SUPERVISING, IteratorState, Job
-from isolate._loading.worker import Start, Worker
+from isolate import _torch_internals
+from isolate._errors import SandboxError
+from isolate._loading.pending import WorkerQueue
+from isolate._loading.source import BATCH_OF_SAMPLES, COLLATE, INIT, PER_SAMPLE, SETUP, Source
+from isolate._loading.worker import PickledSource, Start, Worker
+from isolate._process.exiting import stop_together
+from isolate._process.outcomes import Died, Outcome, Raised, RequestUnreadable, Returned
 from isolate._process.protocol import POSITION, STAGE
-from isolate._process.sandbox import Reply, Sandbox
-from isolate._process.watchdog import Watchdog
-from isolate._state import transfer
+from isolate._process.template import Template
+from isolate._process.watchdog import TICK, Watchdog
 from isolate._state.graph import Graph
-from isolate._state.pickling import TransferPickler
+from isolate._state.targets import target_for
+from isolate._supervise import hazards
+from isolate._supervise.retry import Attempt
+from isolate._supervise.slot import SandboxSlot
+from isolate._supervise.start_method import StartMethod
+from isolate._supervise.subsets import parts_of, unwrap
 
 
-class WorkerSlot:
-    def __init__(self, job: Job, start: Start) -> None:
-        self.number = start.worker
-        self.sandbox: Sandbox | None = None
-        self.tickets: collections.deque[PendingBatch] = collections.deque()
-        self.is_started = False
-        #: The indices of the latest batches that this process has loaded.
-        self.served: collections.deque[Any] = collections.deque(maxlen=32)
-        self.state: dict[str, Any] | None = None
-        self.place: IteratorState | None = None
-        #: How its last process was lost, for when it turns out that no other can go on from there.
-        self.loss: BaseException | None = None
-        #: Replies that have been read, and that the pool has yet to take in.
-        self.replies: collections.deque[Reply] = collections.deque()
-        self._job = job
-        self._start = start
-        self._vigil: tuple[Any, Watchdog] | None = None
+class WorkerProcesses:
+    """The forked ones all come from one template, which is forked from the trainer along with the first of them."""
 
-    def start(self, is_fresh: bool) -> None:
-        """Starts a process, and sends it every task that is not done."""
-        self.stop()
-        job = self._job
-        self.sandbox = Sandbox(job.options.launch, Worker if is_fresh else functools.partial(Worker, job), is_fresh)
-        pickled_job = self._pack() if is_fresh else None
-        self.send(self._start._replace(state=self.state, place=self.place, pickled_job=pickled_job))
-        for ticket in list(self.tickets):
-            self.send(tuple(ticket.task))
+    def __init__(self, source: Source, start_method: StartMethod, count: int, seed: int) -> None:
+        files: list[Any] = []
+        if not start_method.is_fresh:
+            graph = Graph(contents=False)
+            graph.walk(0, dataset := unwrap(source.dataset))
+            files = hazards.flush_writable_files(graph)
+            if not source.options.setup:
+                hazards.warn_of_shared_handles(graph, (0,), type(dataset).__name__)
+            graph.release()
+        make_worker = functools.partial(Worker, source, files)
+        self._template = Template(source.options.launch, make_worker)
+        modes = _torch_internals.mode_reader()()
+        self.slots = [
+            WorkerSlot(source, start_method, self._template, make_worker, Start(number, count, seed, modes))
+            for number in range(count)
+        ]
+        self._checked = time.monotonic()
+
+    def start(self) -> None:
+        """Otherwise each worker starts with its first task."""
+        for slot in self.slots:
+            slot.start()
+
+    def wait(self) -> list[WorkerSlot]:
+        busy = [slot for slot in self.slots if slot.queue.pending]
+        if ready := [slot for slot in busy if not slot.is_waiting]:
+            return ready
+        poller, by_descriptor = select.poll(), {slot.fileno(): slot for slot in busy}
+        for descriptor in by_descriptor:
+            poller.register(descriptor, select.POLLIN)
+        for descriptor, _ in poller.poll(TICK * 1000):
+            by_descriptor[descriptor].receive()
+        if (now := time.monotonic()) - self._checked >= TICK:
+            self._checked = now
+            for slot in busy:
+                slot.check()
+        return [slot for slot in busy if not slot.is_waiting]
+
+    def close(self) -> None:
+        try:
+            stop_together(slot.sandbox for slot in self.slots if slot.sandbox)
+        finally:
+            for slot in self.slots:
+                slot.stop()
+            self._template.stop()
+
+
+class WorkerSlot(SandboxSlot):
+    def __init__(
+        self, source: Source, start_method: StartMethod, template: Template, make_worker: Any, start: Start
+    ) -> None:
+        super().__init__(source.options)
+        self.queue = WorkerQueue(f"worker {start.worker}")
+        self._source = source
+        self._start_method = start_method
+        self._template = template
+        self._make_worker = make_worker
+        self._first_request = start
+        #: What has come from the process and is yet to be polled. A death is last.
+        self._outcomes: collections.deque[Outcome] = collections.deque()
+        #: Whether the reply to the first request has been polled, and how many of the queued batches have been sent.
+        self._has_started = False
+        self._sent = 0
+        #: Counts all that the process has answered.
+        self._answers = 0
+        self._watchdog: tuple[Any, Watchdog] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        """A process that has died counts until that has been polled."""
+        return bool(self._outcomes) or super().is_running
+
+    @property
+    def is_waiting(self) -> bool:
+        return not self._outcomes and super().is_running
+
+    def fileno(self) -> int:
+        assert self.sandbox
+        return self.sandbox.fileno()
+
+    def start(self) -> None:
+        self.is_fresh = self._start_method.is_fresh
+        try:
+            self._start(Worker if self.is_fresh else self._make_worker, self._template)
+            pickled = self._pickle_source() if self.is_fresh else None
+        except SandboxError as refusal:
+            self.stop()
+            self._outcomes.append(Raised(refusal.with_traceback(None)))
+        else:
+            queue = self.queue
+            self._send(self._first_request._replace(snapshot=queue.snapshot, state=queue.state, pickled_source=pickled))
 
     def stop(self, grace: float = 0.0) -> None:
-        sandbox, self.sandbox = self.sandbox, None
-        self.is_started = False
-        self._vigil = None
-        self.served.clear()
-        self.replies.clear()
-        if sandbox:
-            sandbox.stop(grace)
+        self._outcomes.clear()
+        self._has_started, self._sent, self._watchdog = False, 0, None
+        super().stop(grace)
 
-    def send(self, request: Any) -> None:
+    def poll(self) -> Returned | Attempt | None:
+        if not self.is_running:
+            self.start()
+        queued = self.queue.pending
+        while self._sent < len(queued) and super().is_running:
+            pending = queued[self._sent]
+            self._sent += 1
+            self._send(tuple(pending.task_with_candidates() if pending.task.per_sample else pending.task))
+        if not self._has_started and self._outcomes and isinstance(self._outcomes[0], Returned):
+            self._has_started = bool(self._outcomes.popleft())
+        if not self._outcomes:
+            return None
+        outcome = self._outcomes.popleft()
+        self._sent -= 1
+        if isinstance(outcome, Returned):
+            self._served += 1
+            return outcome
+        if isinstance(outcome, RequestUnreadable):
+            outcome = Raised(SandboxError(f"a worker cannot unpickle its indices: {outcome.reason}"))
+        elif isinstance(outcome, Raised) and isinstance(outcome.error, SandboxError) and outcome.error.failure:
+            outcome.error.__cause__ = None  # The report says it all.
+        stage = outcome.progress[STAGE] if isinstance(outcome, Died) else -1
+        start_up = None if self._has_started else {SETUP: "setup", INIT: "worker_init_fn"}.get(stage, "start")
+        return self._failed(outcome, start_up, "a batch")
+
+    def receive(self) -> None:
         assert self.sandbox
-        self.sandbox.channel.stage(request)
-        self.sandbox.post(self._while_sending)
-
-    def read(self) -> None:
-        """Raises Died or Unreadable."""
-        if self.sandbox and (reply := self.sandbox.read()):
-            self.replies.append(reply)
+        try:
+            if outcome := self.sandbox.receive():
+                self._outcomes.append(outcome)
+                self._answers += 1
+        except BaseException:  # A reply may be lost, and the next would pass for it.
+            self.stop()
+            raise
 
     def check(self) -> None:
-        """Raises Died."""
+        """Each sample has its own time limit, so the watchdog is made anew whenever the worker has moved on."""
         sandbox = self.sandbox
-        if sandbox and sandbox.sent != sandbox.answered:
-            progress = sandbox.box.progress
-            place = sandbox.answered, progress[STAGE], progress[POSITION]
-            if self._vigil is None or self._vigil[0] != place:
-                self._vigil = place, Watchdog(progress, self._timeout(place[1]), self._name(place[2]), waited=0.0)
-            sandbox.check(self._vigil[1])
+        if sandbox and sandbox.is_open and not sandbox.is_idle:
+            stage, position = sandbox.progress[STAGE], sandbox.progress[POSITION]
+            if self._watchdog is None or self._watchdog[0] != (self._answers, stage, position):
+                name = self._name(position)
+                watchdog = Watchdog(sandbox.progress, self._timeout(stage), lambda: name, waited=0.0)
+                self._watchdog = (self._answers, stage, position), watchdog
+            if death := sandbox.check(self._watchdog[1]):
+                self._outcomes.append(death)
 
-    def _while_sending(self) -> None:
-        """The worker may itself be waiting to send."""
+    def _send(self, request: Any) -> None:
         assert self.sandbox
-        while self.sandbox.channel.is_readable():
-            self.read()
+        self.sandbox.stage(request)
+        self.sandbox.send(self._while_blocked)
+
+    def _while_blocked(self) -> None:
+        """The worker may itself be waiting to send."""
+        sandbox = self.sandbox
+        while sandbox and sandbox.is_open and sandbox.is_readable():
+            self.receive()
         self.check()
+        if not super().is_running:
+            raise EOFError
+
+    def _current_task(self) -> Any:
+        """The task that the worker is in. Those before it have been answered, and wait to be polled."""
+        answered = len(self._outcomes) - (not self._has_started)
+        return (
+            None
+            if answered < 0
+            else next((one.task for one in itertools.islice(self.queue.pending, answered, None)), None)
+        )
 
     def _timeout(self, stage: int) -> float | None:
-        timeout = self._job.options.timeout
-        if timeout is None or not self.is_started or not self.tickets:
+        timeout, task = self._options.timeout, self._current_task()
+        if timeout is None or task is None or (stage == PER_SAMPLE and task.per_sample):  # which the worker times
             return None
-        task = self.tickets[0].task
-        if stage == SUPERVISING and task.per_sample:  # The worker times its own sandbox.
-            return None
-        return timeout * max(1, self._job.size_of(task)) if stage in (BATCH_OF_SAMPLES, COLLATE) else timeout
+        return timeout * max(1, self._source.size_of(task)) if stage in (BATCH_OF_SAMPLES, COLLATE) else timeout
 
-    def _name(self, position: int) -> Any:
-        name = type(unwrap(self._job.dataset)).__name__
-        indices = self.tickets[0].task.indices if self.tickets else None
-        known = isinstance(indices, list) and 0 <= position < len(indices)
-        text = f"{name}[{indices[position]}]" if known and indices else f"worker {self.number} of {name}"
-        return lambda: text
+    def _name(self, position: int) -> str:
+        name, task = type(unwrap(self._source.dataset)).__name__, self._current_task()
+        if task and isinstance(task.indices, list) and 0 <= position < len(task.indices):
+            return f"{name}[{task.indices[position]}]"
+        return f"{self.queue.name} of {name}"
 
-    def _pack(self) -> Any:
-        assert self.sandbox
-        job, graph = self._job, Graph()
-        graph.walk(0, job)
-        settings = {node.number: node.delta() for node in (*graph.constant.values(), *graph.occasional.values())}
-        patched = parts_of(job.dataset)[0] if job.options.setup else None
+    def _pickle_source(self) -> PickledSource:
+        parts, graph = parts_of(self._source.dataset), Graph(contents=False)
+        graph.walk(0, self._source)
         try:
-            blob = transfer.pack(TransferPickler(self.sandbox.channel.side, {}, patched), job, "loader", graph.reach[0])
+            pickled = self._pack(self._source, "loader", graph.nodes_by_root[0], {}, parts[0])
+            return PickledSource(os.getpid(), graph.settings(), pickled, [target_for(one).give_name() for one in parts])
         finally:
             graph.release()
-        return os.getpid(), settings, blob, name_parts(job.dataset)

@@ -29,8 +29,8 @@ def main() -> None:
         sys.exit("it has no numpy. Install numpy there")
     # isolate is always the caller's, so that both ends speak one protocol.
     # Its small dependencies are the caller's only if this environment lacks them.
-    sys.meta_path.insert(0, FolderFinder({"isolate": facts["lend"].pop("isolate")}))
-    sys.meta_path.append(FolderFinder(facts["lend"]))
+    sys.meta_path.insert(0, FolderFinder({"isolate": facts["folders"].pop("isolate")}))
+    sys.meta_path.append(FolderFinder(facts["folders"]))
     from isolate._process.spawn import serve_fresh
 
     serve_fresh(facts["plan"])

@@ -22,9 +22,11 @@ class Child:
         #: From waitpid. None until it has ended, or if someone else has reaped it.
         self.status: int | None = None
         self._reaped = False
+        #: The process that must run for this one to be reaped.
+        self._between = pid
 
     def is_served_by(self, pid: int) -> None:
-        """Takes the process's word only for a descendant: we signal it, and the id may be from another namespace."""
+        """Accepts the id only if it is a descendant's: we will signal it, and it may be from another namespace."""
         ancestor = pid
         while ancestor > 1 and ancestor != self._pid:
             ancestor = int(procfs.status(f"/proc/{ancestor}").get("PPid", 0))
@@ -33,14 +35,11 @@ class Child:
 
     def has_ended(self) -> bool:
         if not self._reaped:
-            try:
-                pid, status = os.waitpid(self._pid, os.WNOHANG)
-            except ChildProcessError:  # The program ignores SIGCHLD, or reaps all its children itself.
-                self._reaped = True
-            else:
-                if pid:
-                    self._reaped, self.status = True, status
+            self._poll()
         return self._reaped
+
+    def note_ending(self, status: int | None) -> None:
+        self._reaped, self.status = True, status
 
     def await_exit(self, seconds: float = EXIT_SECONDS) -> bool:
         deadline, pause = time.monotonic() + seconds, 0.0001
@@ -48,7 +47,7 @@ class Child:
             if time.monotonic() > deadline:
                 return False
             if pause > 0.01:
-                _signal(signal.SIGCONT, self._pid, self.server)
+                _signal(signal.SIGCONT, self._between, self.server)
             time.sleep(pause)
             pause = min(pause * 1.2, TICK)
         return True
@@ -59,8 +58,17 @@ class Child:
             self.await_exit()  # A process that waits for a dead disk cannot be killed, and must not hold us up.
 
     def reap_later(self) -> None:
-        """For one that is sure to die. The kernel takes as long to free a fork as to make one, so the two overlap."""
+        """For a process that is sure to die. Freeing a fork takes as long as making one, so the two overlap."""
         _dying.append(self)
+
+    def _poll(self) -> None:
+        try:
+            pid, status = os.waitpid(self._pid, os.WNOHANG)
+        except ChildProcessError:  # The program ignores SIGCHLD, or reaps all its children itself.
+            self.note_ending(None)
+        else:
+            if pid:
+                self.note_ending(status)
 
 
 _dying: list[Child] = []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import multiprocessing.util
 import os
 import random
 import resource
@@ -15,7 +14,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from isolate._native import lib
 from isolate._process import collector
@@ -26,8 +25,11 @@ from isolate._process.output import warning_filters
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def fork(main: Callable[[], None], keep: Iterable[int]) -> int:
-    """Runs `main` in a mended child, which keeps the given private descriptors. Returns the id to wait for."""
+def fork(main: Callable[[], None], keep: Iterable[int], steps_down: bool = False) -> int:
+    """Runs `main` in a mended child, which keeps the given private descriptors. Returns the id to wait for.
+
+    With `steps_down`, `main` runs in a grandchild.
+    """
     if sys.version_info >= (3, 12):
         _silence_warning_about_threads()
     collector.freeze_in_children()
@@ -40,7 +42,7 @@ def fork(main: Callable[[], None], keep: Iterable[int]) -> int:
         with passing(keep):
             pid = os.fork()
             if pid == 0:
-                _run_child(main, offsets, random_state, on_main_thread)
+                _run_child(main, offsets, random_state, on_main_thread, steps_down)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return pid
@@ -51,27 +53,20 @@ def _run_child(
     offsets: dict[int, tuple[int, int]],
     random_state: tuple[object, ...],
     on_main_thread: bool,
+    steps_down: bool,
 ) -> NoReturn:
     try:
         if on_main_thread:  # The kernel ties this to the forking thread, which only the main one outlives.
             lib.isolate_die_with_parent()
-        if "numba.np.ufunc.omppool" in sys.modules:
+        if steps_down:
             _step_down_a_generation()
         random.setstate(random_state)  # Python reseeds it in a child.
         _give_files_their_own_offsets(offsets)
-        _mend_multiprocessing()
         main()
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)  # never back into the caller's code
-
-
-def _mend_multiprocessing() -> None:
-    """As in its own children. Else a manager's proxy shares the caller's connection, and a Queue has no thread."""
-    util: Any = multiprocessing.util
-    util._finalizer_registry.clear()
-    util._run_after_forkers()
 
 
 def _step_down_a_generation() -> None:
@@ -98,7 +93,7 @@ def _step_down_a_generation() -> None:
 
 
 def _silence_warning_about_threads() -> None:
-    """It warns of the deadlocks that the ladder is there to catch."""
+    """Python warns of the very deadlocks that isolate detects and cures."""
     text = r"This process .* is multi-threaded"
     if not any(message and message.pattern == text for _, message, *_ in warning_filters()):
         warnings.filterwarnings("ignore", text, DeprecationWarning, __name__)

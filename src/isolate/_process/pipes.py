@@ -13,12 +13,16 @@ import os
 
 
 class InheritedPipes:
-    """`witness` is a descriptor that the caller keeps under the same number. It proves that /proc shows the caller."""
+    """Made in the caller, which keeps the descriptor `witness` open. That proves later that /proc shows the caller."""
 
-    def __init__(self, caller: int, witness: int) -> None:
-        self._caller = caller
-        self._witness = witness
+    def __init__(self, witness: int) -> None:
+        self._caller = os.getpid()
+        self._witness = witness, _name_of(witness)
         self._pipes: dict[int, str] = {}
+
+    def find(self) -> None:
+        """In the fork."""
+        self._pipes = {}
         with contextlib.suppress(OSError):
             for descriptor in map(int, os.listdir("/proc/self/fd")):
                 name = _name_of(descriptor)
@@ -27,7 +31,7 @@ class InheritedPipes:
 
     def follow_the_caller(self) -> None:
         closed = [number for number, name in self._pipes.items() if _name_of(number, self._caller) != name]
-        if closed and _name_of(self._witness, self._caller) != _name_of(self._witness):
+        if closed and _name_of(self._witness[0], self._caller) != self._witness[1]:
             self._pipes.clear()
             return
         for descriptor in closed:

@@ -31,7 +31,7 @@ def importable_script() -> Script:
             statements = ast.parse(file.read()).body
     except (OSError, SyntaxError, ValueError):
         return Script()
-    guards = [statement for statement in statements if is_guard(statement)]
+    guards = [statement for statement in statements if is_main_guard(statement)]
     if main.__name__ != "__mp_main__" and not _running_inside(guards, path, statements):
         return Script()
     outside = _definitions([statement for statement in statements if statement not in guards])
@@ -51,7 +51,7 @@ def import_script(script: Script) -> None:
         exec(code, vars(module))
 
 
-def is_guard(statement: ast.stmt) -> bool:
+def is_main_guard(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.If) and ast.unparse(statement.test) in (
         "__name__ == '__main__'",
         "'__main__' == __name__",

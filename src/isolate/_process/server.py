@@ -1,4 +1,4 @@
-"""The sandbox's side: it settles in, and then answers one request at a time."""
+"""The sandbox's side: it sets its process up, and then answers one request at a time."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import select
 import signal
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
 from isolate._diagnosis.blackbox import BlackBox
@@ -64,6 +64,24 @@ def dumps_core() -> bool:
     return bool(os.environ.get("ISOLATE_CORE_DUMPS"))
 
 
+def serve_fork(
+    launch: Launch,
+    make_handler: Callable[[], Handler],
+    survived: Iterable[int],
+    pipes: InheritedPipes,
+    ends: Ends,
+    box: BlackBox,
+) -> NoReturn:
+    """The life of a forked sandbox."""
+    # As multiprocessing does. Else a manager's proxy shares the caller's connection, and a Queue has no thread.
+    util: Any = multiprocessing.util
+    util._finalizer_registry.clear()
+    util._run_after_forkers()
+    server = Server(ends, box, Side(is_caller=False, forked=True), launch, survived)
+    pipes.find()
+    server.serve(make_handler(), pipes)
+
+
 class Server:
     def __init__(self, ends: Ends, box: BlackBox, side: Side, launch: Launch, survived: Iterable[int]) -> None:
         global current
@@ -74,7 +92,6 @@ class Server:
         #: Samples served, which `max_calls` limits.
         self.calls = 0
         self._launch = launch
-        self._lifeline = ends.lifeline
         self._memory_at_start: int | None = None
         open_private(lambda: ends)
         _die_with(ends.lifeline)
@@ -85,7 +102,7 @@ class Server:
         classes.forget_caller()
         self._survived = list(survived)
         _reset_signals(self._survived)
-        _yield_to_the_trainer()
+        _spare_the_trainer()
         for name, value in launch.env:
             if value is None:
                 os.environ.pop(name, None)
@@ -95,8 +112,7 @@ class Server:
         box.arm()
         checked(lib.isolate_answer_questions(QUESTION, address_of(box.progress) + 8 * ANSWER))
 
-    def serve(self, handler: Handler, forked_from: int | None = None) -> NoReturn:
-        pipes = InheritedPipes(forked_from, self._lifeline) if forked_from else None
+    def serve(self, handler: Handler, pipes: InheritedPipes | None = None) -> NoReturn:
         channel, progress = self.channel, self.box.progress
         output.divert_logging(channel)
         if not channel.side.forked:  # It has imported the caller's script, which may have set the same handlers.
@@ -209,7 +225,8 @@ def _reset_signals(survived: Iterable[int]) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
-def _yield_to_the_trainer() -> None:
+def _spare_the_trainer() -> None:
+    """The OOM killer should take a sandbox first, and a crash should not stall the job with a core dump."""
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write("1000")
     if not dumps_core():

@@ -58,7 +58,7 @@ def spawn(launch: Launch, script: Script, ends: Ends, box: BlackBox, make_handle
         file.seek(0)
         facts = {
             "version": "{}.{}{}".format(*sys.version_info[:2], sys.abiflags),
-            "lend": {name: _folder_of(name) for name in ("isolate", "cloudpickle", "_cffi_backend")},
+            "folders": {name: _folder_of(name) for name in ("isolate", "cloudpickle", "_cffi_backend")},
             "plan": file.fileno(),
         }
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)  # until the sandbox has said how to treat them

@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable
 
 from isolate._diagnosis import procfs
-from isolate._diagnosis.autopsy import describe_slow
-from isolate._diagnosis.failure import Cause
+from isolate._diagnosis.facts import Cause
+from isolate._diagnosis.slow import describe_slow
 from isolate._diagnosis.text import plain
 from isolate._process.deadlock import DeadlockWatch
 
@@ -43,7 +43,7 @@ class Watchdog:
             return None
         elapsed, self._last = min(now - self._last, _LONGEST_TICK), now
         _end_if_orphaned()
-        state = _state_of(pid)
+        state = procfs.state(pid)
         if state in ("T", "t", ""):  # Where /proc is hidden it may be stopped, and SIGCONT is harmless if not.
             self._stopped += elapsed
             if self._stopped >= _STOPPED_SECONDS:  # We run, so it is not the job that was suspended.
@@ -69,16 +69,12 @@ class Watchdog:
         return None
 
 
-def _state_of(pid: int | None) -> str:
-    return procfs.read(f"/proc/{pid}/stat").rpartition(")")[2][1:2]
-
-
 def _end_if_orphaned() -> None:
     """A stock worker looks for its trainer only between samples, so one that waits for us would outlive it."""
     parent = multiprocessing.parent_process()
     if parent is None or not multiprocessing.current_process().daemon:
         return
     # Later workers hold the pipe that is_alive() reads, so it is not enough alone.
-    state = _state_of(parent.pid)
+    state = procfs.state(parent.pid)
     if not parent.is_alive() or state == "Z" or (not state and os.path.exists("/proc/self/stat")):
         os._exit(1)

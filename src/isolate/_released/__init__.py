@@ -21,7 +21,7 @@ MOVED = {
     "data.loading.batcher:Batcher": "_loading.batcher:Batcher",
     "data.loading.batches:Batch": "_loading.batches:Batch",
     "data.loading.dataloader:DataLoader": "_loading.dataloader:DataLoader",
-    "data.loading.processing:ProcessorJob": "_loading.batcher_source:ProcessorJob",
+    "data.loading.processing:ProcessorJob": "_loading.batcher_source:BatcherSource",
     "data.loading.samplers:NamedSampler": "_loading.samplers:NamedSampler",
     "data.options:Options": "_options:Options",
     "data.quarantine:Quarantine": "_supervise.avoid_list:AvoidList",
@@ -31,7 +31,7 @@ MOVED = {
     "data.wrappers:_make_instance": "_calls.proxy:_make_instance",
     "data.wrappers:proxy_for": "_calls.proxy:proxy_for",
     "diagnosis.failure:Failure": "_diagnosis.failure:Failure",
-    "diagnosis.failure:Thread": "_diagnosis.failure:Thread",
+    "diagnosis.failure:Thread": "_diagnosis.facts:Thread",
     "diagnosis.values:Unrestored": "_diagnosis.values:Unrestored",
     "transport.classes:is_importable": "_transport.classes:is_importable",
 }

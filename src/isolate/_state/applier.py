@@ -57,6 +57,11 @@ class StateApplier:
                 node.start_reporting()
         self._probes_by_view[tokens] = tuple(probe for node in nodes for probe in node.probes)
 
+    def disown_changes(self) -> None:
+        """What has changed since the last report stays in this sandbox, and is not reported."""
+        for node in self._reporting:
+            node.remember()
+
     def report(self, tokens: tuple[int, ...]) -> dict[Any, Any] | None:
         nodes = probes.changed(self._probes_by_view.get(tokens, ()))
         if not nodes:

@@ -58,7 +58,7 @@ class Attributes(Table):
 
     def children(self) -> Iterable[tuple[Any, Any]]:
         named = [(name, value) for name, value in super().children() if name != ECHOES]
-        if not self.returns:  # such as the dozen empty lists of hooks in each torch.nn.Module
+        if not self.writes_back:  # such as the dozen empty lists of hooks in each torch.nn.Module
             named = [(name, value) for name, value in named if not (str(name)[:1] == "_" and _is_empty(value))]
         return [*named, (type, self._class)]
 

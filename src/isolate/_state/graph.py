@@ -12,8 +12,8 @@ from typing import Any
 
 from isolate._state import settings, tables
 from isolate._state.attributes import Attributes
-from isolate._state.nodes import Node, is_scalar
-from isolate._state.walk import facets_of, identity, is_user_class
+from isolate._state.nodes import Node, Polled, is_scalar
+from isolate._state.walk import identity, is_user_class, node_classes_for
 
 #: How many parts of one dataset are watched, nearest first.
 MAX_NODES = 4096
@@ -23,18 +23,21 @@ NodeLink = tuple[int, Any, Any, type[Node]]
 
 
 class Graph:
-    def __init__(self) -> None:
+    """Without `contents` it leaves out arrays, tables and large containers, whose nodes cost a pass over their data."""
+
+    def __init__(self, contents: bool = True) -> None:
+        self._has_contents = contents
         #: The settings and global generators that are checked on every call, and the settings checked periodically.
-        self.constant = settings.checked_on_every_call()
-        self.occasional = settings.checked_periodically()
-        self.nodes: dict[Any, Node] = {**self.constant, **self.occasional}
+        self.every_call = settings.checked_on_every_call()
+        self.periodic = settings.checked_periodically()
+        self.nodes: dict[Any, Node] = {**self.every_call, **self.periodic}
         for name, node in self.nodes.items():
             node.number = name
         #: By a root's token: the nodes that it reaches, nearest first.
-        self.reach: dict[int, list[Node]] = {}
+        self.nodes_by_root: dict[int, list[Node]] = {}
         #: By number: the path from the root to the node, such as ".transforms[0]", for messages.
         self.paths: dict[int, str] = {}
-        self._by_identity = {identity(node.subject, type(node)): node for node in self.constant.values()}
+        self._by_identity = {identity(node.subject, type(node)): node for node in self.every_call.values()}
         self._identities: dict[int, tuple[Any, ...]] = {}
         self._numbers = itertools.count()
 
@@ -45,7 +48,7 @@ class Graph:
         queue: collections.deque[tuple[Node | None, Any, Any]] = collections.deque([(None, token, root)])
         while queue and len(found) < limit:
             parent, key, thing = queue.popleft()
-            for node_class in facets_of(thing):
+            for node_class in node_classes_for(thing):
                 node = self._by_identity.get(identity(thing, node_class))
                 if node is None:
                     node = self._add(next(self._numbers), parent, key, thing, node_class)
@@ -70,26 +73,32 @@ class Graph:
                 thing = roots[key] if parent is None else self.nodes[parent].child(key)
             except (LookupError, AttributeError):
                 continue
-            if node_class in facets_of(thing):
+            if node_class in node_classes_for(thing):
                 self._add(number, self.nodes.get(parent), key, thing, node_class)
 
     def forget(self, token: int) -> list[int]:
         dropped = self._set_reach(token, [])
-        del self.reach[token]
+        del self.nodes_by_root[token]
         return dropped
+
+    def settings(self) -> dict[Any, Any]:
+        """The global generators and the settings of the process, as deltas for a fresh interpreter."""
+        return {node.number: node.delta() for node in (*self.every_call.values(), *self.periodic.values())}
 
     def release(self) -> None:
         for node in self.nodes.values():
             node.release()
 
     def _add(self, number: int, parent: Node | None, key: Any, thing: Any, node_class: type[Node]) -> Node | None:
+        if not self._has_contents and issubclass(node_class, Polled):
+            return None
         try:
             node = node_class(thing)
         except (TypeError, ValueError, RuntimeError):  # The object has a known type, but cannot be read.
             return None
         node.number = number
-        if not node.returns:
-            node.returns = parent is None or _belongs_to_user(thing, parent)
+        if not node.writes_back:
+            node.writes_back = parent is None or _belongs_to_user(thing, parent)
         step = f".{key}" if isinstance(parent, Attributes | tables.Slots) else f"[{key!r}]"
         self.paths[number] = (
             self.paths.get(parent.number, "") + step * isinstance(parent, tables.Table) if parent else ""
@@ -100,7 +109,7 @@ class Graph:
         return node
 
     def _set_reach(self, token: int, nodes: list[Node]) -> list[int]:
-        before, self.reach[token] = self.reach.get(token, []), nodes
+        before, self.nodes_by_root[token] = self.nodes_by_root.get(token, []), nodes
         for node in before:
             node.roots.discard(token)
         for node in nodes:
@@ -118,4 +127,4 @@ def _belongs_to_user(thing: Any, parent: Node) -> bool:
     kind = thing if isinstance(thing, type) else type(thing)
     if kind in (tables.Namespace, types.CellType) or is_user_class(kind):
         return True
-    return parent.returns and kind.__module__ in ("builtins", "collections", "types", "argparse", "functools")
+    return parent.writes_back and kind.__module__ in ("builtins", "collections", "types", "argparse", "functools")

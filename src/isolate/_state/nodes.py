@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from isolate._native import probes
+from isolate._native import Unbound, probes
 
 # The kinds of probe, as probes.c numbers them.
 DICT = 0
@@ -21,8 +21,8 @@ ATTRIBUTES = 2
 LIST = 3
 REGION = 4
 POLL = 5
-#: The value of a name that is not bound. probes.c uses the same object, and a pickle keeps its identity.
-UNBOUND: Any = NotImplemented
+#: The value of a name that is not bound. It is a class, so that a pickle keeps its identity.
+UNBOUND: Any = Unbound
 
 _SCALARS = {int, float, bool, str, bytes, complex, type(None)}
 
@@ -40,7 +40,7 @@ class Node:
     #: About how long checking the probes takes, in units of 10 ns.
     cost = 0
     #: Whether the sandbox's changes to this object go back to the caller. True for the user's own objects.
-    returns = False
+    writes_back = False
     #: Whether this class of node implements report().
     has_reports = False
     #: Whether a delta may hold arbitrary objects, in which case the graph must be walked again.

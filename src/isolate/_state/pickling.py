@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from isolate._errors import SandboxError
 from isolate._state import targets
 from isolate._state.nodes import is_scalar
-from isolate._state.rng_adapters import global_states_kept, set_global_states
+from isolate._state.rng_adapters import preserving_global_states, set_global_states
 from isolate._state.shared_memory import SharedMemory, Unshareable
 from isolate._state.tables import slot_names
 from isolate._state.walk import is_user_class
@@ -82,7 +82,7 @@ class TransferPickler(Encoder):
                 return self._reductions[id(thing)]
         return super().reducer_override(thing)
 
-    def ship(self, value: Any, name: str) -> bytes:
+    def dumps(self, value: Any, name: str) -> bytes:
         """Values from one pickler share their objects, if one unpickler loads them in order."""
         try:
             self.dump(value)
@@ -187,7 +187,7 @@ def _new_lock(reentrant: bool) -> Any:
 
 
 def _construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any], random_states: dict[str, bytes]) -> Any:
-    with global_states_kept():
+    with preserving_global_states():
         set_global_states(random_states)
         return kind(*args, **kwargs)
 

@@ -7,7 +7,7 @@ import contextlib
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -144,9 +144,21 @@ def set_global_states(states: dict[str, bytes]) -> None:
 
 
 @contextlib.contextmanager
-def global_states_kept() -> Iterator[None]:
+def preserving_global_states() -> Iterator[None]:
     states = global_states()
     try:
         yield
     finally:
         set_global_states(states)
+
+
+def save_states(rngs: Sequence[Any]) -> Callable[[], None]:
+    """Returns a function that undoes all later draws, from the global generators and from these Rng nodes."""
+    own, shared = [rng.delta() for rng in rngs], global_states()
+
+    def rewind() -> None:
+        set_global_states(shared)
+        for rng, state in zip(rngs, own, strict=True):
+            rng.apply(state)
+
+    return rewind

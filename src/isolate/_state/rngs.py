@@ -36,7 +36,7 @@ def _memory_shows_draws(adapter: RngAdapter, generator: Any) -> bool:
 
 
 class Rng(Node):
-    returns = has_reports = True
+    writes_back = has_reports = True
     cost = 10
 
     def __init__(self, subject: Any) -> None:

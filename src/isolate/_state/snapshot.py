@@ -3,42 +3,31 @@
 from __future__ import annotations
 
 import collections
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from isolate._native import probes
 from isolate._state.graph import Graph
-from isolate._state.rng_adapters import global_states_kept
 from isolate._state.rngs import Rng
 
 
 def rngs_of(root: Any) -> list[Rng]:
-    """Those that the user's objects hold."""
-    graph = Graph()
+    """The random generators that the user's objects hold."""
+    graph = Graph(contents=False)
     graph.walk(0, root)
-    return [node for node in graph.reach[0] if isinstance(node, Rng)]
-
-
-@contextlib.contextmanager
-def rngs_kept(generators: list[Rng]) -> Iterator[None]:
-    """Undoes all draws, from these and from the global generators."""
-    states = [(generator, generator.delta()) for generator in generators]
-    try:
-        with global_states_kept():
-            yield
-    finally:
-        for generator, state in states:
-            generator.apply(state)
+    return [node for node in graph.nodes_by_root[0] if isinstance(node, Rng)]
 
 
 class Snapshot:
+    """Kept up to date in a worker, and restored in its successor."""
+
     def __init__(self, root: Any) -> None:
-        graph = Graph()
+        graph = Graph(contents=False)
         graph.walk(0, root)
-        nodes = [node for node in (*graph.constant.values(), *graph.reach[0]) if node.returns and node.probes]
-        #: The user's own.
-        self.generators = [node for node in graph.reach[0] if isinstance(node, Rng)]
+        nodes = [
+            node for node in (*graph.every_call.values(), *graph.nodes_by_root[0]) if node.writes_back and node.probes
+        ]
+        #: As from rngs_of().
+        self.rngs = [node for node in graph.nodes_by_root[0] if isinstance(node, Rng)]
         # A successor numbers its nodes anew, so they go by their paths.
         seen: collections.Counter[str] = collections.Counter()
         self._names = {}
@@ -65,7 +54,7 @@ class Snapshot:
         changed = probes.changed(self._probes)
         for node in dict.fromkeys(changed or ()):
             report = node.report()
-            if isinstance(report, tuple):  # A scalar that goes with a handle would mislead a worker that lacks it.
+            if isinstance(report, tuple):  # Scalars that changed along with a handle would mislead a worker without it.
                 report = None if report[1] else report[0]
             if isinstance(report, dict):
                 self._state.setdefault(self._names[node], {}).update(report)

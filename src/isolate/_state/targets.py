@@ -26,18 +26,17 @@ class Construction(NamedTuple):
 
 
 class Target:
+    """A dataset or function, held weakly. Its token stands for it in requests."""
+
     def __init__(self, thing: Any) -> None:
         self.token = next(_tokens)
         #: The Options.kind of each way in which it is served.
         self.kinds: set[tuple[Any, ...]] = set()
         self.construction: Construction | None = None
-        #: Names this object in its forks too. None for one that came by pickle, as in a spawned worker.
-        self.lineage: str | None = None
+        #: What all workers call this object. None for one that came by pickle, as in a spawned worker.
+        self.shared_name: str | None = None
         self.is_being_built = False
-        #: Raised by refresh().
-        self.generation = 0
-        #: Those to tell, through forget(token), when the object is gone.
-        self.hosts: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._slots: weakref.WeakSet[Any] = weakref.WeakSet()
         self._address = id(thing)
         self.get: Callable[[], Any]
         try:
@@ -46,11 +45,24 @@ class Target:
             self.get = lambda: thing
             _pinned.append(self)
 
+    def give_name(self, name: str | None = None) -> str:
+        """Call it before workers are forked. A fresh worker passes the name that the object has in the trainer."""
+        self.shared_name = name or self.shared_name or f"{os.getpid()}.{self.token}"
+        return self.shared_name
+
+    def add_slot(self, slot: Any) -> None:
+        """The slot is told when the object is gone, and when its sandboxes are to be renewed."""
+        self._slots.add(slot)
+
+    def renew_sandboxes(self) -> None:
+        for slot in list(self._slots):
+            slot.renew()
+
     def leave(self) -> None:
         if by_address and by_address.get(self._address) is self:  # The globals are gone at shutdown.
             del by_address[self._address]
-            for host in list(self.hosts):
-                host.forget(self.token)
+            for slot in list(self._slots):
+                slot.forget(self.token)
 
 
 #: An entry leaves with its object, so an address that is used again gets a new token.
@@ -74,12 +86,12 @@ def let_go_of_unused() -> None:
             held.leave()
 
 
-def of_kind(kind: tuple[Any, ...]) -> list[Target]:
+def served_with(kind: tuple[Any, ...]) -> list[Target]:
     return [target for target in list(by_address.values()) if kind in target.kinds]
 
 
 def register_instances(owner: type, method: Any) -> None:
-    """Has each new instance of `owner` entered, so that one fork serves them all, and its construction recorded."""
+    """Makes each new instance a Target, so that one fork serves them all, and records how it was built."""
     hook = vars(owner).get("__new__")
     if not isinstance(hook, _NewHook) or hook.owner is not owner:  # @dataclass(slots=True) makes the class again.
         hook = hook.original if isinstance(hook, _NewHook) else hook
@@ -88,7 +100,7 @@ def register_instances(owner: type, method: Any) -> None:
 
 
 class _NewHook:
-    """Stands in for __new__. __init__ is wrapped late, since @dataclass and subclasses add theirs after we are here."""
+    """Replaces __new__. __init__ is wrapped late, since @dataclass and subclasses add theirs after we are here."""
 
     def __init__(self, owner: type, original: Any) -> None:
         self.owner = owner
@@ -127,7 +139,7 @@ def record(instance: Any, initialise: Callable[..., None], args: tuple[Any, ...]
     if target.construction:  # A subclass's constructor has called this one.
         return initialise(*args, **kwargs)
     target.construction = Construction(args, kwargs, global_states(), {})
-    target.lineage = f"{os.getpid()}.{target.token}"
+    target.give_name()
     target.is_being_built = True
     try:
         initialise(*args, **kwargs)

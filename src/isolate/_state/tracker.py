@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -34,10 +35,10 @@ class View:
     """
 
     def __init__(self, graph: Graph, tokens: tuple[int, ...]) -> None:
-        frequent: list[Node] = list(graph.constant.values())
+        frequent: list[Node] = list(graph.every_call.values())
         periodic: list[Node] = []
         spent = 0
-        layers = itertools.zip_longest(*(graph.reach.get(token, ()) for token in tokens))
+        layers = itertools.zip_longest(*(graph.nodes_by_root.get(token, ()) for token in tokens))
         for node in dict.fromkeys(node for layer in layers for node in layer if node and node.probes):
             if isinstance(node, Rng) or spent + node.cost <= _COST_PER_CALL:
                 spent += node.cost
@@ -45,10 +46,10 @@ class View:
             else:
                 periodic.append(node)
         self.frequent = tuple(probe for node in frequent for probe in node.probes)
-        self.periodic = tuple(probe for node in (*periodic, *graph.occasional.values()) for probe in node.probes)
+        self.periodic = tuple(probe for node in (*periodic, *graph.periodic.values()) for probe in node.probes)
         cheap = frequent + [node for node in periodic if node.cost <= _COST_PER_CALL]
         #: The nodes whose changes the sandbox reports.
-        self.reporting_numbers = [node.number for node in cheap if node.returns and node.has_reports]
+        self.reporting_numbers = [node.number for node in cheap if node.writes_back and node.has_reports]
         self.rngs = {id(node.subject): node for node in frequent if isinstance(node, Rng)}
         #: None until a call has shown whether it draws random numbers.
         self.uses_rngs: bool | None = None
@@ -109,8 +110,28 @@ class StateTracker:
         self._limit = max(64, min(MAX_NODES, _MAX_NODES_OF_ALL_ROOTS // len(tokens)))
         self._walk(tokens)
 
+    def adopt(self, token: int, pack: Callable[[list[Node], dict[int, Any]], bytes]) -> None:
+        """Has a fresh sandbox take in a root that it lacks. `pack(its new nodes, known_objects())` pickles the root."""
+        if token not in self.graph.nodes_by_root:
+            place, earlier, known = len(self.updates), set(self.graph.nodes), self.known_objects()
+            self.add([token])
+            nodes = [node for node in self.graph.nodes_by_root[token] if node.number not in earlier]
+            self.updates.insert(place, ("adopt", token, pack(nodes, known)))
+
+    def last_call(self) -> float:
+        return max((view.last_call for view in self.views.values()), default=0.0)
+
+    def self_changing(self, token: int) -> set[str]:
+        """The attributes of a dataset that its calls have changed, in themselves or further in."""
+        names = set()
+        for node in self.graph.nodes_by_root.get(token, ()):
+            path, written = self.graph.paths[node.number], getattr(node, "written", ())
+            if written or getattr(node, "was_used", False):
+                names |= {re.split(r"[.\[]", path)[1]} if path else set(written)
+        return names
+
     def forget(self, token: int) -> None:
-        if token in self.graph.reach:
+        if token in self.graph.nodes_by_root:
             self.updates += [("update_graph", [], self.graph.forget(token)), ("forget", token)]
             self._drop_views({token})
 
@@ -118,7 +139,9 @@ class StateTracker:
         """By id(), how to name each object that the sandbox has: whether it is a root, and its token or number."""
         graph = self.graph
         known = {id(node.subject): (False, number) for number, node in graph.nodes.items() if node.subject is not None}
-        known.update({id(root): (True, token) for token in graph.reach if (root := self._find_root(token)) is not None})
+        known.update(
+            {id(root): (True, token) for token in graph.nodes_by_root if (root := self._find_root(token)) is not None}
+        )
         return known
 
     def before_fork(self) -> None:
@@ -137,8 +160,7 @@ class StateTracker:
 
     def send_settings(self) -> None:
         """A fresh interpreter inherits neither the caller's settings nor the states of its global generators."""
-        nodes = [*self.graph.constant.values(), *self.graph.occasional.values()]
-        self.updates.append(("apply", {node.number: node.delta() for node in nodes}))
+        self.updates.append(("apply", self.graph.settings()))
 
     def begin(self, tokens: tuple[int, ...], index: Any, only_generators: bool) -> View:
         """Adds the updates for a call. It must be followed by `end()`."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from isolate._state.nodes import UNBOUND, Node
@@ -16,21 +16,28 @@ from isolate._state.pickling import TransferPickler, TransferUnpickler
 from isolate._state.shared_memory import Unshareable
 from isolate._state.tables import ClassAttributes, Globals
 from isolate._transport.classes import is_importable
+from isolate._transport.codec import Side
 
 #: A module's name or a class; the variables that pickle; and the names of the others.
 _Variables = tuple[Any, dict[str, Any], list[str]]
 
 
-def pack(pickler: TransferPickler, root: Any, name: str, nodes: Iterable[Node]) -> bytes:
+def pack(
+    side: Side, root: Any, name: str, nodes: Iterable[Node], known: dict[int, Any], patched_by_setup: Any
+) -> tuple[bytes, set[str]]:
+    """The pickle, and what does not come along. `nodes` are the root's. The last two are as for TransferPickler."""
+    pickler = TransferPickler(side, known, patched_by_setup)
     variables = [found for node in nodes if (found := _variables_of(node, pickler))]
     # The variables come first, since a constructor that runs again may read them.
-    return pickler.ship(variables, f"a variable that {name} reads") + pickler.ship(root, name)
+    pickled = pickler.dumps(variables, f"a variable that {name} reads") + pickler.dumps(root, name)
+    return pickled, pickler.memory.losses
 
 
-def unpack(unpickler: TransferUnpickler) -> Any:
+def unpack(pickled: bytes, find: Callable[[Any], Any]) -> Any:
+    unpickler = TransferUnpickler(pickled, find)
     for holder, values, handles in unpickler.load():
         holder = importlib.import_module(holder) if isinstance(holder, str) else holder
-        # A flag such as `loaded` must not arrive without the handle that it speaks of.
+        # If a handle stays behind, so must a variable such as `loaded = True`, which would claim that it is there.
         only_missing = any(vars(holder).get(name) is None for name in handles)
         for name, value in values.items():
             present = vars(holder).get(name, UNBOUND)

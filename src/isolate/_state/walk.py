@@ -85,12 +85,12 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 
 
-def declare_holder(kind: type, *attributes: str) -> None:
+def declare_wrapper(kind: type, *attributes: str) -> None:
     """Has the walk look through one of isolate's own classes, to these attributes only."""
     _WRAPPERS[kind] = attributes
 
 
-def facets_of(thing: Any) -> list[type[Node]]:
+def node_classes_for(thing: Any) -> list[type[Node]]:
     """The classes of node that watch this object. A subclass of dict, for one, has both entries and attributes."""
     kind = type(thing)
     if kind is tables.Namespace:

@@ -16,7 +16,7 @@ from isolate._state import transfer
 from isolate._state.applier import StateApplier
 from isolate._state.graph import Graph
 from isolate._state.pickling import TransferUnpickler
-from isolate._state.rng_adapters import global_states_kept
+from isolate._state.rng_adapters import preserving_global_states
 from isolate._transport.channel import Unreadable
 
 CALL, PREPARE, OPEN, SEND, THROW, CLOSE = range(6)
@@ -38,7 +38,7 @@ class CallHandler(StateApplier):
         action, tokens, args, kwargs, updates = request
         self._tokens = ()
         for name, *arguments in updates:
-            self._obey(name, arguments, action)
+            self._apply_update(name, arguments, action)
         if action == PREPARE:
             return self._prepare(tokens, *args)
         self._tokens = tokens
@@ -61,9 +61,9 @@ class CallHandler(StateApplier):
         return self.report(self._tokens)
 
     def adopt(self, token: int, blob: bytes) -> None:
-        self.roots[token] = transfer.unpack(TransferUnpickler(blob, self._find))
+        self.roots[token] = transfer.unpack(blob, self._find)
 
-    def _obey(self, name: str, arguments: list[Any], action: int) -> None:
+    def _apply_update(self, name: str, arguments: list[Any], action: int) -> None:
         try:
             getattr(self, name)(*arguments)
         except Exception as error:
@@ -81,11 +81,10 @@ class CallHandler(StateApplier):
         if worker and _torch_internals.loaded() and not _torch_internals.worker_info():
             _torch_internals.set_worker_info(*worker, dataset)
         if setup and (key := tokens[-1] if takes_dataset(setup) else None) not in self._set_up:
-            with global_states_kept():
+            with preserving_global_states():
                 setup(*[dataset] * (key is not None))
             self._set_up.add(key)
-            for node in self._reporting:  # What it has set belongs to this sandbox alone.
-                node.remember()
+            self.disown_changes()
         self._server.start_counting_memory()
 
     def _step(self, action: int, value: Any = None) -> tuple[bool, Any]:

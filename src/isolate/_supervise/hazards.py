@@ -29,12 +29,12 @@ def flush_writable_files(graph: Graph) -> list[Any]:
     return files
 
 
-def warn_of_shared_handles(graph: Graph, tokens: tuple[int, ...], name: Callable[[], str]) -> None:
+def warn_of_shared_handles(graph: Graph, tokens: tuple[int, ...], name: str) -> None:
     connections = (socket.socket, getattr(sys.modules.get("sqlite3"), "Connection", socket.socket))
-    nodes = [node for token in tokens for node in graph.reach.get(token, ()) if isinstance(node, Attributes)]
+    nodes = [node for token in tokens for node in graph.nodes_by_root.get(token, ()) if isinstance(node, Attributes)]
     for node, key, value in _values(nodes):
         if issubclass(type(value), connections) or _is_writable_file(value):
-            place = f"{name().partition('[')[0]}{graph.paths[node.number]}.{key}"
+            place = f"{name}{graph.paths[node.number]}.{key}"
             if run_log().learn("shared handle", place):
                 warnings.warn(
                     f"isolate: {place} is a connection or a writable file, and every forked sandbox shares it with "

@@ -1,195 +1,116 @@
-"""Takes a call that has failed once up the ladder, until it passes or is given up."""
+"""Carries out what the RetryPolicy decides, and records how the work ended. Calls, streams and loaders all use it."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
-from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import plain
-from isolate._errors import SandboxError
-from isolate._process.sandbox import Died
-from isolate._state.rng_adapters import global_states
-from isolate._supervise.bad_samples import Case
-from isolate._supervise.recipe import Moment
-from isolate._supervise.retry import Climb, is_fork_error
+from isolate._options import Options
+from isolate._process.outcomes import Raised
+from isolate._supervise.bad_samples import Bad, BadSamples, Case
+from isolate._supervise.retry import Attempt, RetryPolicy, Step, blamed, death_to_report, first_fork_error
 from isolate._supervise.run_log import run_log
-from isolate._supervise.slot import Raised, SandboxSlot
+from isolate._supervise.start_method import StartMethod
 
-if TYPE_CHECKING:
-    from isolate._calls.bound_call import BoundCall
+
+class Split(NamedTuple):
+    """A batch has died among its samples, which are now to be loaded one at a time."""
+
+    attempt: Attempt
+    case: Case
 
 
 class Recovery:
-    """`attempt(seat)` is one try of the call."""
+    """The attempts at one call or batch, from the first that failed. Each is made with `start_method.is_fresh`.
+
+    `describe()` is called once, right after a failure, because a later attempt moves the random generators on.
+    """
 
     def __init__(
-        self, route: BoundCall, attempt: Callable[[SandboxSlot], Any], args: tuple[Any, ...], kwargs: Any = None
+        self,
+        options: Options,
+        start_method: StartMethod,
+        bad_samples: BadSamples,
+        describe: Callable[[], Case],
+        always_repeats: bool = False,
     ) -> None:
-        options, family = route.options, route.judge.family
-        self._route = route
-        self._attempt = attempt
-        self._args = args
-        self._seat = route.seat
-        self._may_fork = options.start == "auto" and not options.starts_fresh
-        self._climb = Climb(options.retries, self._may_fork, lambda site: run_log().knows("site", family, site))
-        self._kwargs = kwargs or {}
-        self._recent = list(route.history)[-route.seat.served :] if route.seat.served else []
-        self._moment = Moment()
-        self._remarks: list[str] = []
-        self._fork_error: BaseException | None = None
-        #: Whether it was fresh, for each kind of sandbox that has got as far as the sample.
-        self._has_started: set[bool] = set()
+        self._options = options
+        self._start_method = start_method
+        self._bad_samples = bad_samples
+        self._describe = describe
+        self._always_repeats = always_repeats
+        self._attempts: list[Attempt] = []
+        self._case = Case("")
+        self._is_on_trial = False
 
-    def run(self, mishap: Exception | None) -> Any:
-        while True:
-            if ending := mishap and self._after(mishap):
-                try:
-                    raise ending
-                finally:
-                    del ending, mishap  # or the traceback would hold them, and they the traceback
-            try:
-                result = self._attempt(self._seat)
-            except (Died, Raised, SandboxError) as error:
-                mishap = error.with_traceback(None)
-            else:
-                self._passed()
-                return result
-
-    def _after(self, mishap: Exception) -> BaseException | None:
-        """What to raise, or None to try again."""
-        if isinstance(mishap, Died):
-            return self._after_death(mishap)
-        error = mishap.error if isinstance(mishap, Raised) else mishap
-        seat, on_trial = self._seat, self._seat is not self._route.seat
-        if seat.is_fresh and seat.stage and self._may_fork:
-            return self._fresh_cannot_serve(error, on_trial)
-        if isinstance(mishap, Raised) and not seat.is_fresh and self._may_fork and is_fork_error(error):
-            if self._route.options.retries and self._fork_error is None:
-                self._fork_error, self._seat = error, self._route.seat_for(True)
-                return None
-        elif on_trial and self._climb.incidents and self._climb.incidents[-1][0].cause != "deadlock":
-            self._remarks.append(f"in a fresh interpreter it raised {type(error).__name__}: {error}")
-            return self._give_up()
-        elif on_trial:
-            self._passed()
-        return error
-
-    def _after_death(self, death: Died) -> BaseException | None:
-        seat, incident = self._seat, death.incident
-        if self._moment.arguments is None:  # A try that passes will move the generators on.
-            first = seat.first_random_states if self._recent else None
-            self._moment = Moment((self._args, self._kwargs), global_states(), first, seat.is_fresh)
-        if death.thread_error and incident.cause in ("deadlock", "timeout") and not is_fork_error(death.thread_error):
-            return death.thread_error
-        if seat.is_fresh and seat.stage == "start" and incident.cause == "exit":
-            python = self._route.options.python or "a fresh interpreter"
-            reason = "; ".join(incident.output[-1:]) or f"it exited with code {incident.exit_code}"
-            refusal = SandboxError(plain(f"{python} cannot serve as a sandbox: {reason}", 2000))
-            return self._fresh_cannot_serve(refusal, seat is not self._route.seat) if self._may_fork else refusal
-        if seat.stage is None:
-            self._has_started.add(seat.is_fresh)
-        if seat.stage and seat.is_fresh in self._has_started:  # Start-up has passed before: this is no verdict.
-            step = self._climb.after(Died(incident, False, None), seat.is_fresh, was_alone=False)
-        else:
-            step = self._climb.after(death, seat.is_fresh, was_alone=not seat.served)
-        if step == "fresh":
-            self._seat = self._route.seat_for(True)
-        elif step is None:
-            if not self._climb.incidents or self._climb.incidents[-1][0] is not incident:
-                self._climb.incidents.append((incident, seat.is_fresh))
-            return self._give_up()
-        return None
-
-    def _fresh_cannot_serve(self, error: BaseException, on_trial: bool) -> BaseException | None:
-        reason = str(error) if isinstance(error, SandboxError) else f"{type(error).__name__}: {error}"
-        self._remarks.append(f"a fresh interpreter could not be tried: {reason}")
-        self._climb.stay_forked()
-        self._may_fork = False
-        if not on_trial:  # Another dataset of its class has needed one. This one may not.
-            self._seat = self._route.seat = self._route.seat_for(False)
+    def after_failure(self, attempt: Attempt, why_not_resumable: str | None = None) -> Raised | Bad | Split | None:
+        """Returns how the work ends, or None if it is to be tried again."""
+        attempt = attempt._replace(is_trial=self._is_on_trial and attempt.is_fresh)
+        self._attempts.append(attempt)
+        step, raised, remark, deaths = self._policy(attempt, not why_not_resumable).decide(self._attempts)
+        if step is Step.RAISE:
+            self.end_trial()
+            return raised
+        case = self._case if self._case.target else self._describe()
+        self._case = case._replace(remarks=[*case.remarks, *filter(None, [why_not_resumable, remark])])
+        if step is Step.GO_FRESH or (step is Step.RETRY and attempt.is_trial):
+            self._is_on_trial = True
+            self._start_method.try_fresh()
             return None
-        self._seat.close()
-        self._seat = self._route.seat
-        if self._fork_error:
-            refusal = SandboxError(f"{self._route.name(self._args)} cannot run in a fork, and {self._remarks[-1]}")
-            refusal.__cause__ = self._fork_error
-            return refusal
-        return self._give_up()
+        if attempt.is_trial and step in (Step.SPLIT, Step.STAY_FRESH_AND_RAISE):
+            self._stay_fresh(())
+        self.end_trial()
+        if step is Step.BACK_TO_FORK:
+            self._start_method.fall_back()
+        elif step is Step.SPLIT:
+            self._attempts.clear()
+            is_cure_known = not attempt.is_fresh and self._start_method.catch_up()
+            return None if is_cure_known else Split(attempt, self._case)
+        elif step is Step.GIVE_UP:
+            for death in deaths if any(one.is_trial for one in self._attempts) else ():
+                run_log().learn("site", self._bad_samples.family, death.incident.site)
+            return self._bad_samples.record_bad(self._case, deaths)
+        return raised
 
-    def _case(self) -> Case:
-        route = self._route
-        return Case(
-            route.target(self._args),
-            route.index(self._args),
-            self._climb.incidents,
-            stage=self._seat.stage or ("iteration" if route.residents[0].get().streams else None),
-            recent=self._recent,
-            remarks=self._remarks,
-            function=route.residents[0].get(),
-            moment=self._moment,
+    def after_success(self, is_fresh: bool, losses: Collection[str]) -> None:
+        """`losses`: what did not reach the sandbox, if that is fresh."""
+        if self._is_on_trial and is_fresh:
+            self._stay_fresh(losses)
+        elif death := death_to_report(self._attempts):
+            self._bad_samples.record_transient(self._case, death)
+        self.end_trial()
+
+    def end_trial(self) -> None:
+        """Unless the fresh interpreter has proved to help, later work starts in a fork again."""
+        if self._is_on_trial:
+            self._is_on_trial = False
+            self._start_method.end_trial()
+
+    def _policy(self, attempt: Attempt, can_restart: bool) -> RetryPolicy:
+        return RetryPolicy(
+            self._options.retries,
+            self._start_method.is_automatic,
+            can_restart,
+            self._always_repeats,
+            is_known_site=attempt.has_died and run_log().knows("site", self._bad_samples.family, attempt.incident.site),
+            name=self._case.label if self._case.target else RetryPolicy.name,
+            interpreter=self._options.python or RetryPolicy.interpreter,
         )
 
-    def _give_up(self) -> BaseException:
-        route, case = self._route, self._case()
-        if self._seat is not route.seat:
-            self._seat.stop()
-        if self._remarks or self._seat is not route.seat:  # The fresh step has been tried for these places.
-            for incident, _ in case.incidents:
-                run_log().learn("site", route.judge.family, incident.site)
-        return route.judge.record_bad(case, route.seat.self_changing(route.tokens[-1]))
-
-    def _passed(self) -> None:
-        route, incidents = self._route, self._climb.incidents
-        if route.is_indexed and self._args:
-            route.history.append(self._args[0])
-        if self._seat is not route.seat:
-            route.seat = self._seat
-            if run_log().learn("fresh", route.judge.family):
-                self._say_why_fresh()
-        elif incidents and incidents[0][0].cause != "memory":
-            route.judge.record_transient(self._case(), route.seat.self_changing(route.tokens[-1]))
-        elif self._climb.blameless:
-            earlier = [(self._climb.blameless[0], route.seat.is_fresh)]
-            route.judge.record_transient(
-                self._case()._replace(incidents=earlier), route.seat.self_changing(route.tokens[-1])
-            )
-
-    def _say_why_fresh(self) -> None:
-        route = self._route
-        if self._fork_error:
-            why = f"{route.name(self._args)} raised {type(self._fork_error).__name__}: {self._fork_error}"
+    def _stay_fresh(self, losses: Collection[str]) -> None:
+        self._is_on_trial = False
+        if not self._start_method.stay_fresh():
+            return
+        if error := first_fork_error(self._attempts):
+            why = f"{self._case.label} raised {type(error).__name__}: {error}"
         else:
-            failure = Failure(**vars(self._climb.incidents[-1][0]), target=route.target(self._args))
-            why = str(failure).partition("\n")[0].replace(failure.label, route.name(self._args), 1)
-        losses = ["module state that the dataset's own code does not name is not carried over", *self._seat.losses]
+            in_forks = [attempt for attempt in blamed(self._attempts) if not attempt.is_fresh]
+            why = str(self._case.failure(in_forks[-1])).partition("\n")[0]
         logging.getLogger("isolate").warning(
             'isolate: in a fork, %s. It works in a fresh interpreter, which serves it from now on: %s. start="fresh" '
             "goes there at once.",
             plain(why),
-            "; ".join(losses),
+            "; ".join(["module state that the dataset's own code does not name is not carried over", *losses]),
         )
-
-
-class LostBatch:
-    """A call of __getitems__ that died. Its samples are loaded one by one next."""
-
-    def __init__(self, route: BoundCall, indices: Any, death: Died) -> None:
-        seat = route.seat
-        batches = list(route.history)[-seat.served :] if seat.served else []
-        self._judge = route.judge
-        self._case = Case(
-            type(route.judge.dataset).__name__,
-            list(indices),
-            [(death.incident, seat.is_fresh)],
-            recent=[index for batch in batches for index in batch][-(route.history.maxlen or 0) :],
-            function=route.residents[0].get(),
-            moment=Moment(None, global_states(), seat.first_random_states, seat.is_fresh),
-        )
-
-    def tell_unless_explained(self) -> None:
-        """If no sample was to blame, the heap may have been damaged earlier."""
-        is_routine = self._case.incidents[0][0].cause in ("deadlock", "memory")  # A new process is the cure for these.
-        if not is_routine and not self._judge.has_convicted(self._case.index):
-            self._judge.record_transient(self._case)

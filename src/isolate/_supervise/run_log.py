@@ -15,6 +15,7 @@ import logging
 import multiprocessing
 import os
 import threading
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from isolate import _atfork
@@ -23,7 +24,7 @@ from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import plain
 from isolate._files import nameless_file
 
-_LABEL = "run_log"
+_LABEL = "run-log"
 
 
 class BadSample(NamedTuple):
@@ -37,25 +38,31 @@ class RunLog:
         self.descriptor = descriptor
         #: By dataset (its family, a space, and what tells it from others of that family), then by
         #: (index_key, description or record_mark).
-        self.bad: dict[str, dict[tuple[Any, str], BadSample]] = {}
-        #: The index_key of every bad sample, for a quick look.
-        self.bad_indices: set[Any] = set()
+        self._bad: dict[str, dict[tuple[Any, str], BadSample]] = {}
+        self._bad_indices: set[Any] = set()
         self.failures: list[Failure] = []
         self.delivered = 0
         self._facts: dict[str, str] = {}
         self._read = 0
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
 
     def refresh(self) -> None:
         if os.lseek(self.descriptor, 0, os.SEEK_END) == self._read:
             return
-        with self.lock:
+        with self._lock:
             size = os.lseek(self.descriptor, 0, os.SEEK_END)
             lines, newline, _ = os.pread(self.descriptor, size - self._read, self._read).rpartition(b"\n")
             self._read += len(lines + newline)
             for line in lines.split(b"\n"):
                 with contextlib.suppress(ValueError, KeyError, TypeError):  # Its writer was killed half way.
                     self._take(json.loads(line))
+
+    def reread_if_torn(self) -> None:
+        """In a fork: another thread may have been half way through reading the log."""
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:
+            self.__init__(self.descriptor)  # type: ignore[misc]
 
     def knows(self, *fact: object) -> bool:
         self.refresh()
@@ -69,6 +76,14 @@ class RunLog:
         self._append({"fact": repr(fact), "teller": teller})
         return self._facts[repr(fact)] == teller
 
+    def bad_indices(self) -> set[Any]:
+        """The index_key of every bad sample, of any dataset, for a quick look."""
+        self.refresh()
+        return self._bad_indices
+
+    def bad_in(self, dataset: str) -> Mapping[tuple[Any, str], BadSample]:
+        return self._bad.get(dataset, {})
+
     def add_bad(self, dataset: str, sample: tuple[Any, str], failure: Failure, marks: dict[str, str]) -> None:
         brief = reportfile.to_json(dataclasses.replace(failure, recipe={}, recent=failure.recent[-16:]))
         self._append({"dataset": dataset, "sample": sample, "failure": brief, "marks": marks})
@@ -76,10 +91,10 @@ class RunLog:
     def add_delivered(self) -> None:
         self._append({"delivered": 1})
 
-    def forgive(self, family: str) -> None:
+    def forget_verdicts(self, family: str) -> None:
         """Has every worker try the bad samples of that class again. A spawned one cannot tell its instances apart."""
         self.refresh()
-        if any(dataset.startswith(f"{family} ") for dataset in self.bad):
+        if any(dataset.startswith(f"{family} ") for dataset in self._bad):
             self._append({"forgiven": family})
 
     def _append(self, entry: dict[str, Any]) -> None:
@@ -96,16 +111,16 @@ class RunLog:
         elif "delivered" in entry:
             self.delivered += 1
         elif "forgiven" in entry:
-            for dataset, samples in self.bad.items():
+            for dataset, samples in self._bad.items():
                 if dataset.startswith(f"{entry['forgiven']} "):
                     samples.update({sample: BadSample(known.failure, None) for sample, known in samples.items()})
         else:
             key, what = entry["sample"]
-            samples = self.bad.setdefault(entry["dataset"], {})
+            samples = self._bad.setdefault(entry["dataset"], {})
             known = samples.get((key, what))
             failure = known.failure if known else reportfile.from_json(entry["failure"])
             samples[key, what] = BadSample(failure, entry["marks"])
-            self.bad_indices.add(key)
+            self._bad_indices.add(key)
             if not known:
                 self.failures.append(failure)
 
@@ -116,7 +131,7 @@ _opening = threading.RLock()
 
 
 def run_log() -> RunLog:
-    """This process's run_log. Call it when a target is declared, so that it exists before any worker does."""
+    """This process's log. Call it when a target is declared, so that it exists before any worker does."""
     global _run_log
     if _run_log:
         return _run_log
@@ -130,7 +145,7 @@ def run_log() -> RunLog:
 
 
 def join(pid: int | None) -> None:
-    """Makes the run_log of that process ours too, unless we have it by inheritance."""
+    """Makes the log of that process ours too, unless we have it by inheritance."""
     global _run_log, _inherited
     if _inherited or pid is None:
         return
@@ -182,10 +197,7 @@ def _after_fork_in_child() -> None:
     _opening = threading.RLock()
     if _run_log:
         _inherited = True
-        if _run_log.lock.acquire(blocking=False):
-            _run_log.lock.release()
-        else:  # Another thread was half way through reading it.
-            _run_log.__init__(_run_log.descriptor)  # type: ignore[misc]
+        _run_log.reread_if_torn()
 
 
 _atfork.register("run_log", after_in_child=_after_fork_in_child)

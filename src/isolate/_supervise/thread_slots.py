@@ -1,4 +1,4 @@
-"""Who serves whom: each calling thread has its own seats, and targets with like options share one."""
+"""Each calling thread has its own slots, and the targets with like options share one of them."""
 
 from __future__ import annotations
 
@@ -7,67 +7,55 @@ from typing import Any
 
 from isolate import _atfork
 from isolate._options import Options
-from isolate._state import targets
-from isolate._state.targets import Target
-from isolate._supervise.slot import SandboxSlot
+from isolate._process.exiting import StoppedWhenFreed
+from isolate._state.targets import Target, served_with
+from isolate._supervise.call_slot import CallSlot
 
 #: A thread keeps this many sandboxes. Beyond that, the one that has waited longest for a call is stopped.
 MAX_SANDBOXES = 8
 
 
-class _Seating:
-    """One thread's. It goes when the thread ends, and takes the sandboxes along."""
+class ThreadSlots(StoppedWhenFreed):
+    """It goes when its thread ends, and takes the sandboxes along."""
 
     def __init__(self) -> None:
-        self.seats: list[SandboxSlot] = []
+        self._slots: list[CallSlot] = []
 
-    def __del__(self) -> None:
-        for seat in self.seats:
-            seat.close()
+    def close(self) -> None:
+        for slot in self._slots:
+            slot.close()
+
+    def slot_for(self, options: Options, is_fresh: bool, needed: list[Target]) -> CallSlot:
+        """The slot is about to be called, so room is made for its sandbox."""
+        self._slots = [slot for slot in self._slots if slot.has_users()]
+        slot = next((slot for slot in self._slots if slot.takes(options, is_fresh, needed)), None)
+        if slot is None:
+            others = [] if is_fresh else served_with(options.kind)
+            if needed[-1].is_being_built:  # It may be one of a thousand, and each would walk all those before it.
+                others = [other for other in others if not other.construction]
+            self._slots.append(slot := CallSlot(options, is_fresh, [*others, *needed]))
+        idle = [other for other in self._slots if other.is_running and not other.busy.locked()]
+        if not slot.is_running and len(idle) >= MAX_SANDBOXES:
+            oldest = min(idle, key=CallSlot.last_call)
+            oldest.close()
+            self._slots.remove(oldest)  # Its targets move to a newer slot, or the slots would take turns in forking.
+        return slot
 
 
-class _Here(threading.local):
+class _ThisThread(threading.local):
     def __init__(self) -> None:
-        self.seating = _Seating()
-        #: This thread's routes, by their tokens.
-        self.routes: dict[tuple[int, ...], Any] = {}
+        self.slots = ThreadSlots()
+        #: The BoundCall for each tuple of tokens.
+        self.calls: dict[tuple[int, ...], Any] = {}
 
 
-here = _Here()
-
-
-def seat_for(options: Options, is_fresh: bool, needed: list[Target]) -> SandboxSlot:
-    seats = here.seating.seats
-    seats[:] = [seat for seat in seats if seat.has_users()]
-    for seat in seats:
-        if (seat.kind, seat.is_fresh) == (options.kind, is_fresh):
-            if is_fresh:
-                seat.admit(needed)
-            if all(target.token in seat.residents for target in needed):
-                return seat
-    others = [] if is_fresh else targets.of_kind(options.kind)
-    if needed[-1].is_being_built:  # It may be one of a thousand, and each would walk all those before it.
-        others = [other for other in others if not other.construction]
-    seats.append(SandboxSlot(options, is_fresh, [*others, *needed]))
-    return seats[-1]
-
-
-def make_room(wanted: SandboxSlot) -> None:
-    """Before a seat starts its sandbox."""
-    running = [seat for seat in here.seating.seats if seat.sandbox and seat is not wanted and not seat.busy.locked()]
-    if len(running) >= MAX_SANDBOXES:
-        oldest = min(running, key=SandboxSlot.last_call)
-        oldest.close()
-        # Its targets move to a newer seat, or they would take turns in forking.
-        here.seating.seats.remove(oldest)
-        for tokens in [tokens for tokens, route in here.routes.items() if route.seat is oldest]:
-            del here.routes[tokens]
+this_thread = _ThisThread()
 
 
 def _forget_in_child() -> None:
-    """A child starts its own sandboxes. The parent's seats are kept from being freed, which would copy their pages."""
-    _parents.append((here.seating, here.routes))
-    here.__init__()  # type: ignore[misc]
+    """A child starts its own sandboxes. The parent's slots are kept from being freed, which would copy their pages."""
+    _parents.append((this_thread.slots, this_thread.calls))
+    this_thread.__init__()  # type: ignore[misc]
 
 
 _parents: list[Any] = []

@@ -15,7 +15,7 @@ import isolate
 
 from .. import CannotRun
 from ..doctor.events import summarise
-from ..doctor.scene import place
+from ..doctor.location import place
 from .seeding import seed_globals
 
 _ISOLATE_FOLDER = os.path.dirname(isolate.__file__) + os.sep

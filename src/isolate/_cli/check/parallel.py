@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
 
 from ..doctor.events import Reporter, summarise
-from ..doctor.scene import keep_record
+from ..doctor.location import record_crashes
 from . import cures
 from .config import FORK_AFTER_USE, SPAWN, TrialConfig
 from .dataset import build, describe_error, user_line_in
@@ -49,7 +49,7 @@ class SampleChecker:
             if self._wrong or (number >= min_rounds and self._has_enough()):
                 return
             self._earlier_loads = self._loads
-            self.reporter.tell("starting", loads=self._loads)
+            self.reporter.send("starting", loads=self._loads)
             self._last_arrival, self._next_event, self._is_timed = 0.0, 0.0, True
             yield number
 
@@ -84,7 +84,7 @@ class SampleChecker:
             self._last_arrival = now
             if now >= self._next_event:
                 self._next_event = now + _SECONDS_BETWEEN_EVENTS
-                self.reporter.tell("loading", loads=self._loads)
+                self.reporter.send("loading", loads=self._loads)
 
     def result(self) -> dict[str, Any]:
         rate = self._timed_loads / self._timed_seconds if self._timed_seconds else None
@@ -144,7 +144,7 @@ def load_in_workers(factory: Callable[[], Any], config: TrialConfig, reporter: R
         with cures.unprotected():
             for index in itertools.islice(reference.samples, 64):
                 Seeded(dataset)[index]
-                reporter.tell("using")
+                reporter.send("using")
                 if time.monotonic() - started > config.seconds / 4:
                     break
     # torch is imported as late as possible, since some hangs do not happen if torch's OpenMP is loaded first.
@@ -178,7 +178,7 @@ def load_in_workers(factory: Callable[[], Any], config: TrialConfig, reporter: R
 
 
 def _start_worker(folder: str, worker: int) -> None:
-    keep_record(folder)
+    record_crashes(folder)
 
 
 def _round_indices(reference: Reference, config: TrialConfig, number: int, seconds: float) -> list[int]:
@@ -196,11 +196,11 @@ def report_and_exit(reporter: Reporter, error: BaseException) -> NoReturn:
     """Reports at once, since other threads may never finish."""
     text = str(error)
     if death := _WORKER_DEATH.search(f"{error.__cause__} {text}"):
-        reporter.tell("done", abruptly=True, died=death[1] or death[2])
+        reporter.send("done", abruptly=True, died=death[1] or death[2])
     elif caught := re.match(r"Caught (\w+) in DataLoader worker", text.strip("'\"")):
-        reporter.tell("done", abruptly=True, raised=_from_traceback(caught[1], text))
+        reporter.send("done", abruptly=True, raised=_from_traceback(caught[1], text))
     else:
-        reporter.tell("done", abruptly=True, raised=describe_error(error))
+        reporter.send("done", abruptly=True, raised=describe_error(error))
     # The parent kills this process and its workers together. Exiting first would make the workers print errors.
     with contextlib.suppress(BaseException):
         time.sleep(10)

@@ -54,7 +54,7 @@ def row_for(config: TrialConfig, ending: Ending) -> Row:
     done = ending.last("done") or {}
     counted = [event["loads"] for event in ending.events if "loads" in event]
     loads = counted[-1] if counted else len(ending.all("sample"))
-    library = None if ending.scene.heap_corruption else ending.scene.library
+    library = None if ending.location.heap_corruption else ending.location.library
 
     def row(outcome: str, cause: str | None, rate: float | None = None) -> Row:
         return Row(config.way, config.cure, outcome, cause, loads, rate and float(f"{rate:.3g}"), library)
@@ -64,7 +64,7 @@ def row_for(config: TrialConfig, ending: Ending) -> Row:
     if ending.how != "done":
         return row(CRASHED, _with_location(ending.detail, ending))
     if "died" in done:
-        name = ending.scene.signal or _SIGNALS.get(done["died"])
+        name = ending.location.signal or _SIGNALS.get(done["died"])
         death = f"got {name}" if name else done["died"]
         return row(CRASHED, _with_location(f"a worker {death}", ending))
     if "raised" in done:
@@ -80,7 +80,7 @@ def row_for(config: TrialConfig, ending: Ending) -> Row:
 
 
 def _with_location(cause: str, ending: Ending) -> str:
-    cause += str(ending.scene)
+    cause += str(ending.location)
     if ending.events and ending.events[-1]["event"] == "sample":
         cause += f", on sample {ending.events[-1]['index']}"
     output = [line for line in ending.output if not _NOISE.search(line)]

@@ -187,7 +187,7 @@ class TrialRunner:
             {"PYTHONHASHSEED": "0", **self._environment.variables, "ISOLATE": ""},
             f"{__package__}.trial",
             dataclasses.asdict(config),
-            patience=allowed_silence,
+            allowed_silence=allowed_silence,
             tick=lambda event: self._progress.update(f"{self._environment.label}: {name}"),
             see_deadlocks=not protected,  # The sandbox recovers from a deadlock by itself.
         )

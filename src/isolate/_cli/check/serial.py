@@ -50,7 +50,7 @@ def record_reference(factory: Callable[[], Any], config: TrialConfig, reporter: 
     durations: list[float] = []
     size, first_done = 0, 0.0
     for index in range(count) if is_stream else random.Random(0).sample(range(length), count):
-        reporter.tell("sample", index=index)
+        reporter.send("sample", index=index)
         seed_globals(index)
         before = global_states()
         started = time.monotonic()
@@ -93,7 +93,7 @@ def check_repeatability(factory: Callable[[], Any], config: TrialConfig, reporte
 
     def compare(condition: str, order: Iterable[int]) -> None:
         for index in order:
-            reporter.tell("sample", index=index)
+            reporter.send("sample", index=index)
             try:
                 found = differences(reference.samples[index], snapshot(Seeded(dataset)[index]), unstable)
             except Exception as error:
@@ -101,7 +101,7 @@ def check_repeatability(factory: Callable[[], Any], config: TrialConfig, reporte
             if found:
                 unstable.update(found)
                 how = f"sample {index} {next(iter(found.values()))}"
-                reporter.tell("unstable", fields=list(found), condition=condition, how=how)
+                reporter.send("unstable", fields=list(found), condition=condition, how=how)
 
     started = time.monotonic()
     compare("process", indices)
@@ -114,7 +114,7 @@ def check_repeatability(factory: Callable[[], Any], config: TrialConfig, reporte
         compare("threads", indices)
         torch.set_num_threads(threads)
         passes += 1
-    reporter.tell("compared", loads=passes * len(indices))
+    reporter.send("compared", loads=passes * len(indices))
 
     # Some races need cold caches, so the threads get a new dataset for each round, if the factory can be called again.
     dataset = None
@@ -136,7 +136,7 @@ def check_thread_seeding(factory: Callable[[], Any], config: TrialConfig, report
 
 def _matches_reference(dataset: Seeded, reference: Reference, ignored: Collection[str], reporter: Reporter) -> bool:
     for index, expected in reference.samples.items():
-        reporter.tell("sample", index=index)
+        reporter.send("sample", index=index)
         if differences(expected, snapshot(dataset[index]), ignored):
             return False
     return True

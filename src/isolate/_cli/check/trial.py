@@ -24,11 +24,11 @@ def main() -> None:
     config = TrialConfig(**fields)
     sys.meta_path.insert(0, SeedTorchOnImport())
     try:
-        reporter.tell("building")
+        reporter.send("building")
         factory = load_factory(config.factory)
-        reporter.tell("done", **_TRIALS.get(config.way, parallel.load_in_workers)(factory, config, reporter))
+        reporter.send("done", **_TRIALS.get(config.way, parallel.load_in_workers)(factory, config, reporter))
     except CannotRun as refusal:
-        reporter.tell("done", refusal=str(refusal))
+        reporter.send("done", refusal=str(refusal))
     except Exception as error:
         parallel.report_and_exit(reporter, error)
 

@@ -18,7 +18,7 @@ from typing import Any, Literal
 from isolate._diagnosis.procfs import wait_until
 from isolate._diagnosis.text import last_lines, signal_name
 
-from .scene import Location, locate_crash, locate_hang, record_files
+from .location import Location, locate_crash, locate_hang, record_files
 from .watch import Watch, process_tree
 
 Event = dict[str, Any]
@@ -38,7 +38,7 @@ class Ending:
     events: list[Event] = field(default_factory=list)
     #: The last lines that the child and its workers printed.
     output: list[str] = field(default_factory=list)
-    scene: Location = field(default_factory=Location)
+    location: Location = field(default_factory=Location)
 
     def all(self, name: str) -> list[Event]:
         return [event for event in self.events if event["event"] == name]
@@ -51,29 +51,29 @@ def run(
     python: str,
     variables: Mapping[str, str],
     module: str,
-    orders: Mapping[str, Any],
+    arguments: Mapping[str, Any],
     *,
-    patience: Callable[[Event | None], float],
+    allowed_silence: Callable[[Event | None], float],
     tick: Callable[[Event | None], None],
     see_deadlocks: bool = True,
 ) -> Ending:
-    """`patience` gives the seconds of silence that may follow an event. `tick` is called often with the last event."""
+    """`allowed_silence` gives the seconds that may follow an event. `tick` is called often with the last event."""
     ending = Ending()
     with tempfile.TemporaryDirectory(prefix="isolate-") as name:
         folder = Path(name)
-        (folder / "orders").write_text(json.dumps(orders))
+        (folder / "arguments").write_text(json.dumps(arguments))
         (folder / "events").touch()
         with _started([python, "-m", module, name], variables, folder / "output") as pid:
-            deadlocked = _follow(pid, folder, ending, patience, tick, see_deadlocks)
+            deadlocked = _follow(pid, folder, ending, allowed_silence, tick, see_deadlocks)
             output = _tail(folder / "output")
             ending.output = [line.strip("\0 ") for line in last_lines(output) if line.strip("\0 ")]
             done = ending.last("done")
             if ending.how in ("deadlock", "silence"):
-                ending.scene = locate_hang(
+                ending.location = locate_hang(
                     folder, [deadlocked] if deadlocked else [member.pid for member in process_tree(pid)]
                 )
             elif not done or "died" in done:
-                ending.scene = locate_crash(folder, output)
+                ending.location = locate_crash(folder, output)
             elif not done.get("abruptly"):
                 # The user's exit handlers get time to run.
                 wait_until(lambda: _status(pid) is not None, _EXIT_SECONDS, _POLL_SECONDS)
@@ -119,7 +119,7 @@ def _follow(
     pid: int,
     folder: Path,
     ending: Ending,
-    patience: Callable[[Event | None], float],
+    allowed_silence: Callable[[Event | None], float],
     tick: Callable[[Event | None], None],
     see_deadlocks: bool,
 ) -> int | None:
@@ -149,7 +149,7 @@ def _follow(
                 if deadlocked := watch.look(record_files(folder) if see_deadlocks else ()):
                     ending.how = "deadlock"
                     return deadlocked
-                if watch.silent_seconds > patience(latest):
+                if watch.silent_seconds > allowed_silence(latest):
                     state = "computing" if watch.busy else "waiting"
                     ending.how, ending.detail = "silence", f"still {state} after {watch.silent_seconds:.0f} s"
                     return None

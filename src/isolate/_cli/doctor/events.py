@@ -8,7 +8,7 @@ import resource
 import sys
 from typing import Any
 
-from .scene import keep_record
+from .location import record_crashes
 
 
 class Reporter:
@@ -21,11 +21,11 @@ class Reporter:
     def begin(cls) -> tuple[Reporter, dict[str, Any]]:
         reporter = cls(sys.argv.pop())  # The user's modules may parse the command line.
         resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
-        keep_record(reporter.folder)
-        with open(os.path.join(reporter.folder, "orders")) as file:
+        record_crashes(reporter.folder)
+        with open(os.path.join(reporter.folder, "arguments")) as file:
             return reporter, json.load(file)
 
-    def tell(self, event: str, /, **facts: Any) -> None:
+    def send(self, event: str, /, **facts: Any) -> None:
         """Each event also restarts the parent's timeout."""
         descriptor = os.open(os.path.join(self.folder, "events"), os.O_WRONLY | os.O_APPEND)
         try:

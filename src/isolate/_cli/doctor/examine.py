@@ -127,16 +127,18 @@ class Examination:
         if self._environment.no_sandbox and tried["C helper"]:
             tried["C helper"] = self._environment.no_sandbox
 
-    def _run_child(self, module: str, **orders: Any) -> Ending:
+    def _run_child(self, module: str, **arguments: Any) -> Ending:
         def tick(event: Event | None) -> None:
             doing = event and (event.get("module") or event.get("name") or event.get("subject"))
             self._progress.update(f"{self._environment.label}: {doing or 'starting'}")
 
-        def patience(event: Event | None) -> float:
+        def allowed_silence(event: Event | None) -> float:
             return self._timeout if event and event["event"] == "importing" else max(self._timeout, 60)
 
         python, variables = self._environment.python, self._environment.variables
-        ending = child.run(python, variables, f"{__package__}.{module}", orders, patience=patience, tick=tick)
+        ending = child.run(
+            python, variables, f"{__package__}.{module}", arguments, allowed_silence=allowed_silence, tick=tick
+        )
         if not ending.events:
             raise CannotRun(f"{python} could not start isolate's examination: {_outcome_and_cause(ending)[1]}")
         return ending
@@ -150,7 +152,7 @@ def _import(event: Event) -> Import:
 
 def _outcome_and_cause(ending: Ending) -> tuple[str, str]:
     outcome = {"deadlock": "hung", "silence": "slow"}.get(ending.how, "crashed")
-    cause = f"{ending.detail or 'deadlock'}{ending.scene}"
+    cause = f"{ending.detail or 'deadlock'}{ending.location}"
     if ending.output:
         cause += f"; last output: {ending.output[-1]}"
     return outcome, cause

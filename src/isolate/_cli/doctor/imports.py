@@ -20,18 +20,18 @@ _OMP_PAUSE_HARD = 2
 
 
 def main() -> None:
-    reporter, orders = Reporter.begin()
-    for module in orders["modules"]:
-        reporter.tell("importing", module=module)
-        reporter.tell("imported", module=module, **_import(module))
-    if orders["inspect"]:
+    reporter, arguments = Reporter.begin()
+    for module in arguments["modules"]:
+        reporter.send("importing", module=module)
+        reporter.send("imported", module=module, **_import(module))
+    if arguments["inspect"]:
         for subject, inspect in INSPECTIONS.items():
-            reporter.tell("inspecting", subject=subject)
+            reporter.send("inspecting", subject=subject)
             try:
-                reporter.tell("inspected", subject=subject, facts=inspect())
+                reporter.send("inspected", subject=subject, facts=inspect())
             except Exception as error:
-                reporter.tell("inspected", subject=subject, error=summarise(error))
-    reporter.tell("done", abruptly=True)
+                reporter.send("inspected", subject=subject, error=summarise(error))
+    reporter.send("done", abruptly=True)
     os._exit(0)
 
 

@@ -110,15 +110,15 @@ MECHANISMS = {
 
 
 def main() -> None:
-    reporter, orders = Reporter.begin()
-    for name in orders["mechanisms"]:
-        reporter.tell("trying", name=name)
+    reporter, arguments = Reporter.begin()
+    for name in arguments["mechanisms"]:
+        reporter.send("trying", name=name)
         try:
             MECHANISMS[name].attempt()
-            reporter.tell("tried", name=name, error=None)
+            reporter.send("tried", name=name, error=None)
         except Exception as error:
-            reporter.tell("tried", name=name, error=summarise(error))
-    reporter.tell("done")
+            reporter.send("tried", name=name, error=summarise(error))
+    reporter.send("done")
 
 
 if __name__ == "__main__":

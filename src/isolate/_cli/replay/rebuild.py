@@ -11,19 +11,20 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from isolate._calls.function import Sandboxed, unwrap
+from isolate._calls.function import Sandboxed
 from isolate._calls.proxy import methods_to_sandbox
 from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import quote_path
 from isolate._options import Options, read_options
-from isolate._process.script import Script, import_script, is_guard
+from isolate._process.script import Script, import_script, is_main_guard
 from isolate._state.rng_adapters import adapter_for, set_global_states
 from isolate._supervise.fingerprint import length_of, record_mark
 from isolate._supervise.recipe import decode, decode_states, generator_in
+from isolate._supervise.subsets import layers_of, unwrap
 
 from .. import CannotRun
 from ..factory import load_factory
-from ..samples import build, declared_options, is_batcher, load_sample, parts_of, processing_of
+from ..samples import build, declared_options, is_batcher, load_sample, processing_of
 
 
 class Subject(NamedTuple):
@@ -132,7 +133,7 @@ def _matching_target(made: Any, factory: str, failure: Failure) -> Any:
             raise CannotRun(f"{factory} returned a {type(made).__name__}, and the report is of a function")
         return made
     name = failure.target.partition(".")[0]
-    candidates = [part for part in parts_of(made) if type(unwrap(part)).__name__ == name]
+    candidates = [part for part in layers_of(made, subclasses=True) if type(unwrap(part)).__name__ == name]
     if not candidates:
         raise CannotRun(f"{factory} returned a {type(made).__name__}, and the report is of a {name}")
     dataset = min(candidates, key=lambda part: bool(_difference(part, failure)))
@@ -198,7 +199,7 @@ def _import_script(file: str | None) -> Any:
     if file:
         with open(file, "rb") as source:  # The script may have been edited since the failure.
             statements = ast.parse(source.read()).body
-    if not file or not statements or not is_guard(statements[-1]):
+    if not file or not statements or not is_main_guard(statements[-1]):
         raise _NeedsFactory(
             "it is defined in a notebook, or in a script that would start the whole run if it were imported "
             '(define it outside `if __name__ == "__main__":`, and do the work inside)'

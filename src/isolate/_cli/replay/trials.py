@@ -12,15 +12,12 @@ from typing import Any, NamedTuple
 
 from isolate._calls.bound_call import BoundCall
 from isolate._calls.function import Sandboxed
-from isolate._diagnosis.failure import Incident
+from isolate._diagnosis.facts import Incident
 from isolate._errors import SandboxError
 from isolate._options import Options, takes_dataset
-from isolate._process.sandbox import Died
 from isolate._state.rng_adapters import global_states, set_global_states
 from isolate._state.targets import target_for
-from isolate._supervise.call_handler import CALL
-from isolate._supervise.retry import is_fork_error
-from isolate._supervise.slot import Raised
+from isolate._supervise.retry import Attempt, is_fork_error
 
 from .. import CannotRun, printable
 from .rebuild import Subject
@@ -77,25 +74,24 @@ class Trials:
     def _run(self, steps: Sequence[Step]) -> Death | None:
         work, owner = self._work()
         function = Sandboxed(work, self.options, "__getitem__")
-        route = BoundCall(self.options, [target_for(one) for one in (function, *owner)], alone=True)
+        call = BoundCall(self.options, [target_for(one) for one in (function, *owner)], is_private=True)
         self.subject.rewind_generators()
         try:
             for step in steps:
                 step.random_states = step.random_states or global_states()
                 set_global_states(step.random_states)
                 self.error = None
-                try:
-                    route.attempt(route.seat, CALL, (step.index,), {})
-                except Died as died:
-                    return Death(step, died.incident, route.seat.stage)
-                except Raised as raised:
-                    if route.seat.stage:
-                        raise CannotRun(f"its sandbox did not start: {raised.error!r}") from None
-                    self.error = raised.error
-                except SandboxError as error:
-                    raise CannotRun(str(error)) from None
+                if not isinstance(attempt := call.try_call(step.index), Attempt):
+                    continue
+                if attempt.has_died:
+                    return Death(step, attempt.incident, attempt.stage)
+                self.error = attempt.error
+                if isinstance(self.error, SandboxError) and not self.error.failure:
+                    raise CannotRun(str(self.error))
+                if attempt.stage:
+                    raise CannotRun(f"its sandbox did not start: {self.error!r}")
         finally:
-            route.seat.close()
+            call.close()
         return None
 
     def _work(self) -> tuple[Any, list[Any]]:

@@ -19,7 +19,7 @@ from isolate._diagnosis import python_stacks
 
 if TYPE_CHECKING:
     from isolate._diagnosis.blackbox import BlackBox
-    from isolate._diagnosis.failure import Incident
+    from isolate._diagnosis.facts import Incident
 
 _STACK_SIGNAL = signal.SIGUSR2
 
@@ -38,7 +38,7 @@ class Location(NamedTuple):
         return heap + (f" in {self.library}" if self.library else "") + (f" at {self.place}" if self.place else "")
 
 
-def keep_record(folder: str) -> None:
+def record_crashes(folder: str) -> None:
     """Makes this process record its crash in the folder. A worker calls it again, since torch replaces the handlers."""
     try:
         from isolate._diagnosis.blackbox import BlackBox
@@ -68,7 +68,7 @@ def locate_crash(folder: Path, output: bytes) -> Location:
         if path.suffix == ".stacks":
             locations.append(_from_text(path))
             continue
-        from isolate._diagnosis.autopsy import examine_exit
+        from isolate._diagnosis.examine import examine_exit
 
         with _opened(path) as box:
             incident = examine_exit(box, None, output)
@@ -89,7 +89,7 @@ def locate_hang(folder: Path, pids: Iterable[int]) -> Location:
             time.sleep(0.3)
             locations.append(_from_text(path))
             continue
-        from isolate._diagnosis.autopsy import examine_stuck
+        from isolate._diagnosis.examine import examine_stuck
 
         with _opened(path) as box:
             incident = examine_stuck(box, pid, "timeout", None, b"")

@@ -11,15 +11,12 @@ from dataclasses import replace
 
 from isolate._diagnosis import procfs, python_stacks
 from isolate._diagnosis.blackbox import BlackBox, Record, ThreadRecord
-from isolate._diagnosis.failure import Cause, Incident, Thread
+from isolate._diagnosis.facts import Cause, Incident, Thread
 from isolate._diagnosis.hints import hint_for
 from isolate._diagnosis.native_stacks import AddressSpace, Frame, in_allocator, readable, responsible_frame
-from isolate._diagnosis.slow import describe_slow
 from isolate._diagnosis.text import last_lines, signal_name
 from isolate._maps import mappings, parse_maps
 from isolate._native import lib
-
-__all__ = ["describe_slow", "examine_exit", "examine_stuck"]
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS}
 #: The kernel gives no address with this code, as for a pointer that is not canonical.

@@ -1,0 +1,185 @@
+"""The one worker of a DataLoader with num_workers=0.
+
+torch loads those batches in the trainer, so they share its random generators and see each change to the dataset. Here
+each batch is a sandboxed call, as under the decorator, and is loaded only when the trainer asks for it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import default_collate, default_convert
+
+from isolate._calls.bound_call import BoundCall
+from isolate._calls.function import Sandboxed
+from isolate._loading.decorated import self_protected, set_up_parts
+from isolate._loading.indexed_source import IndexedSource
+from isolate._loading.iterable_source import IterableSource
+from isolate._loading.pending import PendingBatch, WorkerQueue
+from isolate._loading.pool import start_method_for
+from isolate._loading.sample_loader import SampleLoader
+from isolate._loading.source import EMPTY, SAMPLE, IteratorState, WorkerContext
+from isolate._loading.tasks import Task
+from isolate._process import exceptions, server
+from isolate._process.outcomes import Raised, Returned
+from isolate._process.protocol import POSITION, STAGE
+from isolate._state.targets import target_for
+from isolate._supervise.call_handler import CALL, OPEN, SEND
+from isolate._supervise.retry import Attempt
+from isolate._supervise.subsets import inner_datasets, parts_of, unwrap
+from isolate._transport.codec import Encoder, Side
+
+#: The number of a task that only calls `iter(dataset)`, which torch does as soon as a pass begins.
+OPENING = -1
+
+
+class TrackedSandbox:
+    """A loader keeps it from pass to pass, and with it what the dataset has cached."""
+
+    def __init__(self, source: IndexedSource | IterableSource) -> None:
+        self.process = os.getpid()
+        self.source = source
+        #: Whether a pass over an iterable is under way in it. Passes over an indexed dataset can share it.
+        self.is_taken = False
+        options = dataclasses.replace(source.options, on_crash="raise", avoid=None, describe=None)
+        if options.setup and inner_datasets(unwrap(source.dataset)):
+            options = dataclasses.replace(options, setup=functools.partial(set_up_parts, options.setup))
+        work, name = (_open, "__iter__") if source.is_iterable else (_load, "collate_fn")
+        self._function = Sandboxed(functools.partial(work, source), options, name)  # type: ignore[arg-type]
+        # A shared sandbox that took the function in would hold the source, and so keep the dataset and itself alive.
+        (function := target_for(self._function)).kinds.clear()
+        self.call = BoundCall(options, [function, target_for(source.dataset)], True, start_method_for(source))
+        self.call.renew_with([target_for(part) for part in parts_of(source.dataset)])
+        self.samples = SampleLoader(source.dataset, source.sample_function(), source.options, source.avoid_layers, None)
+        # A batch is one call, unless each sample must be timed, may run only once, or has a sandbox of its own.
+        is_watched = not source.has_getitems and (options.timeout or not options.retries)
+        self.loads_per_sample = bool(is_watched or self_protected(source.dataset))
+
+
+class TrackedSlot:
+    """One pass's use of a TrackedSandbox. It is its pool's only slot, and all of its workers."""
+
+    def __init__(self, sandbox: TrackedSandbox) -> None:
+        self.queue = WorkerQueue("the loader's sandbox")
+        self._sandbox = sandbox
+        self._source, self._call = sandbox.source, sandbox.call
+        self._holds_sandbox = sandbox.is_taken = self._source.is_iterable
+        self._is_open = False
+        #: The batch whose samples have been loaded one at a time, and those samples, until they are collated.
+        self._loaded: tuple[PendingBatch, Any] | None = None
+
+    @property
+    def slots(self) -> list[TrackedSlot]:
+        return [self]
+
+    @property
+    def is_fresh(self) -> bool:
+        return self._call.start_method.is_fresh
+
+    @property
+    def is_running(self) -> bool:
+        return self._call.is_running
+
+    @property
+    def losses(self) -> set[str]:
+        return self._call.losses
+
+    def poll(self) -> Returned | Attempt | None:
+        pending = self.queue.pending[0]
+        task = pending.task
+        if isinstance(self._source, IterableSource):
+            return self._next_of_iterable(task)
+        if self._sandbox.loads_per_sample or self._sandbox.samples.is_needed_for(task):
+            return self._load_per_sample(self._source, pending)
+        # The tracker takes an index that it has seen before for a new pass, and then compares large containers.
+        return self._try(CALL, task, None if task.number else 0, task.indices, task.form, None)
+
+    def stop(self, grace: float = 0.0) -> None:
+        """A sandbox that has died is gone already, and the call leaves a fork when the start method changes."""
+
+    def wait(self) -> list[TrackedSlot]:
+        return []
+
+    def close(self) -> None:
+        if self._holds_sandbox:
+            self._holds_sandbox = self._sandbox.is_taken = False
+            if self._call.is_due_for_renewal:
+                self._call.close()
+
+    def _try(self, action: int, task: Task, *args: Any) -> Returned | Attempt:
+        timeout = self._source.options.timeout
+        return self._call.try_once(action, args, {}, timeout and timeout * self._source.size_of(task))
+
+    def _load_per_sample(self, source: IndexedSource, pending: PendingBatch) -> Returned | Attempt | None:
+        """The trainer does here what a worker would. It does not collate, unless that is torch's own harmless code."""
+        pending.task = pending.task._replace(per_sample=True)
+        try:
+            if not (self._loaded and self._loaded[0] is pending):
+                status, samples = source.load_with(self._sandbox.samples, pending.task, pending.task_with_candidates)
+                if status == EMPTY:
+                    return Returned((EMPTY, None))
+                if source.collate_fn in (default_collate, default_convert):
+                    return Returned(source.collate(samples, WorkerContext.in_trainer()))
+                self._loaded = pending, samples
+            # As bytes, because a collate_fn may write to its samples, and arguments arrive read-only.
+            pickled = Encoder(Side(is_caller=True, forked=not self.is_fresh)).encode(self._loaded[1])
+        except Exception as error:  # Each sample has had its attempts already.
+            self.queue.finish(Raised(error))
+            return None
+        result = self._try(CALL, pending.task, None, None, None, pickled)
+        self._loaded = None if isinstance(result, Returned) else self._loaded
+        return result
+
+    def _next_of_iterable(self, task: Task) -> Returned | Attempt:
+        if not (self._is_open and self.is_running):
+            self._is_open = False
+            if isinstance(opened := self._try(OPEN, task, task.epoch, task.indices, self.queue.state), Attempt):
+                return opened
+            self._is_open = True
+        if task.number == OPENING:
+            return Returned((EMPTY, None))
+        if isinstance(result := self._try(SEND, task), Attempt):
+            return result
+        _, (value, packed_error, state) = result.value
+        if packed_error:
+            return Attempt(Raised(exceptions.unpack(packed_error), (None, state)), self.is_fresh)
+        return Returned(value, (None, state))
+
+
+def _context() -> WorkerContext:
+    assert server.current
+    box = server.current.box
+    box.progress[STAGE], box.progress[POSITION] = SAMPLE, -1
+    return WorkerContext(box.progress, box.clear_note)
+
+
+def _load(source: IndexedSource, dataset: Any, _: Any, indices: Any, form: str | None, pickled: bytes) -> Any:
+    """In the sandbox. The dataset is passed only so that its changes are tracked."""
+    if indices is None:
+        return source.collate(pickle.loads(pickled), _context())
+    assert server.current
+    server.current.calls += len(indices) - 1
+    return source.next(Task(0, 0, indices, form=form), _context())
+
+
+def _open(source: IterableSource, dataset: Any, epoch: int, seed: Any, state: IteratorState | None) -> Iterator[Any]:
+    """In the sandbox. An exception comes back as a value, since the state after it must come back too."""
+    task = Task(epoch, 0, seed)
+    _context()
+    source.shard(0, 1)
+    source.set_state(state)
+    source.open(task)
+
+    def step() -> tuple[Any, exceptions.Packed | None, IteratorState | None]:
+        assert server.current
+        try:
+            return source.next(task, _context()), None, source.get_state()
+        except Exception as error:
+            return None, exceptions.pack(error, server.current.channel.side), source.get_state()
+
+    return iter(step, None)

@@ -1,0 +1,59 @@
+"""What can come of one request to a sandbox. Each outcome is returned as a value, and none is raised."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from isolate._diagnosis.facts import Incident
+
+
+class Returned:
+    """`changes` is what the sandbox's handler reports beside the result, such as random generators that have moved."""
+
+    __slots__ = ("changes", "value")
+
+    def __init__(self, value: Any, changes: Any = None) -> None:
+        self.value = value
+        self.changes = changes
+
+
+class Raised:
+    """An exception of the code in the sandbox, or isolate's own reason for not running that code."""
+
+    def __init__(self, error: BaseException, changes: Any = None) -> None:
+        self.error = error
+        self.changes = changes
+
+    def take(self) -> BaseException:
+        """For `raise outcome.take()`. The traceback will hold the outcome, and if the outcome still held the error,
+        that cycle would keep the sandbox alive until the next garbage collection.
+        """
+        return vars(self).pop("error")  # type: ignore[no-any-return]
+
+
+class Died(NamedTuple):
+    """The sandbox is gone, and cleaned up."""
+
+    incident: Incident
+    #: Whether the sandbox had taken up the request. If not, no sample had a part in its death.
+    began: bool
+    #: The exception that ended one of its threads, if that may explain a hang.
+    thread_error: Raised | None = None
+    #: The black box's progress counters, as the sandbox left them.
+    progress: tuple[int, ...] = ()
+
+
+class RequestUnreadable(NamedTuple):
+    """The sandbox could not unpickle the request, and ran nothing."""
+
+    reason: str
+
+
+class ReplyUnreadable(NamedTuple):
+    """The caller could not unpickle the reply, so the changes that came with the result are lost too."""
+
+    reason: str
+    cause: BaseException | None
+
+
+Outcome = Returned | Raised | Died | RequestUnreadable | ReplyUnreadable

@@ -1,0 +1,166 @@
+"""A fork of the trainer that does nothing but fork a loader's workers, and reap them.
+
+A fork runs every library's fork hooks. In mid-epoch another thread of the trainer may be computing, and OpenBLAS's hook
+then hangs the trainer. A later fork would also give a successor a newer dataset than its siblings have. So the trainer
+is forked once, when the workers start.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import select
+import signal
+import struct
+from collections.abc import Callable
+
+from isolate._diagnosis.blackbox import BlackBox
+from isolate._native import packets
+from isolate._process import forking
+from isolate._process.child import Child
+from isolate._process.descriptors import close_private, open_private
+from isolate._process.exiting import OwnedProcess
+from isolate._process.pipes import InheritedPipes
+from isolate._process.protocol import Handler, Launch
+from isolate._process.server import Ends, serve_fork, survived_signals
+from isolate._process.watchdog import TICK, Watchdog
+from isolate._transport.channel import PLAIN, socket_pair
+
+#: What the template tells the trainer: (0, a new child's id), (0, -errno), or (a child's id, its wait status).
+_NEWS = struct.Struct("ii")
+_IDLE_MILLISECONDS = 250
+
+
+class Template(OwnedProcess):
+    """Its sandboxes run `make_handler()`. They die with the template, which is started again if it has been killed."""
+
+    _process: Child | None = None
+
+    def __init__(self, launch: Launch, make_handler: Callable[[], Handler]) -> None:
+        self._launch = launch
+        self._make_handler = make_handler
+        self._socket = -1
+        self._children: dict[int, _Grandchild] = {}
+
+    def start(self) -> None:
+        """Does nothing if the template is running."""
+        if self._process and not self._process.has_ended():
+            return
+        self.stop()
+        ours, theirs = open_private(lambda: socket_pair(TICK))
+        try:
+            pipes = InheritedPipes(witness=ours)
+            serve = functools.partial(serve_fork, self._launch, self._make_handler, survived_signals(), pipes)
+            self._process = Child(forking.fork(lambda: _serve(theirs, serve, pipes), [theirs]))
+        except BaseException:
+            close_private(ours)
+            raise
+        finally:
+            close_private(theirs)
+        self._socket = ours
+        self._has_started()
+
+    def fork(self, ends: Ends, box: BlackBox) -> Child | None:
+        """None if the template has died or deadlocked, as it may in a library's fork hook."""
+        assert self._process
+        watchdog = Watchdog(box.progress, None, str, waited=0.0)
+        with contextlib.suppress(EOFError):
+            is_sent = False
+            while not watchdog.verdict(self._process.server, False, False):
+                is_sent = is_sent or packets.send(self._socket, PLAIN, b"", (box.fd, *ends))
+                if pid := self._read_news(TICK):
+                    if pid < 0:
+                        raise OSError(-pid, os.strerror(-pid))
+                    self._children[pid] = child = _Grandchild(pid, self._process.server, self.collect)
+                    return child
+        self.stop()
+        return None
+
+    def collect(self) -> None:
+        """Learns which children have ended."""
+        try:
+            self._read_news(0)
+        except EOFError:
+            self.stop()
+
+    def is_in_use(self) -> bool:
+        return bool(self._children)
+
+    def hang_up(self) -> None:
+        if self._may_stop():
+            close_private(self._socket)
+            self._socket = -1
+
+    def stop(self, grace: float = 0.0) -> None:
+        if self._may_stop() and (process := self._process):
+            self._process = None
+            self.hang_up()
+            process.kill()
+            while self._children:
+                self._children.popitem()[1].note_ending(None)
+
+    def _read_news(self, seconds: float) -> int:
+        """Returns the answer to a request for a fork, or 0 if none has come. EOFError if the template is gone."""
+        if self._socket < 0:
+            raise EOFError
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        while poller.poll(seconds * 1000) and (packet := packets.receive(self._socket, bytearray(_NEWS.size))):
+            pid, value = _NEWS.unpack(packet[1])
+            if not pid:
+                return int(value)
+            if child := self._children.pop(pid, None):
+                child.note_ending(value)
+        return 0
+
+
+class _Grandchild(Child):
+    """Only its parent, the template, can wait for it."""
+
+    def __init__(self, pid: int, template: int, collect: Callable[[], None]) -> None:
+        super().__init__(pid)
+        self._between = template
+        self._collect = collect
+
+    def _poll(self) -> None:
+        self._collect()
+
+
+def _serve(socket: int, serve_sandbox: Callable[[Ends, BlackBox], None], pipes: InheritedPipes) -> None:
+    """The template's life. It has the trainer's signal handlers, so it takes no signal but SIGCHLD."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})
+    pipes.find()
+    woken, wake = open_private(lambda: os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC))
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda number, frame: None)
+    poller = select.poll()
+    for descriptor in (socket, woken):
+        poller.register(descriptor, select.POLLIN)
+
+    def tell(pid: int, value: int) -> None:
+        packets.send(socket, PLAIN, _NEWS.pack(pid, value), ())
+
+    with contextlib.suppress(EOFError):
+        while True:
+            ready = dict(poller.poll(_IDLE_MILLISECONDS))
+            pipes.follow_the_caller()
+            if woken in ready:
+                os.read(woken, 4096)
+            with contextlib.suppress(ChildProcessError):
+                while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                    tell(*ended)
+            if socket in ready and (packet := packets.receive(socket, bytearray(1))):
+                tell(0, _fork_sandbox(serve_sandbox, packet[2]))
+    os._exit(0)
+
+
+def _fork_sandbox(serve_sandbox: Callable[[Ends, BlackBox], None], descriptors: tuple[int, ...]) -> int:
+    try:
+        box, *ends = descriptors
+        return forking.fork(lambda: serve_sandbox(Ends(*ends), BlackBox(box)), keep=())
+    except OSError as error:
+        return -(error.errno or 1)
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)

@@ -1,0 +1,66 @@
+"""Looks through proxies, Subset and ConcatDataset to the dataset that holds a sample. It does not import torch.
+
+A subclass of those two may do more than pass an index on, so it counts as one of them only with `subclasses`.
+"""
+
+from __future__ import annotations
+
+import bisect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+
+def unwrap(thing: Any) -> Any:
+    """The object that `sandboxed(thing)` was called on."""
+    return thing.__wrapped__ if hasattr(type(thing), "_isolate_methods") else thing
+
+
+def is_subset(dataset: Any, subclasses: bool = False) -> bool:
+    return _is("Subset", dataset, subclasses)
+
+
+def inner_datasets(dataset: Any, subclasses: bool = False) -> list[Any]:
+    if _is("Subset", dataset, subclasses):
+        return [dataset.dataset]
+    return dataset.datasets if _is("ConcatDataset", dataset, subclasses) else []
+
+
+def layers_of(dataset: Any, subclasses: bool = False) -> list[Any]:
+    """The dataset and all that it is made of, outermost first, each with its proxy if it has one."""
+    inner = inner_datasets(unwrap(dataset), subclasses)
+    return [dataset, *(layer for one in inner for layer in layers_of(one, subclasses))]
+
+
+def parts_of(dataset: Any) -> list[Any]:
+    """The datasets at the bottom, without their proxies, in order and each once."""
+    return list({id(layer): layer for layer in map(unwrap, layers_of(dataset)) if not inner_datasets(layer)}.values())
+
+
+def trail(dataset: Any, index: Any, subclasses: bool = False) -> Iterator[tuple[Any, Any]]:
+    """Each layer that `dataset[index]` goes through, without its proxy, and the index there."""
+    yield (dataset := unwrap(dataset)), index
+    if not hasattr(index, "__index__"):
+        return
+    if _is("Subset", dataset, subclasses):
+        yield from trail(dataset.dataset, dataset.indices[index], subclasses)
+    elif _is("ConcatDataset", dataset, subclasses):
+        index = index + len(dataset) if index < 0 else index
+        part = bisect.bisect_right(dataset.cumulative_sizes, index)
+        inner = index - (dataset.cumulative_sizes[part - 1] if part else 0)
+        yield from trail(dataset.datasets[part], inner, subclasses)
+
+
+def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """The part that `dataset[index]` loads from, and the index there."""
+    return list(trail(dataset, index))[-1]
+
+
+def indices_in(part: Any, dataset: Any, indices: Any, subclasses: bool = False) -> Iterator[Any]:
+    """For those of the dataset's indices that lead to `part`, the index there."""
+    return (there for index in indices for layer, there in trail(dataset, index, subclasses) if layer is part)
+
+
+def _is(name: str, dataset: Any, subclasses: bool) -> bool:
+    kind = getattr(sys.modules.get("torch.utils.data"), name, None)
+    return kind is not None and (issubclass(type(dataset), kind) if subclasses else type(dataset) is kind)

@@ -1,0 +1,117 @@
+"""A loader forks the trainer once. Its workers and their successors are forks of that template."""
+
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+from loader_support import Fault, Numbers, Pids, flat, is_dead, many_workers, until
+from sandbox_support import PATIENCE, run
+
+import isolate
+
+pytestmark = many_workers
+
+
+def forked(dataset, **given):
+    return isolate.DataLoader(dataset, start="fork", prefetch_factor=1, **{"num_workers": 2, **given})
+
+
+COUNTS_FORKS = """
+        from loader_support import Fault, Numbers
+
+        forks = []
+        os.register_at_fork(before=lambda: forks.append(None))
+        dataset = Numbers(40, range(5, 40, 10))
+        given = {"num_workers": 3, "on_crash": "drop", "start": "fork", "max_calls": 8}
+        loader = isolate.DataLoader(dataset, 2, **given)
+        print(sum(map(len, loader)), len(forks))
+        dataset.bad.add(0)
+        batcher = isolate.Batcher(dataset, lambda record, _, out: None, shape=1, batch_size=2, **given)
+        print(sum(len(batch.index) for batch in batcher), len(forks))
+"""
+
+
+def test_crashes_and_renewals_fork_the_trainer_no_further(tmp_path):
+    assert run(tmp_path, COUNTS_FORKS)[0] == "36 1\n35 2\n"
+
+
+def test_a_successor_has_the_dataset_that_its_siblings_have(tmp_path):
+    class Scaled(Numbers):
+        scale = (1,)
+
+        def sample(self, index):
+            return index * self.scale[0]
+
+    dataset = Scaled(12, [8], Fault(once=tmp_path / "struck"))
+    batches = iter(forked(dataset))
+    dataset.scale = (100,)
+    assert flat(batches) == list(range(12))
+    assert (tmp_path / "struck").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_the_template_costs_no_sample(tmp_path, number):
+    before, seen = isolate.failures(), []
+    for index, _, parent in forked(Pids(20, [12], Fault("kill", once=tmp_path / "struck"))):
+        seen.append(index.item())
+        if len(seen) == 3:
+            template = parent.item()
+            assert template != os.getpid()
+            os.kill(template, number)
+    assert (seen, isolate.failures()) == (list(range(20)), before)
+    assert not psutil.pid_exists(template)
+
+
+def test_a_workers_exit_status_comes_through_the_template():
+    with pytest.raises(isolate.CrashError) as caught:
+        list(forked(Numbers(2), worker_init_fn=lambda worker: os._exit(7)))
+    assert caught.value.failure.exit_code == 7
+
+
+@pytest.mark.parametrize("fault", ["deadlock", "segfault"])
+def test_if_a_fork_hook_fails_in_the_template_the_workers_are_forks_of_the_trainer(tmp_path, fault):
+    code = """
+        from loader_support import Pids
+
+        trainer, fail = os.getpid(), getattr(faults.library(), sys.argv[1])
+        os.register_at_fork(before=lambda: os.getpid() == trainer or fail())
+        batches = list(isolate.DataLoader(Pids(4), None, num_workers=2))
+        print([index for index, _, _ in batches], {parent for _, _, parent in batches} == {trainer})
+    """
+    assert run(tmp_path, code, fault)[0] == "[0, 1, 2, 3] True\n"
+
+
+def test_a_pipe_that_the_trainer_closes_is_held_open_by_neither_template_nor_workers():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
+        loader = forked(Numbers(4), persistent_workers=True)
+        assert flat(loader) == [0, 1, 2, 3]
+        assert program.communicate(b"frame", timeout=PATIENCE)[0] == b"frame"
+
+
+def test_a_worker_that_is_killed_between_epochs_is_reaped_at_once():
+    loader = forked(Pids(2), persistent_workers=True)
+    pid = flat(pids for _, pids, _ in loader)[0]
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: is_dead(pid) and not psutil.pid_exists(pid))
+    assert flat(indices for indices, _, _ in loader) == [0, 1]
+
+
+BESIDE_BLAS = """
+        import faulthandler, numpy as np
+        from loader_support import Numbers
+
+        faulthandler.dump_traceback_later(120, exit=True)
+        loader = isolate.DataLoader(Numbers(100, range(19, 100, 20)), 4, num_workers=1, on_crash="drop", start="fork")
+        batches, seen, square = iter(loader), [], np.ones((400, 400))
+        prefetcher = threading.Thread(target=seen.extend, args=[batches])
+        prefetcher.start()
+        while prefetcher.is_alive():
+            square @ square
+        print(sum(map(len, seen)))
+"""
+
+
+def test_a_recovery_in_a_prefetching_thread_does_not_hang_a_trainer_that_is_in_blas(tmp_path):
+    assert run(tmp_path, BESIDE_BLAS)[0] == "95\n"
