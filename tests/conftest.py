@@ -27,6 +27,7 @@ QUICK = [
     "project/test_structure.py",
     "state/test_changes.py",
     "supervise/test_failures.py",
+    "supervise/test_retry.py",
     "transport/test_arrays.py",
     "transport/test_tensors.py",
 ]

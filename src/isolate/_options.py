@@ -191,6 +191,11 @@ class Options:
         return self.on_crash if isinstance(self.on_crash, str) else "call"
 
     @property
+    def start_is_automatic(self) -> bool:
+        """Whether the choice between a fork and a fresh interpreter is left to isolate."""
+        return self.start == "auto" and not self.starts_fresh
+
+    @property
     def starts_fresh(self) -> bool:
         # Libraries read their environment variables when they are loaded, which in a fork has already happened.
         return self.start == "fresh" or (self.start == "auto" and bool(self.python or self.env))

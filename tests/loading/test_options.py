@@ -113,7 +113,7 @@ class Logging(Numbers):
 
 @with_and_without_workers
 def test_a_writable_file_earns_one_warning_as_under_the_decorator(tmp_path, workers):
-    dataset = own_class(Logging)(2)
+    dataset = Logging(2)
     with open(tmp_path / "log", "a") as dataset.log:
         dataset.log.write("header\n")
         with pytest.warns(RuntimeWarning, match=r"\.log is a connection or a writable file.*setup=") as caught:

@@ -6,8 +6,10 @@ import subprocess
 
 import psutil
 import pytest
-from loader_support import Fault, Numbers, Pids, flat, is_dead, many_workers, until
-from sandbox_support import PATIENCE, run
+from loader_support import Fault, Numbers, Pids, flat
+from marks import many_workers
+from processes import PATIENCE, wait_until
+from sandbox_support import run
 
 import isolate
 
@@ -94,7 +96,7 @@ def test_a_worker_that_is_killed_between_epochs_is_reaped_at_once():
     loader = forked(Pids(2), persistent_workers=True)
     pid = flat(pids for _, pids, _ in loader)[0]
     os.kill(pid, signal.SIGKILL)
-    until(lambda: is_dead(pid) and not psutil.pid_exists(pid))
+    wait_until(lambda: not psutil.pid_exists(pid))
     assert flat(indices for indices, _, _ in loader) == [0, 1]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -12,11 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils.data import IterableDataset
 
+from isolate import _torch_internals
 from isolate._loading.batcher_source import BatcherSource
-from isolate._loading.batches import Batch, Batches
+from isolate._loading.batches import Batch, label_table, labelled
 from isolate._loading.decorated import decorator_options
-from isolate._loading.samplers import NamedSampler, seed_for, seeded_batches
+from isolate._loading.samplers import NamedSampler, samplers_for, seed_for, seeded_batches
 from isolate._loading.source import WorkerContext, as_error
 from isolate._loading.tasks import Task, population_of
 from isolate._options import (
@@ -41,7 +44,7 @@ if TYPE_CHECKING:
 _Pending = Callable[[], tuple[int, Any]]
 
 
-class Batcher(Batches):
+class Batcher:
     """Gives batches whose slots are filled in place by `processor(dataset[index], options, out)`.
 
     The processor returns None or True to keep the sample, False to leave it out, or (True, extra).
@@ -86,9 +89,20 @@ class Batcher(Batches):
             given = {name: value for name, value in given.items() if name not in LOADER_OPTIONS.values()}
         if lock is not None and given:
             raise ValueError(f"lock= runs in threads of this process, so {next(iter(given))}= cannot work with it")
-        super().__init__(
-            dataset, processor, batch_size, sampler, batch_sampler, drop_last, labels, weights, pin_memory, seed
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+            raise TypeError("Batcher needs a dataset that can be indexed. For an iterable, use isolate.DataLoader.")
+        _check_processor(processor)
+        if labels is not None and len(labels) != len(dataset):
+            raise ValueError(f"labels= has {len(labels)} labels for {len(dataset)} samples")
+        self.dataset = dataset
+        self.epoch = 0
+        self.seed = int(torch.empty((), dtype=torch.int64).random_()) if seed is None else whole_number("seed", seed, 0)
+        self.sampler, self.batch_sampler = samplers_for(
+            dataset, sampler, batch_sampler, batch_size, drop_last, labels, weights
         )
+        self._labels = label_table(labels)
+        self._pins = pin_memory and _torch_internals.can_pin()
+        self._told = 0
         self._workers = max(1, whole_number("num_workers", num_workers, 0))
         self._prefetch = whole_number("prefetch_factor", prefetch_factor, 1)
         self._lock = None if lock is None else locked(lock)
@@ -123,6 +137,36 @@ class Batcher(Batches):
             filled = filter(None, map(_result_of, self._inline(tasks) if lock is None else self._in_threads(tasks)))
         return map(self._finish, filled)
 
+    def __len__(self) -> int:
+        return len(self.batch_sampler)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Says which epoch the next pass is. Otherwise each pass is the one after the last."""
+        self.epoch = whole_number("epoch", epoch, 0)
+        self._tell_sampler(always=True)
+
+    def _begin_epoch(self) -> int:
+        self._tell_sampler(always=False)
+        self.epoch += 1
+        return self.epoch - 1
+
+    def _epoch_keeper(self) -> Any:
+        samplers = (self.batch_sampler, getattr(self.batch_sampler, "sampler", None))
+        return next((sampler for sampler in samplers if hasattr(sampler, "set_epoch")), None)
+
+    def _tell_sampler(self, always: bool) -> None:
+        """As for DistributedSampler, unless the user has called its set_epoch() since we did."""
+        keeper = self._epoch_keeper()
+        if keeper is not None and (always or getattr(keeper, "epoch", self._told) == self._told):
+            keeper.set_epoch(self.epoch)
+            self._told = self.epoch
+        elif keeper is not None:
+            self.epoch = self._told = keeper.epoch
+
+    def _finish(self, parts: tuple[Any, list[Any], list[Any]]) -> Batch:
+        batch = labelled(*parts, self._labels)
+        return _torch_internals.pinned(batch) if self._pins else batch
+
     def _in_threads(self, tasks: Iterator[Task]) -> Iterator[_Pending]:
         threads = ThreadPoolExecutor(self._workers, "isolate-batcher")
         futures = (threads.submit(self._source.fill, task, WorkerContext.in_trainer(), self._lock) for task in tasks)
@@ -150,6 +194,14 @@ class Batcher(Batches):
 def source_of(batcher: Batcher) -> BatcherSource:
     """For `scan` and `replay`, which run the processor one sample at a time."""
     return batcher._source
+
+
+def _check_processor(processor: Any) -> None:
+    try:
+        with contextlib.suppress(ValueError):  # A built-in may not tell its parameters.
+            inspect.signature(processor).bind("record", "options", "out")
+    except TypeError:
+        raise TypeError(f"processor must be a function (record, options, out), not {processor!r}") from None
 
 
 def _result_of(pending: _Pending) -> Any:

@@ -8,10 +8,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from isolate._errors import SandboxError
 from isolate._loading.pending import PendingBatch
 from isolate._loading.pool import Pool
 from isolate._loading.source import BATCH, ENDED, as_error
 from isolate._loading.tasks import Task, Tasks
+from isolate._process.outcomes import Raised
 
 
 class Delivery:
@@ -80,6 +82,9 @@ class Delivery:
             if not self._in_order and (pending := next((one for one in queue if one.is_done), None)):
                 queue.remove(pending)
                 return pending
+            if queue[0] not in pool.owed_by(queue[0].worker):  # Ctrl-C came as it was being submitted or finished.
+                queue[0].fail(Raised(SandboxError("the loader was interrupted")))
+                continue
             if self._timeout and answers != pool.answers:  # torch's clock starts again with any worker's batch.
                 answers, deadline = pool.answers, time.monotonic() + self._timeout
             elif self._timeout and time.monotonic() > deadline:
@@ -92,7 +97,10 @@ class Delivery:
             return None
         worker = next(worker for worker in self._turns if self._active[worker])
         if not self._in_order:
-            worker = min([worker, *itertools.compress(itertools.count(), self._active)], key=self._pool.load_of)
+            worker = min(
+                [worker, *itertools.compress(itertools.count(), self._active)],
+                key=lambda one: len(self._pool.owed_by(one)),
+            )
         pending = PendingBatch(task, worker, self._with_candidates)
         if self._prefetches:
             self._pending.append(pending)

@@ -18,7 +18,7 @@ from isolate._errors import SandboxError
 from isolate._loading.delivery import Delivery
 from isolate._loading.indexed_source import IndexedSource
 from isolate._loading.iterable_source import IterableSource
-from isolate._loading.pool import Pool, start_method_for
+from isolate._loading.pool import Pool
 from isolate._loading.source import Source
 from isolate._loading.tasks import Task, Tasks, population_of
 from isolate._loading.tracked_slot import OPENING, TrackedSandbox, TrackedSlot
@@ -65,9 +65,7 @@ def batcher_pass(
     _warn_if_ranks_may_drift(source.options)
     # With candidates from the start, a batch gets the same replacements whenever its sample is found to be bad.
     tasks = Tasks(batches, epoch, source.options, source.population, expects_bad=lambda: True)
-    start_method = start_method_for(source)
-    pool = Pool(source, WorkerProcesses(source, start_method, workers, seed), start_method)
-    return Delivery(pool, tasks, prefetch, closes_pool=True)
+    return Delivery(Pool(source, WorkerProcesses(source, workers, seed)), tasks, prefetch, closes_pool=True)
 
 
 class _LoaderIterator:
@@ -123,7 +121,7 @@ class _WithoutWorkers(_LoaderIterator):
             vars(loader)[KEPT] = kept = TrackedSandbox(self._source(loader, options))
         source = kept.source
         source.population = self._population
-        pool = Pool(source, TrackedSlot(kept), kept.call.start_method)
+        pool = Pool(source, TrackedSlot(kept))
         if self._is_iterable:
             next(Delivery(pool, iter([Task(0, OPENING, self._shared_seed)]), prefetch=0, closes_pool=False), None)
         else:
@@ -140,9 +138,8 @@ class _WithWorkers(_LoaderIterator):
         if context and context.get_start_method() != "fork" and options.start == "auto":
             options = dataclasses.replace(options, start="fresh")
         source = self._source(loader, options)
-        start_method = start_method_for(source)
-        workers = WorkerProcesses(source, start_method, loader.num_workers, self._seed)
-        self._pool = Pool(source, workers, start_method)
+        workers = WorkerProcesses(source, loader.num_workers, self._seed)
+        self._pool = Pool(source, workers)
         workers.start()
         self._epochs = itertools.count()
         self._begin(loader)

@@ -32,6 +32,9 @@ class PendingBatch:
         self.worker = worker
         self._with_candidates = with_candidates
 
+    def fail(self, raised: Raised) -> None:
+        self.raised, self.is_fatal, self.is_done = raised, True, True
+
     def task_with_candidates(self) -> Task:
         return self._with_candidates(self.task)
 
@@ -64,7 +67,7 @@ class WorkerQueue:
     def fail_all(self, raised: Raised) -> None:
         """The first of them to be delivered raises the error, and ends the pass."""
         for pending in self.pending:
-            pending.is_done, pending.is_fatal, pending.raised = True, True, raised
+            pending.fail(raised)
         self.pending.clear()
 
     def drop_abandoned(self) -> None:

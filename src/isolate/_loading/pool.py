@@ -4,58 +4,26 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Collection
 
 from isolate._errors import SandboxError
-from isolate._loading.pending import PendingBatch, WorkerQueue
+from isolate._loading.pending import PendingBatch
 from isolate._loading.source import RETIRED, Source
+from isolate._loading.tracked_slot import TrackedSlot
+from isolate._loading.worker_slot import WorkerProcesses, WorkerSlot
 from isolate._options import Options
 from isolate._process.child import EXIT_SECONDS
 from isolate._process.exiting import StoppedWhenFreed
 from isolate._process.outcomes import Died, Raised, Returned
 from isolate._state.targets import target_for
 from isolate._supervise.bad_samples import BadSamples, Case
-from isolate._supervise.fingerprint import family_name
 from isolate._supervise.recovery import Recovery, Split
 from isolate._supervise.retry import Attempt, is_blameless
-from isolate._supervise.start_method import StartMethod
 from isolate._supervise.subsets import parts_of
 
-
-class Slot(Protocol):
-    """Where one worker's batches are loaded: a WorkerSlot, or with num_workers=0 a TrackedSlot."""
-
-    @property
-    def queue(self) -> WorkerQueue: ...
-    @property
-    def is_fresh(self) -> bool: ...
-    @property
-    def is_running(self) -> bool: ...
-    @property
-    def losses(self) -> set[str]: ...
-
-    def poll(self) -> Returned | Attempt | None:
-        """Sends what is queued, to a new process if need be. Returns what has come of the oldest batch, if anything."""
-
-    def stop(self, grace: float = 0.0) -> None:
-        """The queued batches go to a new process."""
-
-
-class Workers(Protocol):
-    """All the slots of a pool."""
-
-    @property
-    def slots(self) -> Sequence[Slot]: ...
-
-    def wait(self) -> Sequence[Slot]:
-        """Waits a moment at most, and returns the slots that have something to say."""
-
-    def close(self) -> None: ...
-
-
-def start_method_for(source: Source) -> StartMethod:
-    return StartMethod(source.options, [family_name(type(part)) for part in parts_of(source.dataset)])
+#: Where one worker's batches are loaded. Its poll() sends what is queued, to a new process if need be, and returns
+#: what has come of the oldest batch, if anything has. After its stop(), the queued batches go to a new process.
+Slot = WorkerSlot | TrackedSlot
 
 
 class Pool(StoppedWhenFreed):
@@ -63,11 +31,11 @@ class Pool(StoppedWhenFreed):
     After a death anywhere else, the RetryPolicy applies to the whole worker.
     """
 
-    def __init__(self, source: Source, workers: Workers, start_method: StartMethod) -> None:
+    def __init__(self, source: Source, workers: WorkerProcesses | TrackedSlot) -> None:
         self._owner = os.getpid()
         self._workers = workers
         self._source = source
-        self._start_method = start_method
+        self._start_method = workers.start_method
         self.size = len(workers.slots)
         #: Counts the batches that are done.
         self.answers = 0
@@ -77,8 +45,8 @@ class Pool(StoppedWhenFreed):
         slot.queue.pending.append(pending)
         self._advance(slot)
 
-    def load_of(self, worker: int) -> int:
-        return len(self._workers.slots[worker].queue.pending)
+    def owed_by(self, worker: int) -> Collection[PendingBatch]:
+        return self._workers.slots[worker].queue.pending
 
     def wait(self) -> None:
         """Takes in what the workers have sent, waiting a moment at most."""
@@ -146,16 +114,20 @@ class Pool(StoppedWhenFreed):
         if isinstance(ending, Split) and isinstance(death := attempt.outcome, Died):
             lost = attempt._replace(outcome=death._replace(thread_error=None))  # An exception may not pickle.
             pending.task, pending.recovery = pending.task._replace(per_sample=True, lost=lost), None
-        elif attempt.has_died and attempt.stage in ("collate_fn", "iteration") and attempt.position is None:
-            # A sample may have damaged the heap.
-            is_suspect = not (self._source.is_iterable or is_blameless(attempt.incident))
-            pending.task = pending.task._replace(per_sample=pending.task.per_sample or is_suspect)
+        elif not self._source.is_iterable and _may_be_heap_damage(attempt):
+            pending.task = pending.task._replace(per_sample=True)
 
     @functools.cached_property
     def _bad_samples(self) -> BadSamples:
         """For the failures that belong to no sample."""
         options = Options(report_dir=self._source.options.report_dir)
         return BadSamples(options, target_for(parts_of(self._source.dataset)[0]), is_dataset=True)
+
+
+def _may_be_heap_damage(attempt: Attempt) -> bool:
+    """A worker that dies after its samples, as in collate_fn, may die of what one of them has done."""
+    is_after_samples = attempt.has_died and attempt.position is None and not attempt.is_in_start_up
+    return is_after_samples and not is_blameless(attempt.incident)
 
 
 def _case_for(source: Source, worker: str, indices: object, attempt: Attempt) -> Case:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
+from isolate._options import whole_number
 from isolate._state.rng_adapters import global_states, preserving_global_states, set_global_states
 
 NAMES = ("linear", "permutation", "uniform", "label-uniform", "label-permutation", "label-distribution")
@@ -28,6 +29,26 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed((seed >> 24, seed & 0xFFFFFF, 1))  # Python's seeds the same generator in the same way.
     torch.default_generator.manual_seed(seed)
+
+
+def samplers_for(
+    dataset: Any, sampler: Any, batch_sampler: Any, batch_size: Any, drop_last: bool, labels: Any, weights: Any
+) -> tuple[Any, Any]:
+    """The sampler and the batch sampler for Batcher's arguments."""
+    if batch_sampler is not None:
+        if sampler is not None or batch_size is not None or drop_last or weights is not None:
+            raise ValueError(
+                "batch_sampler= settles the batches, so sampler=, batch_size= and drop_last= cannot go with it"
+            )
+        return None, batch_sampler
+    if sampler is not None and not isinstance(sampler, Iterable):
+        raise TypeError(f"sampler must be a torch sampler, a list of indices or a name, not {sampler!r}")
+    if sampler is None or isinstance(sampler, str):
+        sampler = NamedSampler(sampler or "linear", len(dataset), labels, weights)
+    elif weights is not None:
+        raise ValueError('weights= and sampler="label-distribution" go together')
+    size = 1 if batch_size is None else whole_number("batch_size", batch_size, 1)
+    return sampler, BatchSampler(sampler, size, bool(drop_last))
 
 
 def seeded_batches(batch_sampler: Any, seed: int, lock: AbstractContextManager[Any]) -> Iterator[list[Any]]:

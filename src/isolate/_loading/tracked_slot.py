@@ -21,7 +21,6 @@ from isolate._loading.decorated import self_protected, set_up_parts
 from isolate._loading.indexed_source import IndexedSource
 from isolate._loading.iterable_source import IterableSource
 from isolate._loading.pending import PendingBatch, WorkerQueue
-from isolate._loading.pool import start_method_for
 from isolate._loading.sample_loader import SampleLoader
 from isolate._loading.source import EMPTY, SAMPLE, IteratorState, WorkerContext
 from isolate._loading.tasks import Task
@@ -31,6 +30,7 @@ from isolate._process.protocol import POSITION, STAGE
 from isolate._state.targets import target_for
 from isolate._supervise.call_handler import CALL, OPEN, SEND
 from isolate._supervise.retry import Attempt
+from isolate._supervise.start_method import StartMethod
 from isolate._supervise.subsets import inner_datasets, parts_of, unwrap
 from isolate._transport.codec import Encoder, Side
 
@@ -53,7 +53,8 @@ class TrackedSandbox:
         self._function = Sandboxed(functools.partial(work, source), options, name)  # type: ignore[arg-type]
         # A shared sandbox that took the function in would hold the source, and so keep the dataset and itself alive.
         (function := target_for(self._function)).kinds.clear()
-        self.call = BoundCall(options, [function, target_for(source.dataset)], True, start_method_for(source))
+        start_method = StartMethod.for_loader(options, source.dataset)
+        self.call = BoundCall(options, [function, target_for(source.dataset)], True, start_method)
         self.call.renew_with([target_for(part) for part in parts_of(source.dataset)])
         self.samples = SampleLoader(source.dataset, source.sample_function(), source.options, source.avoid_layers, None)
         # A batch is one call, unless each sample must be timed, may run only once, or has a sandbox of its own.
@@ -68,6 +69,7 @@ class TrackedSlot:
         self.queue = WorkerQueue("the loader's sandbox")
         self._sandbox = sandbox
         self._source, self._call = sandbox.source, sandbox.call
+        self.start_method = self._call.start_method
         self._holds_sandbox = sandbox.is_taken = self._source.is_iterable
         self._is_open = False
         #: The batch whose samples have been loaded one at a time, and those samples, until they are collated.
@@ -79,7 +81,7 @@ class TrackedSlot:
 
     @property
     def is_fresh(self) -> bool:
-        return self._call.start_method.is_fresh
+        return self.start_method.is_fresh
 
     @property
     def is_running(self) -> bool:

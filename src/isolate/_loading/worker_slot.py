@@ -32,7 +32,8 @@ from isolate._supervise.subsets import parts_of, unwrap
 class WorkerProcesses:
     """The forked ones all come from one template, which is forked from the trainer along with the first of them."""
 
-    def __init__(self, source: Source, start_method: StartMethod, count: int, seed: int) -> None:
+    def __init__(self, source: Source, count: int, seed: int) -> None:
+        self.start_method = start_method = StartMethod.for_loader(source.options, source.dataset)
         files: list[Any] = []
         if not start_method.is_fresh:
             graph = Graph(contents=False)

@@ -17,7 +17,8 @@ from isolate._errors import SandboxError
 from isolate._options import Options, takes_dataset
 from isolate._state.rng_adapters import global_states, set_global_states
 from isolate._state.targets import target_for
-from isolate._supervise.retry import Attempt, is_fork_error
+from isolate._supervise import retry
+from isolate._supervise.retry import Attempt, RetryPolicy
 
 from .. import CannotRun, printable
 from .rebuild import Subject
@@ -42,18 +43,19 @@ class Trials:
     def __init__(self, subject: Subject, options: Options) -> None:
         self.subject = subject
         self.options = options
-        #: What the last step of the last trial raised.
-        self.error: BaseException | None = None
+        #: How the last step of the last trial failed, if it did.
+        self._failed: Attempt | None = None
 
     @property
-    def can_go_fresh(self) -> bool:
-        return self.options.start == "auto" and not self.options.starts_fresh
+    def error(self) -> BaseException | None:
+        """What the last step of the last trial raised."""
+        return self._failed.error if self._failed and not self._failed.has_died else None
 
     def run(self, steps: Sequence[Step]) -> Death | None:
-        """As in training, what deadlocks or is refused in a fork is moved to a fresh interpreter."""
+        """What the RetryPolicy would move to a fresh interpreter at once in training is moved there here too."""
         death = self._run(steps)
-        is_forks_fault = death.incident.cause == "deadlock" if death else self.error and is_fork_error(self.error)
-        if is_forks_fault and self.can_go_fresh:
+        policy = RetryPolicy(1, self.options.start_is_automatic)
+        if self._failed and policy.decide([self._failed]).step is retry.Step.GO_FRESH:
             forked, self.options = self.options, dataclasses.replace(self.options, start="fresh")
             try:
                 return self._run(steps)
@@ -80,12 +82,12 @@ class Trials:
             for step in steps:
                 step.random_states = step.random_states or global_states()
                 set_global_states(step.random_states)
-                self.error = None
-                if not isinstance(attempt := call.try_call(step.index), Attempt):
+                result = call.try_call(step.index)
+                self._failed = attempt = result if isinstance(result, Attempt) else None
+                if attempt is None:
                     continue
                 if attempt.has_died:
                     return Death(step, attempt.incident, attempt.stage)
-                self.error = attempt.error
                 if isinstance(self.error, SandboxError) and not self.error.failure:
                     raise CannotRun(str(self.error))
                 if attempt.stage:
