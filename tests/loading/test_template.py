@@ -3,6 +3,9 @@
 import os
 import signal
 import subprocess
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -98,6 +101,79 @@ def test_a_worker_that_is_killed_between_epochs_is_reaped_at_once():
     os.kill(pid, signal.SIGKILL)
     wait_until(lambda: not psutil.pid_exists(pid))
     assert flat(indices for indices, _, _ in loader) == [0, 1]
+
+
+def test_two_threads_can_recover_at_once():
+    """Each reaps the other's dead workers, and so reads the other's template."""
+
+    def load(_):
+        dataset = Numbers(45, range(1, 45, 3))
+        return flat(forked(dataset, num_workers=1, on_crash="drop", max_failures=None, retries=0))
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(load, range(2))) == [[index for index in range(45) if index % 3 != 1]] * 2
+
+
+def test_a_lock_that_was_held_when_the_template_was_forked_makes_no_sample_bad():
+    lock = threading.Lock()
+
+    class Locking(Numbers):
+        def sample(self, index):
+            with lock:
+                return index
+
+    with lock:
+        batches = iter(forked(Locking(6), on_crash="drop"))
+    assert (flat(batches), isolate.failures()) == (list(range(6)), [])
+
+
+def test_ctrl_c_while_the_template_forks_does_not_harm_the_next_epoch(tmp_path):
+    code = """
+        from loader_support import Fault, Numbers, flat
+
+        def interrupt(trainer=os.getpid()):
+            if os.path.exists("struck") and not os.path.exists("sent"):
+                os.mkdir("sent")
+                os.kill(trainer, signal.SIGINT)
+                while not os.path.exists("caught"):
+                    time.sleep(0.01)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=threading.Event().wait, daemon=True).start()  # It takes the signal.
+        os.register_at_fork(before=interrupt)
+        dataset = Numbers(6, [2], Fault("kill", once="struck"))
+        loader = isolate.DataLoader(dataset, num_workers=1, persistent_workers=True, start="fork")
+        try:
+            list(loader)
+        except KeyboardInterrupt:
+            os.mkdir("caught")
+            print(flat(loader))
+    """
+    assert run(tmp_path, code) == ("[0, 1, 2, 3, 4, 5]\n", "")
+
+
+@pytest.mark.filterwarnings("ignore:.*writable file")
+def test_what_the_trainer_has_buffered_is_not_written_again_by_later_workers(tmp_path):
+    dataset = Numbers(4)
+    loader = forked(dataset, persistent_workers=True, worker_init_fn=Fault("raise", once=tmp_path / "struck"))
+    with open(tmp_path / "log", "w") as dataset.log:
+        with pytest.raises(KeyError):
+            list(loader)
+        dataset.log.write("failed\n")
+        assert flat(loader) == [0, 1, 2, 3]
+        del loader
+    assert (tmp_path / "log").read_text() == "failed\n"
+
+
+def test_a_worker_that_gets_no_batch_is_still_heard(tmp_path):
+    def initialise(worker):
+        warnings.warn(f"from worker {worker}", stacklevel=1)
+        (tmp_path / str(worker)).touch()
+        wait_until((tmp_path / "1").exists)
+
+    with pytest.warns(UserWarning, match="from worker") as caught:
+        list(forked(Numbers(1), worker_init_fn=initialise))
+    assert {"from worker 0", "from worker 1"} <= {str(warning.message) for warning in caught}
 
 
 BESIDE_BLAS = """

@@ -55,3 +55,15 @@ def test_workers_are_left_to_the_daemon_thread_that_takes_their_batches(tmp_path
         sys.stdout.reconfigure(line_buffering=True)
     """
     assert run(tmp_path, code) == ("1\n", "")
+
+
+def test_workers_are_left_to_a_daemon_thread_that_only_waits_for_them(tmp_path):
+    code = """
+        loader = isolate.DataLoader(range(10), num_workers=2, collate_fn=lambda _: time.sleep(600))
+        waiter = threading.Thread(target=list, args=[iter(loader)], daemon=True)
+        waiter.start()
+        while sys._current_frames()[waiter.ident].f_code.co_name != "wait":
+            time.sleep(0.01)
+        time.sleep(0.1)
+    """
+    assert run(tmp_path, code) == ("", "")

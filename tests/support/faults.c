@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 static int *volatile nowhere;
@@ -83,9 +84,10 @@ void deadlock(void) {
 /* 0 once the time has passed, -1 if a signal cut it short. */
 int poll_ms(int milliseconds) { return poll(NULL, 0, milliseconds); }
 
+/* Not malloc, which may find room in pages that a fork has inherited, so that the process would not grow. */
 void leak(size_t bytes) {
-    char *volatile lost = malloc(bytes);
-    if (lost) memset(lost, 1, bytes);
+    char *volatile lost = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (lost != MAP_FAILED) memset(lost, 1, bytes);
 }
 
 int race(int value) {

@@ -161,6 +161,10 @@ OBJECTS = {
         lambda: isolate.sandboxed(Plain, start="fork"),
         lambda kind: in_sandbox(pickle.loads(pickle.dumps(kind(6)))[1]),
     ),
+    "decorator-by-value": (
+        lambda: isolate.sandboxed(timeout=60),
+        lambda decorate: decorate(os.getpid)() != os.getpid(),
+    ),
     "function": (lambda: isolate.sandboxed(os.getpid, timeout=60), lambda function: function() != os.getpid()),
     "decorated-function": (lambda: decorated_pid, lambda function: function() != os.getpid()),
     "loader": (lambda: loader(1), lambda loader: (indices(loader), loader.sample_timeout, loader.avoid)),

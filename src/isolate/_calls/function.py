@@ -66,7 +66,7 @@ class Sandboxed:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (server.current and (_inline_only is None or self.options in _inline_only)) or is_off():
+        if (server.current and is_covered(self.options)) or is_off():
             return self.function(*args, **kwargs)
         instance = owner = None
         if self.is_method and args:
@@ -204,6 +204,11 @@ def declare() -> None:
     openmp.pause_before_forks()
     collector.freeze_in_children()
     run_log()
+
+
+def is_covered(options: Options) -> bool:
+    """Whether this process is a sandbox that makes a further one with these options needless."""
+    return server.current is not None and (_inline_only is None or options in _inline_only)
 
 
 def keep_sandboxes_except_for(covered: list[Options]) -> None:

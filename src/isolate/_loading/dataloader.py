@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data
 
+from isolate._calls.function import is_covered
 from isolate._loading import engine
 from isolate._loading.decorated import avoid_layers, decorator_options
 from isolate._options import LOADER_OPTIONS, is_off, read_options
@@ -80,7 +81,11 @@ class DataLoader(data.DataLoader[T_co]):
         super().__setattr__(name, value)
 
     def __iter__(self) -> Any:
-        return super().__iter__() if is_off() else engine.make_iterator(self, self._isolate_options)
+        # Inside a sandbox, a stream runs inline, as a decorated one does.
+        is_stream = isinstance(self.dataset, data.IterableDataset) and not self.num_workers
+        if is_off() or (is_stream and is_covered(self._isolate_options)):
+            return super().__iter__()
+        return engine.make_iterator(self, self._isolate_options)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), engine.KEPT: None}

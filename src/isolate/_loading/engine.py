@@ -31,7 +31,7 @@ from isolate._supervise.subsets import parts_of
 
 __all__ = ["KEPT", "batcher_pass", "declare", "make_iterator", "rngs_of"]
 
-#: The attribute in which a loader keeps its sandboxes from one pass to the next.
+#: The attribute in which a loader keeps its sandboxes from one pass to the next, with the id of their process.
 KEPT = "_isolate_kept"
 
 
@@ -45,17 +45,18 @@ def declare(dataset: Any) -> None:
 def make_iterator(loader: data.DataLoader[Any], options: Options) -> Iterator[Any]:
     """What `iter(loader)` gives, with the batches loaded in sandboxes."""
     _warn_if_ranks_may_drift(options)
-    kept = vars(loader).get(KEPT)
-    kept = kept if kept is not None and kept.process == os.getpid() else None
+    process, kept = vars(loader).get(KEPT) or (None, None)
+    kept = kept if process == os.getpid() else None
     if not loader.num_workers:
-        return _WithoutWorkers(loader, options, kept)
+        return _WithoutWorkers(loader, options, kept if isinstance(kept, list) else [])
     if not loader.persistent_workers:
         loader.check_worker_number_rationality()  # type: ignore[no-untyped-call, unused-ignore]
         return _WithWorkers(loader, options)
     if isinstance(kept, _WithWorkers):
         kept.start_again(loader)
     else:
-        vars(loader)[KEPT] = kept = _WithWorkers(loader, options)
+        kept = _WithWorkers(loader, options)
+        vars(loader)[KEPT] = os.getpid(), kept
     return kept
 
 
@@ -74,7 +75,7 @@ class _LoaderIterator:
     _delivery: Delivery
 
     def __init__(self, loader: data.DataLoader[Any], options: Options) -> None:
-        self.process = os.getpid()
+        self._process = os.getpid()
         self._options = options
         self._is_iterable = isinstance(loader.dataset, data.IterableDataset)
         self._is_batched = loader.batch_sampler is not None
@@ -95,7 +96,7 @@ class _LoaderIterator:
         return len(self._sampler)
 
     def __next__(self) -> Any:
-        if self.process != os.getpid():
+        if self._process != os.getpid():
             raise SandboxError("this pass over the loader belongs to another process. Call iter(loader) here.")
         batch = next(self._delivery)
         return _torch_internals.pinned(batch) if self._pins else batch
@@ -113,15 +114,16 @@ class _LoaderIterator:
 
 
 class _WithoutWorkers(_LoaderIterator):
-    def __init__(self, loader: data.DataLoader[Any], options: Options, kept: object) -> None:
+    def __init__(self, loader: data.DataLoader[Any], options: Options, kept: list[TrackedSandbox]) -> None:
         if loader.timeout:
             raise ValueError("timeout= needs workers, as in torch. sample_timeout= works without them.")
         super().__init__(loader, options)
-        if not isinstance(kept, TrackedSandbox) or kept.is_taken or kept.source.collate_fn is not loader.collate_fn:
-            vars(loader)[KEPT] = kept = TrackedSandbox(self._source(loader, options))
-        source = kept.source
+        free = (one for one in kept if not one.is_taken and one.source.collate_fn is loader.collate_fn)
+        sandbox = next(free, None) or TrackedSandbox(self._source(loader, options))
+        vars(loader)[KEPT] = os.getpid(), [sandbox, *(one for one in kept if one.is_taken)]
+        source = sandbox.source
         source.population = self._population
-        pool = Pool(source, TrackedSlot(kept))
+        pool = Pool(source, TrackedSlot(sandbox))
         if self._is_iterable:
             next(Delivery(pool, iter([Task(0, OPENING, self._shared_seed)]), prefetch=0, closes_pool=False), None)
         else:

@@ -32,8 +32,10 @@ class PendingBatch:
         self.worker = worker
         self._with_candidates = with_candidates
 
-    def fail(self, raised: Raised) -> None:
-        self.raised, self.is_fatal, self.is_done = raised, True, True
+    def fail(self, raised: Raised | None, is_fatal: bool = True) -> None:
+        self.raised, self.is_fatal, self.is_done = raised, is_fatal, True
+        if self.recovery:
+            self.recovery.end_trial()
 
     def task_with_candidates(self) -> Task:
         return self._with_candidates(self.task)
@@ -56,9 +58,9 @@ class WorkerQueue:
         pending = self.pending.popleft()
         if isinstance(outcome, Returned):
             pending.status, pending.batch = outcome.value
+            pending.is_done = True
         else:
-            pending.raised = outcome
-        pending.is_done = True
+            pending.fail(outcome, is_fatal=False)
         self._served.append(pending.task.indices)
         if outcome.changes:
             snapshot, self.state = outcome.changes
@@ -72,7 +74,7 @@ class WorkerQueue:
 
     def drop_abandoned(self) -> None:
         while self.pending and self.pending[0].is_abandoned:
-            self.pending.popleft().is_done = True
+            self.pending.popleft().fail(None, is_fatal=False)
 
     def why_not_resumable(self) -> str | None:
         return why_not_resumable(self.state, self.pending[0].task.epoch)

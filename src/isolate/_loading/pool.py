@@ -104,7 +104,7 @@ class Pool(StoppedWhenFreed):
             pending.recovery = Recovery(self._source.options, self._start_method, self._bad_samples, describe, True)
         ending = pending.recovery.after_failure(attempt, queue.why_not_resumable())
         if isinstance(ending, Raised):
-            if attempt.is_in_start_up or (self._source.is_iterable and not slot.is_running):
+            if slot.ends_pass(attempt):
                 queue.fail_all(ending)
             else:
                 queue.finish(ending)

@@ -98,7 +98,7 @@ class SampleLoader:
             return call.call((inner,), kwargs)
         call.close()  # so that the next attempt is alone
         first = lost._replace(stage=None, position=None, recent=self._within(part, lost.recent))
-        return call.call_again(first._replace(was_alone=not lost.recent), (inner,), kwargs)
+        return call.call_again(first._replace(was_alone=lost.was_alone and position == 0), (inner,), kwargs)
 
     def _within(self, part: Any, indices: Sequence[Any]) -> list[Any]:
         return list(indices_in(part, self._dataset, indices))

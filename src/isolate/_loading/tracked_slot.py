@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 import pickle
 from collections.abc import Iterator
 from typing import Any
@@ -42,7 +41,6 @@ class TrackedSandbox:
     """A loader keeps it from pass to pass, and with it what the dataset has cached."""
 
     def __init__(self, source: IndexedSource | IterableSource) -> None:
-        self.process = os.getpid()
         self.source = source
         #: Whether a pass over an iterable is under way in it. Passes over an indexed dataset can share it.
         self.is_taken = False
@@ -85,7 +83,7 @@ class TrackedSlot:
 
     @property
     def is_running(self) -> bool:
-        return self._call.is_running
+        return self._call.is_running and (self._is_open or not self._source.is_iterable)
 
     @property
     def losses(self) -> set[str]:
@@ -100,6 +98,9 @@ class TrackedSlot:
             return self._load_per_sample(self._source, pending)
         # The tracker takes an index that it has seen before for a new pass, and then compares large containers.
         return self._try(CALL, task, None if task.number else 0, task.indices, task.form, None)
+
+    def ends_pass(self, attempt: Attempt) -> bool:
+        return self._source.is_iterable and not self.is_running
 
     def stop(self, grace: float = 0.0) -> None:
         """A sandbox that has died is gone already, and the call leaves a fork when the start method changes."""
@@ -138,7 +139,7 @@ class TrackedSlot:
         return result
 
     def _next_of_iterable(self, task: Task) -> Returned | Attempt:
-        if not (self._is_open and self.is_running):
+        if not self.is_running:
             self._is_open = False
             if isinstance(opened := self._try(OPEN, task, task.epoch, task.indices, self.queue.state), Attempt):
                 return opened

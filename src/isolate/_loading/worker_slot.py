@@ -38,15 +38,14 @@ class WorkerProcesses:
         if not start_method.is_fresh:
             graph = Graph(contents=False)
             graph.walk(0, dataset := unwrap(source.dataset))
-            files = hazards.flush_writable_files(graph)
+            files = hazards.writable_files(graph)
             if not source.options.setup:
                 hazards.warn_of_shared_handles(graph, (0,), type(dataset).__name__)
             graph.release()
-        make_worker = functools.partial(Worker, source, files)
-        self._template = Template(source.options.launch, make_worker)
+        self._template = Template(source.options.launch, functools.partial(Worker, source, files))
         modes = _torch_internals.mode_reader()()
         self.slots = [
-            WorkerSlot(source, start_method, self._template, make_worker, Start(number, count, seed, modes))
+            WorkerSlot(source, start_method, self._template, files, Start(number, count, seed, modes))
             for number in range(count)
         ]
         self._checked = time.monotonic()
@@ -60,7 +59,8 @@ class WorkerProcesses:
         busy = [slot for slot in self.slots if slot.queue.pending]
         if ready := [slot for slot in busy if not slot.is_waiting]:
             return ready
-        poller, by_descriptor = select.poll(), {slot.fileno(): slot for slot in busy}
+        # Idle workers too, since they may log or warn.
+        poller, by_descriptor = select.poll(), {slot.listen(): slot for slot in self.slots if slot.is_waiting}
         for descriptor in by_descriptor:
             poller.register(descriptor, select.POLLIN)
         for descriptor, _ in poller.poll(TICK * 1000):
@@ -82,14 +82,15 @@ class WorkerProcesses:
 
 class WorkerSlot(SandboxSlot):
     def __init__(
-        self, source: Source, start_method: StartMethod, template: Template, make_worker: Any, start: Start
+        self, source: Source, start_method: StartMethod, template: Template, files: list[Any], start: Start
     ) -> None:
         super().__init__(source.options)
         self.queue = WorkerQueue(f"worker {start.worker}")
         self._source = source
         self._start_method = start_method
         self._template = template
-        self._make_worker = make_worker
+        self._files = files
+        self._may_use_template = True
         self._first_request = start
         #: What has come from the process and is yet to be polled. A death is last.
         self._outcomes: collections.deque[Outcome] = collections.deque()
@@ -109,14 +110,18 @@ class WorkerSlot(SandboxSlot):
     def is_waiting(self) -> bool:
         return not self._outcomes and super().is_running
 
-    def fileno(self) -> int:
+    def listen(self) -> int:
+        """The descriptor that this thread is about to wait on."""
         assert self.sandbox
+        self.sandbox.note_use()
         return self.sandbox.fileno()
 
     def start(self) -> None:
         self.is_fresh = self._start_method.is_fresh
         try:
-            self._start(Worker if self.is_fresh else self._make_worker, self._template)
+            hazards.flush(self._files)
+            template, self._may_use_template = self._template if self._may_use_template else None, True
+            self._start(Worker if self.is_fresh else functools.partial(Worker, self._source, self._files), template)
             pickled = self._pickle_source() if self.is_fresh else None
         except SandboxError as refusal:
             self.stop()
@@ -151,9 +156,17 @@ class WorkerSlot(SandboxSlot):
             outcome = Raised(SandboxError(f"a worker cannot unpickle its indices: {outcome.reason}"))
         elif isinstance(outcome, Raised) and isinstance(outcome.error, SandboxError) and outcome.error.failure:
             outcome.error.__cause__ = None  # The report says it all.
-        stage = outcome.progress[STAGE] if isinstance(outcome, Died) else -1
+        stage = -1
+        if isinstance(outcome, Died):
+            stage, cause = outcome.progress[STAGE], outcome.incident.cause
+            # A lock that was held when the template was forked stays held there, and would make good samples look bad.
+            self._may_use_template = not (cause == "deadlock" or (cause == "timeout" and not self._served))
         start_up = None if self._has_started else {SETUP: "setup", INIT: "worker_init_fn"}.get(stage, "start")
         return self._failed(outcome, start_up, "a batch")
+
+    def ends_pass(self, attempt: Attempt) -> bool:
+        """Whether an error is more than the oldest batch's. The batches behind it were sent to the same worker."""
+        return attempt.is_in_start_up or (self._source.is_iterable and not self.is_running)
 
     def receive(self) -> None:
         assert self.sandbox

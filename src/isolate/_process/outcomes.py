@@ -53,7 +53,7 @@ class ReplyUnreadable(NamedTuple):
     """The caller could not unpickle the reply, so the changes that came with the result are lost too."""
 
     reason: str
-    cause: BaseException | None
+    cause: Raised | None
 
 
 Outcome = Returned | Raised | Died | RequestUnreadable | ReplyUnreadable

@@ -178,7 +178,7 @@ class Sandbox(OwnedProcess):
             if packet[0] == EVENT:  # such as a warning of a class that only the sandbox has
                 return None
             self._answered += 1
-            return ReplyUnreadable(str(error), error.__cause__)
+            return ReplyUnreadable(str(error), Raised(error.__cause__) if error.__cause__ else None)
         self._answered += 1
         if output_size != self._output_size:
             self._output_size = output_size
@@ -195,6 +195,10 @@ class Sandbox(OwnedProcess):
             return None if self.is_readable() else self._examine_death()
         verdict = watchdog.verdict(self._child.server, self._is_ready, self._thread_error is not None)
         return self._kill(*verdict) if verdict else None
+
+    def note_use(self) -> None:
+        """For a thread that waits for the replies to another thread's requests."""
+        self._thread = threading.get_ident()
 
     def is_in_use(self) -> bool:
         """At the exit, any other thread that still runs is a daemon thread."""

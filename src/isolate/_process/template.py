@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import select
 import signal
 import struct
+import threading
 from collections.abc import Callable
 
 from isolate._diagnosis.blackbox import BlackBox
@@ -27,8 +29,9 @@ from isolate._process.server import Ends, serve_fork, survived_signals
 from isolate._process.watchdog import TICK, Watchdog
 from isolate._transport.channel import PLAIN, socket_pair
 
-#: What the template tells the trainer: (0, a new child's id), (0, -errno), or (a child's id, its wait status).
-_NEWS = struct.Struct("ii")
+#: What the template tells the trainer: the number of a request, whether that child has started, and then its id (or
+#: -errno) if it has just started, or else its wait status.
+_NEWS = struct.Struct("q?i")
 _IDLE_MILLISECONDS = 250
 
 
@@ -41,7 +44,11 @@ class Template(OwnedProcess):
         self._launch = launch
         self._make_handler = make_handler
         self._socket = -1
+        #: By the number of the request for each.
         self._children: dict[int, _Grandchild] = {}
+        self._requests = itertools.count()
+        # Any thread may reap a dying child, and must not read the answer that another thread is waiting for.
+        self._reading = threading.Lock()
 
     def start(self) -> None:
         """Does nothing if the template is running."""
@@ -64,25 +71,30 @@ class Template(OwnedProcess):
     def fork(self, ends: Ends, box: BlackBox) -> Child | None:
         """None if the template has died or deadlocked, as it may in a library's fork hook."""
         assert self._process
+        number, template = next(self._requests), self._process.server
         watchdog = Watchdog(box.progress, None, str, waited=0.0)
-        with contextlib.suppress(EOFError):
+        with self._reading, contextlib.suppress(EOFError):
+            self._children[number] = child = _Grandchild(template, self.collect)
             is_sent = False
-            while not watchdog.verdict(self._process.server, False, False):
-                is_sent = is_sent or packets.send(self._socket, PLAIN, b"", (box.fd, *ends))
-                if pid := self._read_news(TICK):
-                    if pid < 0:
-                        raise OSError(-pid, os.strerror(-pid))
-                    self._children[pid] = child = _Grandchild(pid, self._process.server, self.collect)
+            while not watchdog.verdict(template, False, False):
+                is_sent = is_sent or packets.send(self._socket, PLAIN, b"%d" % number, (box.fd, *ends))
+                self._read_news(TICK)
+                if child.server < 0:
+                    raise OSError(-child.server, os.strerror(-child.server))
+                if child.server:
                     return child
         self.stop()
         return None
 
     def collect(self) -> None:
         """Learns which children have ended."""
-        try:
-            self._read_news(0)
-        except EOFError:
-            self.stop()
+        if self._reading.acquire(blocking=False):
+            try:
+                self._read_news(0)
+            except EOFError:
+                self.stop()
+            finally:
+                self._reading.release()
 
     def is_in_use(self) -> bool:
         return bool(self._children)
@@ -100,36 +112,40 @@ class Template(OwnedProcess):
             while self._children:
                 self._children.popitem()[1].note_ending(None)
 
-    def _read_news(self, seconds: float) -> int:
-        """Returns the answer to a request for a fork, or 0 if none has come. EOFError if the template is gone."""
+    def _read_news(self, seconds: float) -> None:
+        """Waits that long for the first news. EOFError if the template is gone."""
         if self._socket < 0:
             raise EOFError
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
         while poller.poll(seconds * 1000) and (packet := packets.receive(self._socket, bytearray(_NEWS.size))):
-            pid, value = _NEWS.unpack(packet[1])
-            if not pid:
-                return int(value)
-            if child := self._children.pop(pid, None):
-                child.note_ending(value)
-        return 0
+            seconds = 0
+            number, has_started, value = _NEWS.unpack(packet[1])
+            if child := self._children.get(number):
+                (child.note_start if has_started else child.note_ending)(value)
+                if not has_started or value < 0:
+                    self._children.pop(number, None)
 
 
 class _Grandchild(Child):
-    """Only its parent, the template, can wait for it."""
+    """Only its parent, the template, can wait for it. Its id is 0 until the template has told it."""
 
-    def __init__(self, pid: int, template: int, collect: Callable[[], None]) -> None:
-        super().__init__(pid)
+    def __init__(self, template: int, collect: Callable[[], None]) -> None:
+        super().__init__(0)
         self._between = template
         self._collect = collect
+
+    def note_start(self, pid: int) -> None:
+        self._pid = self.server = pid
 
     def _poll(self) -> None:
         self._collect()
 
 
 def _serve(socket: int, serve_sandbox: Callable[[Ends, BlackBox], None], pipes: InheritedPipes) -> None:
-    """The template's life. It has the trainer's signal handlers, so it takes no signal but SIGCHLD."""
-    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD})
+    """The template's life. The trainer's signal handlers, which may save a checkpoint, must not run here."""
+    handled = {number for number in signal.valid_signals() if callable(signal.getsignal(number))}
+    signal.pthread_sigmask(signal.SIG_SETMASK, {*handled, *forking.JOB_SIGNALS} - {signal.SIGCHLD})
     pipes.find()
     woken, wake = open_private(lambda: os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC))
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -138,8 +154,7 @@ def _serve(socket: int, serve_sandbox: Callable[[Ends, BlackBox], None], pipes: 
     for descriptor in (socket, woken):
         poller.register(descriptor, select.POLLIN)
 
-    def tell(pid: int, value: int) -> None:
-        packets.send(socket, PLAIN, _NEWS.pack(pid, value), ())
+    requests: dict[int, int] = {}
 
     with contextlib.suppress(EOFError):
         while True:
@@ -149,9 +164,12 @@ def _serve(socket: int, serve_sandbox: Callable[[Ends, BlackBox], None], pipes: 
                 os.read(woken, 4096)
             with contextlib.suppress(ChildProcessError):
                 while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                    tell(*ended)
-            if socket in ready and (packet := packets.receive(socket, bytearray(1))):
-                tell(0, _fork_sandbox(serve_sandbox, packet[2]))
+                    if (number := requests.pop(ended[0], None)) is not None:
+                        packets.send(socket, PLAIN, _NEWS.pack(number, False, ended[1]), ())
+            if socket in ready and (packet := packets.receive(socket, bytearray(32))):
+                pid = _fork_sandbox(serve_sandbox, packet[2])
+                requests[pid] = int(packet[1])
+                packets.send(socket, PLAIN, _NEWS.pack(requests[pid], True, pid), ())
     os._exit(0)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 #: By the name in a pickle of format 1, where the thing is now. Both are relative to the package.
 MOVED = {
+    "data.decorator:_apply": "_calls.decorator:_apply",
     "data.decorator:note": "_calls.decorator:note",
     "data.decorator:refresh": "_calls.decorator:refresh",
     "data.decorator:sandboxed": "_calls.decorator:sandboxed",

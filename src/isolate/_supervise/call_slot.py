@@ -210,7 +210,7 @@ class CallSlot(SandboxSlot):
         graph = self._tracker.graph
         roots = {token: target.get() for token, target in self._targets.items()}
         self._tracker.before_fork()
-        files = hazards.flush_writable_files(graph)
+        hazards.flush(files := hazards.writable_files(graph))
         self._start(lambda: CallHandler(graph, roots, files))
 
     def _start_fresh(self) -> None:
@@ -238,9 +238,7 @@ class CallSlot(SandboxSlot):
         try:
             sandbox.stage((*request, tracker.updates))
         except (MemoryError, OSError) as error:
-            refusal = SandboxError(f"there is no room to send the arguments of {name()}: {error}")
-            refusal.__cause__ = error.with_traceback(None)
-            return Raised(refusal)
+            return Raised(SandboxError(f"there is no room to send the arguments of {name()}: {error}"))
         except Exception as error:
             given = SimpleNamespace(args=request[2], kwargs=request[3])
             reason = explain(given, "", error, Encoder(sandbox.side).encode).removeprefix(".")

@@ -20,13 +20,15 @@ from isolate._state.tables import Table
 from isolate._supervise.run_log import run_log
 
 
-def flush_writable_files(graph: Graph) -> list[Any]:
+def writable_files(graph: Graph) -> list[Any]:
+    return [value for _, _, value in _values(graph.nodes.values()) if _is_writable_file(value)]
+
+
+def flush(files: list[Any]) -> None:
     """Empties their buffers before a fork, so that the sandbox can flush them without writing anything twice."""
-    files = [value for _, _, value in _values(graph.nodes.values()) if _is_writable_file(value)]
     for file in files:
         with contextlib.suppress(OSError, ValueError):
             file.flush()
-    return files
 
 
 def warn_of_shared_handles(graph: Graph, tokens: tuple[int, ...], name: str) -> None:

@@ -159,7 +159,8 @@ class RetryPolicy:
         if is_blamed and last.position is not None:
             return Decision(Step.SPLIT)
         if not is_blamed:
-            may_repeat = bool(self.retries) or not death.began or _has_started_before(attempts)
+            is_lost_batch = self.always_repeats and last.position is not None
+            may_repeat = bool(self.retries) or is_lost_batch or not death.began or _has_started_before(attempts)
             is_retried = may_repeat and len(attempts) - len(deaths) < MAX_BLAMELESS
             deaths.append(last)
         elif cause == "timeout":

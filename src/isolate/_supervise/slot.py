@@ -73,5 +73,5 @@ def _as_error(outcome: Raised | Died | ReplyUnreadable, result: str) -> Raised |
     if not isinstance(outcome, ReplyUnreadable):
         return outcome
     error = SandboxError(f"{result} cannot be unpickled in the caller: {outcome.reason}")
-    error.__cause__ = outcome.cause
+    error.__cause__ = outcome.cause.take() if outcome.cause else None
     return Raised(error)
