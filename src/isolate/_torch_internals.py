@@ -84,6 +84,19 @@ def world() -> tuple[int, int]:
     return 1, 0
 
 
+def manual_seed(seed: int) -> None:
+    """torch formats the whole stack for each kind of device whose seeding it defers: a third of a worker's start."""
+    limit = getattr(sys, "tracebacklimit", None)
+    sys.tracebacklimit = 0
+    try:
+        loaded().manual_seed(seed)
+    finally:
+        if limit is None:
+            del sys.tracebacklimit
+        else:
+            sys.tracebacklimit = limit
+
+
 def numpy_seed(base_seed: int, worker: int) -> Any:
     """What the stock loader seeds NumPy with in a worker."""
     from torch.utils.data._utils.worker import _generate_state

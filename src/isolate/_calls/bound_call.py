@@ -142,7 +142,8 @@ class BoundCall:
     @property
     def is_running(self) -> bool:
         """Whether the next attempt goes to the sandbox that the last one went to."""
-        return bool(self._slot and self._slot.is_running and self._slot.is_fresh is self.start_method.is_fresh)
+        slot = self._slot
+        return slot is not None and slot.is_running and slot.is_fresh is self.start_method.is_fresh
 
     @property
     def is_due_for_renewal(self) -> bool:

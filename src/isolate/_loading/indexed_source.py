@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
 from isolate import _torch_internals
@@ -40,7 +39,7 @@ class LoaderSource(Source):
 
     def start(self, worker: int, count: int, seed: int) -> None:
         random.seed(seed + worker)
-        torch.manual_seed(seed + worker)
+        _torch_internals.manual_seed(seed + worker)
         np.random.seed(_torch_internals.numpy_seed(seed, worker))
         self.shard(worker, count)
         if worker_init_fn := self.functions[1]:

@@ -56,20 +56,23 @@ class WorkerProcesses:
             slot.start()
 
     def wait(self) -> list[WorkerSlot]:
-        busy = [slot for slot in self.slots if slot.queue.pending]
-        if ready := [slot for slot in busy if not slot.is_waiting]:
+        """Waits a moment at most, and returns the slots that may have something to be polled."""
+        poller, listening, ready = select.poll(), {}, []
+        for slot in self.slots:  # Idle workers too, since they may log or warn.
+            if (descriptor := slot.listen()) is not None:
+                listening[descriptor] = slot
+                poller.register(descriptor, select.POLLIN)
+            elif slot.queue.pending:
+                ready.append(slot)
+        for descriptor, _ in poller.poll(0 if ready else TICK * 1000):
+            listening[descriptor].receive()
+            ready.append(listening[descriptor])
+        if (now := time.monotonic()) - self._checked < TICK:
             return ready
-        # Idle workers too, since they may log or warn.
-        poller, by_descriptor = select.poll(), {slot.listen(): slot for slot in self.slots if slot.is_waiting}
-        for descriptor in by_descriptor:
-            poller.register(descriptor, select.POLLIN)
-        for descriptor, _ in poller.poll(TICK * 1000):
-            by_descriptor[descriptor].receive()
-        if (now := time.monotonic()) - self._checked >= TICK:
-            self._checked = now
-            for slot in busy:
-                slot.check()
-        return [slot for slot in busy if not slot.is_waiting]
+        self._checked = now
+        for slot in self.slots:
+            slot.check()
+        return self.slots
 
     def close(self) -> None:
         try:
@@ -104,17 +107,12 @@ class WorkerSlot(SandboxSlot):
     @property
     def is_running(self) -> bool:
         """A process that has died counts until that has been polled."""
-        return bool(self._outcomes) or super().is_running
+        return bool(self._outcomes) or (self.sandbox is not None and self.sandbox.is_open)
 
-    @property
-    def is_waiting(self) -> bool:
-        return not self._outcomes and super().is_running
-
-    def listen(self) -> int:
-        """The descriptor that this thread is about to wait on."""
-        assert self.sandbox
-        self.sandbox.note_use()
-        return self.sandbox.fileno()
+    def listen(self) -> int | None:
+        """The descriptor for this thread to wait on. None if there is no process, or something to poll already."""
+        sandbox = self.sandbox
+        return sandbox.listen() if sandbox and sandbox.is_open and not self._outcomes else None
 
     def start(self) -> None:
         self.is_fresh = self._start_method.is_fresh
@@ -136,10 +134,10 @@ class WorkerSlot(SandboxSlot):
         super().stop(grace)
 
     def poll(self) -> Returned | Attempt | None:
-        if not self.is_running:
+        if not (self._outcomes or (self.sandbox and self.sandbox.is_open)):
             self.start()
-        queued = self.queue.pending
-        while self._sent < len(queued) and super().is_running:
+        queued, sandbox = self.queue.pending, self.sandbox
+        while self._sent < len(queued) and sandbox and sandbox.is_open:
             pending = queued[self._sent]
             self._sent += 1
             self._send(tuple(pending.task_with_candidates() if pending.task.per_sample else pending.task))
@@ -201,7 +199,7 @@ class WorkerSlot(SandboxSlot):
         while sandbox and sandbox.is_open and sandbox.is_readable():
             self.receive()
         self.check()
-        if not super().is_running:
+        if not (sandbox and sandbox.is_open):
             raise EOFError
 
     def _current_task(self) -> Any:

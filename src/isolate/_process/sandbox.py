@@ -117,8 +117,9 @@ class Sandbox(OwnedProcess):
         serve = functools.partial(serve_fork, self._launch, make_handler, survived_signals(), pipes, ends, self._box)
         return Child(forking.fork(serve, ends, steps_down="numba.np.ufunc.omppool" in sys.modules))
 
-    def fileno(self) -> int:
-        """Readable when `receive()` has something to take in."""
+    def listen(self) -> int:
+        """A descriptor that is readable when `receive()` has something to take in, for this thread to wait on."""
+        self._thread = threading.get_ident()
         return self._channel.descriptor
 
     @property
@@ -195,10 +196,6 @@ class Sandbox(OwnedProcess):
             return None if self.is_readable() else self._examine_death()
         verdict = watchdog.verdict(self._child.server, self._is_ready, self._thread_error is not None)
         return self._kill(*verdict) if verdict else None
-
-    def note_use(self) -> None:
-        """For a thread that waits for the replies to another thread's requests."""
-        self._thread = threading.get_ident()
 
     def is_in_use(self) -> bool:
         """At the exit, any other thread that still runs is a daemon thread."""
