@@ -66,9 +66,10 @@ class Proxy:
     def __delattr__(self, name: str) -> None:
         delattr(self.__wrapped__, name)
 
-    def __del__(self, let_go: Any = let_go_of_unused) -> None:  # The globals are gone at shutdown.
-        object.__setattr__(self, "__wrapped__", None)
-        let_go()
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:  # The globals are gone at shutdown.
+        if not is_finalizing():
+            object.__setattr__(self, "__wrapped__", None)
+            let_go_of_unused()
 
     def __dir__(self) -> list[str]:
         return dir(self.__wrapped__)

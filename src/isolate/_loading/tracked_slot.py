@@ -116,7 +116,11 @@ class TrackedSlot:
 
     def _try(self, action: int, task: Task, *args: Any) -> Returned | Attempt:
         timeout = self._source.options.timeout
-        return self._call.try_once(action, args, {}, timeout and timeout * self._source.size_of(task))
+        result = self._call.try_once(action, args, {}, timeout and timeout * self._source.size_of(task))
+        # The tracker has applied the changes, so the queue need not keep them.
+        if isinstance(result, Returned):
+            return Returned(result.value) if result.changes else result
+        return result._replace(outcome=Raised(result.outcome.take())) if isinstance(result.outcome, Raised) else result
 
     def _load_per_sample(self, source: IndexedSource, pending: PendingBatch) -> Returned | Attempt | None:
         """The trainer does here what a worker would. It does not collate, unless that is torch's own harmless code."""

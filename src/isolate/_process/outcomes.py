@@ -7,14 +7,10 @@ from typing import Any, NamedTuple
 from isolate._diagnosis.facts import Incident
 
 
-class Returned:
-    """`changes` is what the sandbox's handler reports beside the result, such as random generators that have moved."""
-
-    __slots__ = ("changes", "value")
-
-    def __init__(self, value: Any, changes: Any = None) -> None:
-        self.value = value
-        self.changes = changes
+class Returned(NamedTuple):
+    value: Any
+    #: What the sandbox's handler reports beside the result, such as random generators that have moved.
+    changes: Any = None
 
 
 class Raised:

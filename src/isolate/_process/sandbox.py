@@ -157,14 +157,15 @@ class Sandbox(OwnedProcess):
 
     def receive(self) -> Outcome | None:
         """Takes in one packet, waiting a tick at most. None if there was none, or if it only told of an event."""
+        channel = self._channel
         try:
-            packet = self._channel.receive()
+            packet = channel.receive()
         except EOFError:
             return self._examine_death()
         if packet is None:
             return None
         try:
-            message = self._channel.open(packet)
+            message = channel.open(packet)
             if packet[0] == EVENT:
                 self._on_event(message)
                 return None
@@ -186,7 +187,7 @@ class Sandbox(OwnedProcess):
             self._forward_output()
         self._last_output = b""
         if status == RETURNED:
-            return Returned(value, changes)
+            return tuple.__new__(Returned, (value, changes))  # without the frame of its constructor
         return Raised(exceptions.unpack(value), changes) if status == RAISED else RequestUnreadable(value)
 
     def check(self, watchdog: Watchdog) -> Died | None:

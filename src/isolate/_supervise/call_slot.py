@@ -14,7 +14,7 @@ from isolate import _torch_internals
 from isolate._errors import SandboxError
 from isolate._options import Options
 from isolate._process.child import reap_the_dying
-from isolate._process.outcomes import Died, Raised, ReplyUnreadable, RequestUnreadable, Returned
+from isolate._process.outcomes import Raised, RequestUnreadable, Returned
 from isolate._state.pickling import CannotTransfer, TransferPickler
 from isolate._state.rng_adapters import global_states
 from isolate._state.targets import Target
@@ -26,6 +26,8 @@ from isolate._supervise.slot import SandboxSlot
 from isolate._transport.codec import Encoder, Side, explain
 
 _EVERYTHING = 0  # No target has this token.
+
+_ANSWERS = (Returned, Raised)
 
 Name = Callable[[], str]
 
@@ -142,19 +144,21 @@ class CallSlot(SandboxSlot):
                 begun = tracker.begin(tokens, args[0] if args else None, is_new)
             except CannotTransfer as error:
                 return RequestUnreadable(str(error))
-            if refusal := self._stage((action, tokens, args, kwargs), name):
-                return self._failed(refusal, None)
+            try:
+                sandbox.stage((action, tokens, args, kwargs, tracker.updates))
+            except Exception as error:
+                return self._failed(_not_sent(error, args, kwargs, sandbox.side, name()), None)
+            tracker.updates = []
             outcome = sandbox.exchange(timeout, name)
-            if isinstance(outcome, RequestUnreadable):
-                return outcome
-            if isinstance(outcome, (Died, ReplyUnreadable)):
+            if not isinstance(outcome, _ANSWERS):
+                if isinstance(outcome, RequestUnreadable):
+                    return outcome
                 return self._failed(outcome, None, f"the result of {name()}")
             view, changes = begun, outcome.changes
         finally:
             tracker.end(view, changes)
         self._served += 1
         if changes:
-            outcome.changes = None  # They have been applied.
             hazards.warn_of_copied_generators(tracker.graph, changes, name)
         if action == CALL and sandbox.needs_renewal:
             self.stop()
@@ -195,7 +199,12 @@ class CallSlot(SandboxSlot):
         if self.is_fresh or options.setup or options.max_memory:
             info = _torch_internals.worker_info()
             worker = info and (info.id, info.num_workers, info.seed)
-            outcome = self._stage((PREPARE, tokens, (worker,), {}), name) or self.sandbox.exchange(None, name)
+            try:
+                self.sandbox.stage((PREPARE, tokens, (worker,), {}, self._tracker.updates))
+            except Exception as error:
+                return self._failed(_not_sent(error, (), {}, self.sandbox.side, name()), "start")
+            self._tracker.updates = []
+            outcome = self.sandbox.exchange(None, name)
             if isinstance(outcome, RequestUnreadable):
                 return outcome
             if not isinstance(outcome, Returned):
@@ -232,17 +241,9 @@ class CallSlot(SandboxSlot):
         name, dataset = (type(root).__name__, root) if is_dataset else (root.name, None)
         self._tracker.adopt(token, lambda nodes, known: self._pack(root, name, nodes, known, dataset))
 
-    def _stage(self, request: tuple[Any, ...], name: Name) -> Raised | None:
-        sandbox, tracker = self.sandbox, self._tracker
-        assert sandbox and tracker
-        try:
-            sandbox.stage((*request, tracker.updates))
-        except (MemoryError, OSError) as error:
-            return Raised(SandboxError(f"there is no room to send the arguments of {name()}: {error}"))
-        except Exception as error:
-            given = SimpleNamespace(args=request[2], kwargs=request[3])
-            reason = explain(given, "", error, Encoder(sandbox.side).encode).removeprefix(".")
-            return Raised(pickle.PicklingError(f"{name()} cannot be called in its sandbox: {reason}"))
-        if tracker.updates:
-            tracker.updates = []
-        return None
+
+def _not_sent(error: Exception, args: Any, kwargs: Any, side: Side, name: str) -> Raised:
+    if isinstance(error, MemoryError | OSError):
+        return Raised(SandboxError(f"there is no room to send the arguments of {name}: {error}"))
+    reason = explain(SimpleNamespace(args=args, kwargs=kwargs), "", error, Encoder(side).encode).removeprefix(".")
+    return Raised(pickle.PicklingError(f"{name} cannot be called in its sandbox: {reason}"))

@@ -125,8 +125,10 @@ class Channel:
 
     def send(self, tick: Callable[[], None] | None = None) -> None:
         """Posts the staged message."""
-        has_updates = self.outbox.blocks or self.outbox.closed or self._inbox.released
-        self.post(self._seal() if has_updates else (PLAIN, self._body, ()), tick)  # type: ignore[arg-type]
+        if self.outbox.blocks or self.outbox.closed or self._inbox.released:
+            self.post(self._seal(), tick)
+        elif not packets.send(self.descriptor, PLAIN, self._body, ()):  # A quick call skips the frame of post().
+            self.post((PLAIN, self._body, ()), tick)  # type: ignore[arg-type]
 
     def _seal(self) -> Packet:
         """Makes the staged message final. A block that this process still has a view of is copied first."""
