@@ -1,6 +1,7 @@
 """At the end of the program, one handler stops the processes that no daemon thread uses, and nothing else does."""
 
 import pytest
+from marks import needs
 from sandbox_support import run
 
 LOGS = """
@@ -19,8 +20,8 @@ LOGS = """
     [
         "isolate.sandboxed(Logs()); held[0]",
         "(isolate.sandboxed(lambda logs=Logs(): (yield logs[0])))(); next(held)",
-        "iter(isolate.DataLoader(Logs())); next(held)",
-        "iter(isolate.DataLoader(Logs(), num_workers=1)); next(held)",
+        pytest.param("iter(isolate.DataLoader(Logs())); next(held)", marks=needs("torch")),
+        pytest.param("iter(isolate.DataLoader(Logs(), num_workers=1)); next(held)", marks=needs("torch")),
     ],
     ids=["dataset", "stream", "loader", "loader with workers"],
 )
@@ -39,6 +40,7 @@ def test_an_exit_handler_that_runs_after_ours_can_still_call(tmp_path):
     assert run(tmp_path, code) == ("1\n2\n", "")
 
 
+@needs("torch")
 def test_workers_are_left_to_the_daemon_thread_that_takes_their_batches(tmp_path):
     code = """
         import atexit, itertools, queue
@@ -57,6 +59,7 @@ def test_workers_are_left_to_the_daemon_thread_that_takes_their_batches(tmp_path
     assert run(tmp_path, code) == ("1\n", "")
 
 
+@needs("torch")
 def test_workers_are_left_to_a_daemon_thread_that_only_waits_for_them(tmp_path):
     code = """
         loader = isolate.DataLoader(range(10), num_workers=2, collate_fn=lambda _: time.sleep(600))
