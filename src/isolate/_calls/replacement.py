@@ -6,13 +6,12 @@ import itertools
 import random
 import sys
 import traceback
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from isolate import _torch_internals
 from isolate._supervise.fingerprint import index_key, length_of
-from isolate._supervise.run_log import run_log
+from isolate._supervise.run_log import warn_once
 from isolate._supervise.subsets import indices_in, inner_datasets, is_subset, unwrap
 
 _DRAWS = 256
@@ -34,13 +33,11 @@ def replacement_candidates(dataset: Any, index: Any, served: Sequence[Any]) -> I
     safe = [other for other in safe if index_key(other) != index_key(index)]
     yield from chooser.sample(safe, min(len(safe), _DRAWS))
     name = type(dataset).__name__
-    if run_log().learn("unknown split", name):
-        warnings.warn(
-            f"isolate: it is not known which part of {name} is being loaded, so a replacement may come from any of "
-            "it. If it also holds your validation split, load it through a Subset or isolate.DataLoader.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    warn_once(
+        ("unknown split", name),
+        f"it is not known which part of {name} is being loaded, so a replacement may come from any of it. If it also "
+        "holds your validation split, load it through a Subset or isolate.DataLoader.",
+    )
     yield from chooser.sample(served, min(len(served), 16))
     if isinstance(index_key(index), int) and (size := length_of(dataset)):
         yield from chooser.sample(range(size), min(size, _DRAWS))

@@ -7,7 +7,6 @@ import hashlib
 import io
 import socket
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,7 +16,7 @@ from isolate._state.graph import Graph
 from isolate._state.nodes import Node
 from isolate._state.rngs import Rng
 from isolate._state.tables import Table
-from isolate._supervise.run_log import run_log
+from isolate._supervise.run_log import run_log, warn_once
 
 
 def writable_files(graph: Graph) -> list[Any]:
@@ -37,13 +36,11 @@ def warn_of_shared_handles(graph: Graph, tokens: tuple[int, ...], name: str) -> 
     for node, key, value in _values(nodes):
         if issubclass(type(value), connections) or _is_writable_file(value):
             place = f"{name}{graph.paths[node.number]}.{key}"
-            if run_log().learn("shared handle", place):
-                warnings.warn(
-                    f"isolate: {place} is a connection or a writable file, and every forked sandbox shares it with "
-                    "its caller. If samples use it, open it in setup=.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
+            warn_once(
+                ("shared handle", place),
+                f"{place} is a connection or a writable file, and every forked sandbox shares it with its caller. If "
+                "samples use it, open it in setup=.",
+            )
 
 
 def warn_of_copied_generators(graph: Graph, changes: dict[Any, Any], name: Callable[[], str]) -> None:
@@ -60,12 +57,11 @@ def warn_of_copied_generators(graph: Graph, changes: dict[Any, Any], name: Calla
         mark = hashlib.blake2b(state, digest_size=8).hexdigest()
         run_log().learn("drew", place, mark, worker.id)
         others = (other for other in range(worker.num_workers) if other != worker.id)
-        if any(run_log().knows("drew", place, mark, other) for other in others) and run_log().learn("copied", place):
-            warnings.warn(
-                f"isolate: every worker has a copy of the generator {place} in the same state, so they all draw the "
-                "same numbers. Seed it in worker_init_fn, from get_worker_info().seed.",
-                RuntimeWarning,
-                stacklevel=2,
+        if any(run_log().knows("drew", place, mark, other) for other in others):
+            warn_once(
+                ("copied", place),
+                f"every worker has a copy of the generator {place} in the same state, so they all draw the same "
+                "numbers. Seed it in worker_init_fn, from get_worker_info().seed.",
             )
 
 

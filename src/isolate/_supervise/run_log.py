@@ -15,6 +15,7 @@ import logging
 import multiprocessing
 import os
 import threading
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -165,6 +166,12 @@ def join_trainer() -> None:
     parent = multiprocessing.parent_process()
     if parent and multiprocessing.current_process().daemon:
         join(parent.pid)
+
+
+def warn_once(fact: tuple[object, ...], message: str) -> None:
+    """Warns, unless the trainer or any of its workers has warned of this fact."""
+    if run_log().learn(*fact):
+        warnings.warn(f"isolate: {message}", RuntimeWarning, stacklevel=3)
 
 
 def failures() -> list[Failure]:
