@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import platform
 import pty
 import shutil
 import subprocess
@@ -12,7 +11,8 @@ from pathlib import Path
 
 import faults
 import pytest
-from sandbox_support import run
+from marks import needs_seccomp
+from sandbox_support import SECCOMP, run
 from scripts import run_python, variables
 
 import isolate
@@ -45,25 +45,6 @@ WORK = """
         assert errors[0].failure.signal == "SIGSEGV" and "segfault()" in str(errors[0]), errors[0]
         print("fine")
 """
-
-#: It defines `refuse`, which fails system calls as a container's seccomp profile does.
-SECCOMP = """
-    import ctypes, errno, platform, struct
-
-    def refuse(*names):
-        column = ["x86_64", "aarch64"].index(platform.machine())
-        numbers = {"memfd_create": (319, 279), "pidfd_open": (434, 434), "ptrace": (101, 117)}
-        numbers["process_vm_readv"] = (310, 270)
-        steps = [(0x20, 0, 0, 0)]  # Load the call's number.
-        for name in names:
-            steps += [(0x15, 0, 1, numbers[name][column]), (0x06, 0, 0, 0x50000 | errno.EPERM)]
-        steps.append((0x06, 0, 0, 0x7FFF0000))  # Allow the rest.
-        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-        prctl = ctypes.CDLL(None).prctl
-        assert prctl(38, 1, 0, 0, 0) == 0  # PR_SET_NO_NEW_PRIVS
-        assert prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(code)), 0, 0) == 0  # PR_SET_SECCOMP
-"""
-needs_seccomp = pytest.mark.skipif(platform.machine() not in ("x86_64", "aarch64"), reason="unknown system calls")
 
 
 def with_mounts(*commands):

@@ -1,12 +1,14 @@
 """Marks that tests of several modules share."""
 
 import importlib.util
+import platform
 
 import pytest
 
 both_starts = pytest.mark.parametrize("start", ["fork", "fresh"])
 with_and_without_workers = pytest.mark.parametrize("workers", [0, 2])
 many_workers = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*is multi-threaded")
+needs_seccomp = pytest.mark.skipif(platform.machine() not in ("x86_64", "aarch64"), reason="unknown system calls")
 
 
 def needs(*modules):

@@ -11,6 +11,23 @@ from scripts import start_python
 PRELUDE = "import os, signal, sys, threading, time\nimport numpy as np\nimport faults, isolate\n"
 #: Elements of float64 that go through the socket, and through shared memory.
 SMALL, LARGE = 100, 100_000
+#: It defines `refuse`, which fails system calls as a container's seccomp profile does.
+SECCOMP = """
+    import ctypes, errno, platform, struct
+
+    def refuse(*names):
+        column = ["x86_64", "aarch64"].index(platform.machine())
+        numbers = {"memfd_create": (319, 279), "pidfd_open": (434, 434), "ptrace": (101, 117)}
+        numbers |= {"process_vm_readv": (310, 270), "mremap": (25, 216), "madvise": (28, 233)}
+        steps = [(0x20, 0, 0, 0)]  # Load the call's number.
+        for name in names:
+            steps += [(0x15, 0, 1, numbers[name][column]), (0x06, 0, 0, 0x50000 | errno.EPERM)]
+        steps.append((0x06, 0, 0, 0x7FFF0000))  # Allow the rest.
+        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+        prctl = ctypes.CDLL(None).prctl
+        assert prctl(38, 1, 0, 0, 0) == 0  # PR_SET_NO_NEW_PRIVS
+        assert prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(code)), 0, 0) == 0  # PR_SET_SECCOMP
+"""
 
 
 def program(folder, code, *words, **options):
