@@ -1,6 +1,7 @@
 #include <errno.h>
 #include <malloc.h>
 #include <stdint.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 #include "pages.h"
@@ -20,14 +21,31 @@ static char *reserve_aligned(size_t size) {
     return room + before;
 }
 
+/* A private mapping shows its file until a page is written. But locking copies every page at once, and mlockall locks
+   all mappings. This drops those copies, which the kernel refuses while they are locked. */
+static int drop_copies(void *address, size_t size) {
+    munlock(address, size);
+    return madvise(address, size, MADV_DONTNEED);
+}
+
+/* At vm.max_map_count even replacing a mapping is refused, so one is kept to give up then. */
+static void *_Atomic spare_mapping = MAP_FAILED;
+
 intptr_t isolate_map(int descriptor, size_t size, int shared) {
     char *place = shared && size >= HUGE_PAGE && size % (size_t)getpagesize() == 0 ? reserve_aligned(size) : NULL;
     int flags = (shared ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE) | (place ? MAP_FIXED : 0);
     void *address = mmap(place, size, PROT_READ | PROT_WRITE, flags, descriptor, 0);
-    if (address != MAP_FAILED) return (intptr_t)address;
-    int error = errno;
-    if (place) munmap(place, size);
-    return -error;
+    if (address == MAP_FAILED) {
+        int error = errno;
+        if (place) munmap(place, size);
+        return -error;
+    }
+    if (!shared) {
+        drop_copies(address, size);
+        /* It is shared so that the kernel does not merge it with a neighbour. */
+        if (spare_mapping == MAP_FAILED) spare_mapping = mmap(NULL, 1, PROT_NONE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    }
+    return (intptr_t)address;
 }
 
 void isolate_use_huge_pages(uintptr_t address, size_t size) {
@@ -41,7 +59,21 @@ int isolate_protect(uintptr_t address, size_t size, int writable) {
 }
 
 int isolate_move_over(uintptr_t from, uintptr_t to, size_t size) {
-    return mremap((void *)from, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, (void *)to) == MAP_FAILED ? -errno : 0;
+    int was_locked = msync((void *)to, size, MS_INVALIDATE) && errno == EBUSY;
+    if (drop_copies((void *)from, size)) return -errno;
+    if (mremap((void *)from, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, (void *)to) == MAP_FAILED) return -errno;
+    if (was_locked) mlock((void *)to, size);
+    return 0;
+}
+
+int isolate_copy_over(uintptr_t from, uintptr_t to, size_t size) {
+    if (spare_mapping != MAP_FAILED) munmap(spare_mapping, 1);
+    spare_mapping = MAP_FAILED;
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+    if (mmap((void *)to, size, PROT_READ | PROT_WRITE, flags, -1, 0) == MAP_FAILED) return -errno;
+    memcpy((void *)to, (void *)from, size);
+    munmap((void *)from, size);
+    return 0;
 }
 
 size_t isolate_allocated_size(uintptr_t address) { return malloc_usable_size((void *)address); }

@@ -4,8 +4,10 @@ int isolate_unmap(uintptr_t address, size_t size);
 int isolate_protect(uintptr_t address, size_t size, int writable);
 /* Moves a block into huge pages where the kernel can (Linux 6.1), and does nothing elsewhere. */
 void isolate_use_huge_pages(uintptr_t address, size_t size);
-/* Puts one mapping in the place of another, in one step. */
+/* Puts a private mapping in the place of a shared one of the same file, in one step. Locked memory stays locked. */
 int isolate_move_over(uintptr_t from, uintptr_t to, size_t size);
+/* Puts a copy of `from` in the place of `to`, and unmaps `from`. Another thread would see zeros meanwhile. */
+int isolate_copy_over(uintptr_t from, uintptr_t to, size_t size);
 
 /* The size of a block from malloc. */
 size_t isolate_allocated_size(uintptr_t address);

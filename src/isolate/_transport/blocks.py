@@ -13,6 +13,7 @@ import tempfile
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from numpy.typing import NDArray
 
 from isolate import _atfork
 from isolate._files import forbid_shrinking, nameless_file
-from isolate._native import checked, lib
+from isolate._native import checked, lib, memory_at
 from isolate._transport.limits import limit_behind
 
 Bytes = NDArray[np.uint8]
@@ -30,6 +31,10 @@ MAX_HELD = 8192
 _MAX_IDLE_BYTES = 1 << 30
 #: Protecting and refilling a block in huge pages is three times as quick, but the move pays only after 16 uses.
 _USES_BEFORE_HUGE_PAGES = 16
+_MAPPING_LIMITS = {
+    errno.ENOMEM: "address space (ulimit -v) or on mappings (vm.max_map_count)",
+    errno.EAGAIN: "locked memory (ulimit -l), which covers all memory after mlockall,",
+}
 
 
 class Garbled(Exception):
@@ -42,6 +47,8 @@ class Block:
     address = 0
     #: At the reading end, a second, private mapping of the same file, until a fork moves it over the shared one.
     private_address = 0
+    #: It was held at a fork. Either process may still read its file, which must therefore never be written again.
+    was_forked = False
 
     def __init__(self, number: int, descriptor: int, size: int) -> None:
         self.number = number
@@ -69,6 +76,15 @@ class Block:
             checked(lib.isolate_protect(self.address, self.size, not protected))
             self.protected = protected
 
+    def make_private(self, replace: Callable[[int, int, int], int] = lib.isolate_move_over) -> bool:
+        """Gives the shared mapping's place to the private one. False if the kernel refuses."""
+        self.was_forked = True
+        # The address is forgotten first, or a Ctrl-C could leave it here after it has been unmapped.
+        address, self.private_address = self.private_address, 0
+        if replace(address, self.address, self.size):
+            self.private_address = address
+        return not self.private_address
+
 
 class _ViewBase:
     """The NumPy base of every view of a block. A weak reference to it goes on `queue` when the last view is gone."""
@@ -92,11 +108,8 @@ class _BaseReference(weakref.ref[_ViewBase]):
 
 def _map(descriptor: int, size: int, shared: bool) -> int:
     address: int = lib.isolate_map(descriptor, size, shared)
-    if address == -errno.ENOMEM:
-        raise MemoryError(
-            f"isolate cannot map {size:,} bytes of shared memory. "
-            "The limit on address space (ulimit -v) or on mappings (vm.max_map_count) is reached."
-        )
+    if limit := _MAPPING_LIMITS.get(-address):
+        raise MemoryError(f"isolate cannot map {size:,} bytes of shared memory. The limit on {limit} is reached.")
     return checked(address)
 
 
@@ -267,10 +280,11 @@ class Inbox:
         if block is None or block.base is not None:
             raise Garbled("it named a block that is unknown or in use")
         view = np.asarray(_ViewBase(block, block.size, self.released))
-        if len(_held) >= MAX_HELD:
-            return view.copy()
-        _held.add(block)
-        return view
+        with _lock:
+            if len(_held) < MAX_HELD and not _forking_threads:
+                _held.add(block)
+                return view
+        return view.copy()
 
     def take_released(self, limit: int) -> list[tuple[int, bool]]:
         """The blocks to give back, and whether each may be written again."""
@@ -281,8 +295,8 @@ class Inbox:
             with _lock:
                 _held.discard(block)
             block.base = None
-            returned.append((block.number, bool(block.private_address)))
-            if not block.private_address:
+            returned.append((block.number, not block.was_forked))
+            if block.was_forked:
                 self.blocks.pop(block.number, None)
         return returned
 
@@ -292,33 +306,55 @@ class Inbox:
 
 
 _held: weakref.WeakSet[Block] = weakref.WeakSet()
+#: While there are any, results are copied: a block that was lent now would stay shared with the child.
+_forking_threads: set[int] = set()
 _lock = threading.RLock()
 
 
-def _make_held_blocks_private() -> None:
+def _shared_blocks() -> list[Block]:
+    """The blocks that results refer to, and that are not private yet."""
+    held = (reference() for reference in _held.data.copy())  # type: ignore[attr-defined]  # Any thread may free one.
+    return [block for block in held if block and block.private_address and block.base and block.base()]
+
+
+def _before_fork() -> None:
     """Gives held results the meaning of ordinary memory across a fork: neither side sees the other's writes.
 
-    Each block has a second, private mapping that was never touched, so it shows the same bytes. The private mapping is
-    moved over the shared one, and the block is never written again.
+    Each block has a second, private mapping that shows the same bytes, and it is moved over the shared one. If that is
+    refused, as near vm.max_map_count, it takes a copy of the block for the child, which needs no new mapping. Only the
+    child can put that copy in place, since it has no other thread that could read the block meanwhile.
     """
     with _lock:
-        for reference in _held.data.copy():  # type: ignore[attr-defined]  # Other threads may add to the set.
-            block = reference()
-            if block and block.private_address and block.base and block.base():
-                checked(lib.isolate_move_over(block.private_address, block.address, block.size))
-                block.private_address = 0
+        _forking_threads.add(threading.get_ident())
+        for block in _shared_blocks():
+            if not block.make_private():
+                memory_at(block.private_address, block.size)[:] = memory_at(block.address, block.size)
+
+
+def _after_fork_in_parent() -> None:
+    """Tries again, which frees the copies for the child, and covers any block that a Ctrl-C made the first try miss."""
+    try:
+        with _lock:
+            for block in _shared_blocks():
+                block.make_private()
+    finally:
+        _forking_threads.discard(threading.get_ident())
 
 
 def _after_fork_in_child() -> None:
     global _lock
     _lock = threading.RLock()
-    _make_held_blocks_private()
+    _forking_threads.clear()
+    for block in _shared_blocks():
+        if block.was_forked or not block.make_private():
+            block.make_private(lib.isolate_copy_over)
+    if left := _shared_blocks():
+        raise MemoryError(
+            f"isolate has no memory to copy {len(left)} held results for this forked process. They keep their values, "
+            "but if this process or its parent writes into one, the other sees that too."
+        )
 
 
-# It runs again after the fork, for the results that another thread received in between.
 _atfork.register(
-    "blocks",
-    before=_make_held_blocks_private,
-    after_in_parent=_make_held_blocks_private,
-    after_in_child=_after_fork_in_child,
+    "blocks", before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
 )
