@@ -168,7 +168,16 @@ def generator_in(value: Any) -> Any:
 
 
 def _encode_states(states: dict[str, bytes]) -> dict[str, Any]:
-    return {name: encode(pickle.loads(state)) for name, state in states.items()}
+    return {name: _encode_state(pickle.loads(state)) for name, state in states.items()}
+
+
+def _encode_state(state: Any) -> Any:
+    try:
+        return encode(state)
+    except NotKept:
+        if not isinstance(state, dict):
+            raise
+        return encode({key: part for key, part in state.items() if key != "seed_seq"})  # Entropy can have any size.
 
 
 def _home(thing: Any) -> dict[str, Any]:
@@ -224,7 +233,7 @@ def _state_of(dataset: Any, construction: Construction | None, self_changing: Co
                 if built.get(name) != id(value) and name not in self_changing and not _is_handle(name, value):
                     numbers[name] = encode(value)
             elif (generator := generator_in(value)) is not None and (family := adapter_for(generator)):
-                generators[name] = encode(family.get(generator))
+                generators[name] = _encode_state(family.get(generator))
     return {"numbers": numbers, "generators": generators}
 
 
