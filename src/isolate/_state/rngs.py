@@ -9,13 +9,16 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import pickle
 import random
 from typing import Any
 
+import numpy as np
+
 from isolate._native import memory_at, probes
-from isolate._state.nodes import KEYS, POLL, REGION, Node
-from isolate._state.rng_adapters import RngAdapter, adapter_for, state_of
+from isolate._state.nodes import ATTRIBUTES, KEYS, POLL, REGION, UNBOUND, Node
+from isolate._state.rng_adapters import GLOBAL_LEGACY, IS_NUMPY_1, RngAdapter, adapter_for, make_global, state_of
 
 _memory_is_usable: dict[tuple[type, type], bool] = {}
 
@@ -35,9 +38,19 @@ def _memory_shows_draws(adapter: RngAdapter, generator: Any) -> bool:
     return _memory_is_usable[key]
 
 
+def _state_and_parts(adapter: RngAdapter, generator: Any) -> tuple[Any, ...]:
+    return pickle.dumps(adapter.get(generator)), *adapter.parts(generator)
+
+
 class Rng(Node):
+    """A bit generator may also be the one behind `np.random.rand()`, after `np.random.set_bit_generator()`. Its node
+    then makes the other process's copy the global one there, or the two would draw the same numbers.
+    """
+
     writes_back = has_reports = True
     cost = 10
+    #: The last bit generator that was made the global one at the caller's request, which need not be told of that.
+    _made_global: Any = None
 
     def __init__(self, subject: Any) -> None:
         super().__init__(subject)
@@ -48,38 +61,92 @@ class Rng(Node):
         #: The sandbox's copy was seeded anew, because another thread's call was drawing from this generator.
         self.has_own_stream = False
         self.was_used = False
-        self._bit_generator = getattr(subject, "_bit_generator", None)  # Held, since the probes read its memory.
-        if _memory_shows_draws(adapter, subject):
-            self._views = [memory_at(*region) for region in adapter.regions(subject)]
-            self.probes = [[REGION, address, None, b"", self] for address, _ in adapter.regions(subject)]
-            if isinstance(subject, random.Random):
-                self.probes.append([KEYS, vars(subject), ("gauss_next",), (None,), self])
-        else:
-            self._views = []
-            self.probes = [[POLL, functools.partial(state_of, subject), None, b"", self]]
+        self.probes = [[REGION, id(None), None, b"", self] for _ in range(1 + len(adapter.part_keys))]
+        if isinstance(subject, random.Random):
+            self.probes.append([KEYS, vars(subject), ("gauss_next",), (None,), self])
+        self._state_probe_count = len(self.probes)
+        if isinstance(subject, np.random.BitGenerator):
+            self.probes.append([ATTRIBUTES, GLOBAL_LEGACY, ("_bit_generator",), (None,), self])
+        self._aim_probes()
         self.remember()
+        if self.probes[-1][0] == ATTRIBUTES and (subject is GLOBAL_LEGACY._bit_generator or IS_NUMPY_1):
+            self._send_with_next_call()  # A pickled copy lacks this.
+
+    def _aim_probes(self) -> None:
+        """A View holds the probes, so they are changed in place when a part of the generator has been replaced."""
+        subject, adapter = self.subject, self._adapter
+        parts = adapter.parts(subject)
+        regions = adapter.regions(subject) if _memory_shows_draws(adapter, subject) else []
+        self._views = [memory_at(*region) for region in regions]
+        for probe, (address, _) in zip(self.probes, regions or [(id(None), 0)] * (1 + len(parts)), strict=False):
+            probe[:4] = REGION, address, None, b""
+        if not regions:
+            self.probes[0][:2] = POLL, functools.partial(_state_and_parts, adapter, subject)
+        self._parts = parts  # Held, since the probes read their memory.
+
+    def _send_with_next_call(self) -> None:
+        self.probes[-1][3] = (None,)
+
+    def _state_probes(self) -> tuple[list[Any], ...]:
+        return tuple(self.probes[: self._state_probe_count])
 
     def remember(self) -> None:
+        if self._parts and self._adapter.parts(self.subject) != self._parts:
+            self._aim_probes()
         for probe, view in zip(self.probes, self._views, strict=False):
             probe[3] = view.tobytes()
         for probe in self.probes[len(self._views) :]:
-            probe[3] = probe[1]() if probe[0] == POLL else (self.subject.gauss_next,)
+            if probe[0] == POLL:
+                probe[3] = probe[1]()
+            elif probe[0] != REGION:
+                probe[3] = (getattr(self.subject if probe[0] == KEYS else probe[1], probe[2][0], UNBOUND),)
 
     def delta(self) -> bytes:
+        before = self._parts
         self.remember()
         self.has_own_stream = False
-        return pickle.dumps(self._adapter.get(self.subject))
+        state = self._adapter.get(self.subject)
+        if self.subject is GLOBAL_LEGACY._bit_generator:
+            state["is_global"] = True
+        elif isinstance(self.subject, np.random.RandomState) and self._parts[0] not in (before[0], Rng._made_global):
+            state["replaced"] = True
+        return pickle.dumps(state)
 
     def apply(self, delta: bytes) -> None:
-        self._adapter.put(self.subject, pickle.loads(delta))
-        self.remember()
+        if self._put(delta):
+            Rng._made_global = self.subject
 
-    report = delta
+    def _put(self, pickled: bytes) -> bool:
+        """Returns whether the generator has become the global bit generator."""
+        state = pickle.loads(pickled)
+        self._adapter.put(self.subject, state)
+        becomes_global = type(state) is dict and "is_global" in state and make_global(self.subject)
+        self.remember()
+        return becomes_global
+
+    def report(self) -> bytes | None:
+        last = self.probes[-1]
+        was_never_global = last[0] == ATTRIBUTES and self.subject not in (*last[3], GLOBAL_LEGACY._bit_generator)
+        if was_never_global and not probes.changed(self._state_probes()):
+            self.remember()  # One other bit generator has replaced another.
+            return None
+        return self.delta()
 
     def apply_report(self, report: bytes) -> None:
         # Going back to the sandbox's state would repeat what another thread has drawn meanwhile.
-        if not self.has_own_stream and not probes.changed(tuple(self.probes)):
-            self.apply(report)
+        if self.has_own_stream or (probes.changed(self._state_probes()) and not self._changes_agree_with(report)):
+            return
+        if self._put(report):
+            self._send_with_next_call()  # The global generator will be sent as replaced, and this must follow it.
+
+    def _changes_agree_with(self, report: bytes) -> bool:
+        """Whether only inner parts have changed, and just as reported, as after the report of another that has them."""
+        now, reported = pickle.loads(state_of(self.subject)), pickle.loads(report)
+        return all(
+            key and pickle.dumps(now[key]) == pickle.dumps(reported[key])
+            for probe, key in itertools.zip_longest(self._state_probes(), (None, *self._adapter.part_keys))
+            if probes.changed((probe,))
+        )
 
     def summary(self) -> Any:
         return state_of(self.subject)
