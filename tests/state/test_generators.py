@@ -133,7 +133,9 @@ def test_the_draws_are_the_plain_datasets(habit):
 
 
 def test_the_draws_are_the_same_in_a_fresh_interpreter():
-    habits = [habit for name, habit in HABITS.items() if name != "a subclass of Random"]  # which does not unpickle
+    # The subclass does not unpickle, and NumPy 1 pickles a copy of its bit generator with each RandomState.
+    left_out = ["a subclass of Random", *["a shared bit generator"] * np.__version__.startswith("1.")]
+    habits = [habit for name, habit in HABITS.items() if name not in left_out]
     assert_same_draws(
         lambda: [make() for make, _ in habits],
         lambda held: [draw(one) for (_, draw), one in zip(habits, held, strict=True)],
