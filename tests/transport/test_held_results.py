@@ -76,8 +76,10 @@ def outcome(folder, code):
     [
         pytest.param("", "", id="control"),
         pytest.param("require(libc.mlockall(FUTURE))", "", id="future"),
-        pytest.param("hold(); require(libc.mlockall(CURRENT))", "", id="current, before reuse"),
-        pytest.param("hold(); require(libc.mlockall(CURRENT)); libc.munlockall()", "", id="unlocked again"),
+        pytest.param("[fill(99) for _ in range(9)]; require(libc.mlockall(CURRENT))", "", id="current, before reuse"),
+        pytest.param(
+            "[fill(99) for _ in range(9)]; require(libc.mlockall(CURRENT)); libc.munlockall()", "", id="unlocked again"
+        ),
         pytest.param("", "require(libc.mlockall(CURRENT | FUTURE)); held[1][:] = 7", id="current, before a write"),
         pytest.param("", "lock(held[0]); lock(held[1][5000:9000])", id="single results"),
     ],

@@ -113,12 +113,11 @@ class Rng(Node):
         return pickle.dumps(state)
 
     def apply(self, delta: bytes) -> None:
-        if self._put(delta):
+        if self._put(pickle.loads(delta)):
             Rng._made_global = self.subject
 
-    def _put(self, pickled: bytes) -> bool:
+    def _put(self, state: Any) -> bool:
         """Returns whether the generator has become the global bit generator."""
-        state = pickle.loads(pickled)
         self._adapter.put(self.subject, state)
         becomes_global = type(state) is dict and "is_global" in state and make_global(self.subject)
         self.remember()
@@ -133,20 +132,24 @@ class Rng(Node):
         return self.delta()
 
     def apply_report(self, report: bytes) -> None:
-        # Going back to the sandbox's state would repeat what another thread has drawn meanwhile.
-        if self.has_own_stream or (probes.changed(self._state_probes()) and not self._changes_agree_with(report)):
+        """What has changed here meanwhile is kept, or another thread's draws would be repeated. An inner part may also
+        have changed by the report of a generator that shares it, and the rest of this report must then still apply.
+        """
+        if self.has_own_stream:
             return
-        if self._put(report):
+        state, changed = pickle.loads(report), {}
+        if probes.changed(self._state_probes()):
+            parts = itertools.zip_longest((None, *self._adapter.part_keys), self._state_probes())
+            changed = {key: probe[3] for key, probe in parts if probes.changed((probe,))}
+            now = pickle.loads(state_of(self.subject))
+            if None in changed or ("state" in changed and pickle.dumps(now["state"]) != pickle.dumps(state["state"])):
+                return
+            if "seed_seq" in changed:
+                del state["seed_seq"]
+        if self._put(state):
             self._send_with_next_call()  # The global generator will be sent as replaced, and this must follow it.
-
-    def _changes_agree_with(self, report: bytes) -> bool:
-        """Whether only inner parts have changed, and just as reported, as after the report of another that has them."""
-        now, reported = pickle.loads(state_of(self.subject)), pickle.loads(report)
-        return all(
-            key and pickle.dumps(now[key]) == pickle.dumps(reported[key])
-            for probe, key in itertools.zip_longest(self._state_probes(), (None, *self._adapter.part_keys))
-            if probes.changed((probe,))
-        )
+        if "seed_seq" in changed and self._views and self._parts[-1]:
+            self._state_probes()[-1][3] = changed["seed_seq"]  # The sandbox has yet to get it.
 
     def summary(self) -> Any:
         return state_of(self.subject)
