@@ -1,15 +1,13 @@
 import compileall
-import fcntl
 import gc
 import multiprocessing
-import os
 import sys
 from pathlib import Path
 
 import pytest
+from run_logs import start_new_run
 
 import isolate
-from isolate._files import nameless_file
 from isolate._supervise import run_log
 
 TESTS = Path(__file__).parent
@@ -72,14 +70,9 @@ def own_reports(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def own_run_log():
     """No test sees what isolate has learned in another: bad samples, crash sites, and the warnings already given."""
-    log = run_log.run_log()
+    run_log.run_log()
     yield
-    # The file is replaced and not emptied, because sandboxes that outlive the test still have it open.
-    empty = nameless_file(run_log._LABEL)
-    fcntl.fcntl(empty, fcntl.F_SETFL, os.O_APPEND)
-    os.dup2(empty, log.descriptor, inheritable=False)
-    os.close(empty)
-    log.__init__(log.descriptor)
+    start_new_run()
 
 
 @pytest.fixture

@@ -1,0 +1,245 @@
+"""Whatever a dataset's habits and whatever befalls it, it gives the plain dataset's samples or warns of the attribute.
+
+The long form runs until its time is up, and prints its counts and each kind of fault that it finds:
+
+    ORACLE_SECONDS=3600 ORACLE_SEED=1 pytest -n0 -s tests/state/test_oracle.py -k long
+
+A fault is printed with its scenario. To run that again, add it to FIXED.
+"""
+
+import collections
+import dataclasses
+import itertools
+import os
+import time
+
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+
+pytest.importorskip("torch")
+pytest.importorskip("pandas")
+
+from habits import HABITS, ORDERS, RECORDS
+from oracle import check, compare, reduce
+from scenarios import SKIPPED, Scenario, play
+
+indices = st.integers(0, RECORDS - 1)
+numbers = st.integers(0, 999)
+#: The first index and the count of the calls that follow a step. With none, two disturbances meet.
+calls = st.tuples(indices, st.sampled_from([RECORDS, 0, 1, 2, 5]))
+crashes = st.tuples(indices, st.sampled_from(["after", "before"]), st.sampled_from(["SIGSEGV", "SIGSEGV", "SIGKILL"]))
+
+
+@st.composite
+def setups(draw):
+    """Scenarios that have no steps yet."""
+    only_typical = draw(st.sampled_from([False, False, True]))
+    workers = draw(st.sampled_from([1, 2, 0]))
+    habits = [name for name, habit in HABITS.items() if habit.is_typical or not only_typical]
+    if workers and not only_typical:
+        habits.remove("InheritedDescriptor")
+    count = draw(st.sampled_from([6, 1, 2, 3, 10]))
+    return Scenario(
+        habits=tuple(draw(st.lists(st.sampled_from(habits), min_size=count, max_size=count, unique=True))),
+        steps=(),
+        order=draw(st.sampled_from([name for name, order in ORDERS.items() if order.is_typical or not only_typical])),
+        decorated=draw(st.sampled_from(["object", "class", "method", None])),
+        bad_records=tuple(draw(st.just([]) | st.lists(indices, min_size=1, max_size=2, unique=True))),
+        max_calls=draw(st.sampled_from([None, None, 5, 17])),
+        workers=workers,
+        persistent=draw(st.booleans()),
+        batch_size=draw(st.sampled_from([3, 1, 5])),
+        shuffle=draw(st.booleans()),
+        seeds_workers=draw(st.booleans()),
+        drops=draw(st.booleans()),
+    )
+
+
+class Training(RuleBasedStateMachine):
+    """The rules write a scenario, which is played whole: once plain and once under isolate, each in a new process.
+
+    Two datasets that took each step together in one process would share the global generators.
+    """
+
+    def __init__(self, judge):
+        super().__init__()
+        self.judge, self.setup, self.steps = judge, None, []
+
+    @initialize(setup=setups(), looks=st.booleans())
+    def build(self, setup, looks):
+        self.setup = setup
+        self.changes = [(name, method) for name in setup.habits for method in HABITS[name].changes]
+        self.reshuffles = [(setup.order, method) for method in ORDERS[setup.order].changes]
+        if looks:
+            self.look()
+
+    def add(self, step, then):
+        self.steps += [step, ("call", *then)] if then[1] else [step]
+
+    @rule()
+    def look(self):
+        self.steps.append(("call", 0, 1))
+
+    @rule(first=indices, count=st.integers(1, RECORDS))
+    def call(self, first, count):
+        self.steps.append(("call", first, count))
+
+    @precondition(lambda self: self.setup.decorated)
+    @rule(crash=crashes, before=st.integers(0, 3), after=st.integers(0, 5))
+    def crash_in_a_call(self, crash, before, after):
+        self.steps.append(("call", (crash[0] - before) % RECORDS, before + 1 + after, crash))
+
+    @precondition(lambda self: self.changes)
+    @rule(data=st.data(), count=st.integers(1, 4), then=calls)
+    def change(self, data, count, then):
+        for remaining in reversed(range(count)):
+            step = ("change", *data.draw(st.sampled_from(self.changes)), data.draw(numbers))
+            self.add(step, (0, 0) if remaining else then)
+
+    @rule(data=st.data(), number=numbers, then=calls)
+    def reshuffle(self, data, number, then):
+        self.add(("change", *data.draw(st.sampled_from(self.reshuffles)), number), then)
+
+    @rule(then=calls)
+    def kill(self, then):
+        self.add(("kill",), then)
+
+    @rule(how=st.sampled_from(["pickle", "deepcopy"]), then=calls)
+    def copy(self, how, then):
+        self.add(("copy", how), then)
+
+    @rule()
+    def draw_in_the_trainer(self):
+        self.steps.append(("draw",))
+
+    @precondition(lambda self: self.setup.decorated)
+    @rule(data=st.data(), crash=st.none() | crashes)
+    def epoch_of_torchs_loader(self, data, crash):
+        self.steps.append(("epoch", "torch", crash, self.change_in_mid_epoch(data)))
+
+    @rule(data=st.data(), crash=st.none() | crashes)
+    def epoch_of_isolates_loader(self, data, crash):
+        self.steps.append(("epoch", "isolate", crash, self.change_in_mid_epoch(data)))
+
+    def change_in_mid_epoch(self, data):
+        if data.draw(st.sampled_from([False, False, True])):
+            return *data.draw(st.sampled_from(self.changes + self.reshuffles)), data.draw(numbers)
+        return None
+
+    def teardown(self):
+        if self.setup:
+            last = ("call", 0, RECORDS) if self.setup.decorated else ("epoch", "isolate")
+            self.judge(dataclasses.replace(self.setup, steps=(*self.steps, last, ("draw",))))
+
+
+def for_each_scenario(judge, examples, number):
+    def machine():
+        return Training(judge)
+
+    # Hypothesis would shrink for minutes, at two processes a try. `reduce` has a bound.
+    options = settings(
+        max_examples=examples,
+        stateful_step_count=10,
+        phases=[Phase.generate],
+        deadline=None,
+        database=None,
+        derandomize=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(seed(number)(machine), settings=options)
+
+
+def report(scenario, kind, text, tries):
+    smaller = reduce(scenario, kind, tries)
+    return f"{kind}: {check(smaller).faults.get(kind, text)}\n    {smaller}"
+
+
+def test_drawn_scenarios():
+    scenarios = []
+    for_each_scenario(scenarios.append, examples=30, number=0)
+    counts = collections.Counter()
+    for scenario in scenarios:
+        verdict = check(scenario)
+        for kind, text in verdict.faults.items():
+            pytest.fail(report(scenario, kind, text, tries=20), pytrace=False)
+        counts += verdict.counts
+    assert counts["fields compared"] > 1000
+    assert all(counts[name] for name in ("crashes", "kills", "bad records skipped", "typical examples")), counts
+
+
+@pytest.mark.skipif("ORACLE_SECONDS" not in os.environ, reason="set ORACLE_SECONDS to run it")
+@pytest.mark.timeout(0)  # Each scenario has a time limit of its own.
+def test_drawn_scenarios_for_a_long_time():
+    end = time.monotonic() + float(os.environ["ORACLE_SECONDS"])
+    first_seed = os.environ.get("ORACLE_SEED", "1")
+    counts, reports = collections.Counter(), {}
+
+    def judge(scenario):
+        if time.monotonic() > end:
+            return
+        verdict = check(scenario)
+        counts.update(verdict.counts)
+        for kind, text in verdict.faults.items():
+            counts[f"faults: {kind}"] += 1
+            if kind not in reports:
+                reports[kind] = report(scenario, kind, text, tries=20 if time.monotonic() < end else 0)
+                print(f"\n{reports[kind]}", flush=True)
+
+    for number in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):
+        for_each_scenario(judge, examples=50, number=f"{first_seed} {number}")
+    print(f"\nseed {first_seed}", *(f"{count:>10,} {name}" for name, count in sorted(counts.items())), sep="\n")
+    assert counts["fields compared"]
+    assert not reports, "\n".join(reports.values())
+
+
+def with_every_change(habits, **setup):
+    """The drawn scenarios are too few to reach each habit and each change."""
+    steps = [("call", 0, 5), ("kill",), ("call", 5, 4, (6, "after", "SIGSEGV"))]
+    steps += [("epoch", "torch"), ("epoch", "isolate", (7, "after", "SIGSEGV"))]
+    for name in ("ListOrder", *habits):
+        for method in {**ORDERS, **HABITS}[name].changes:
+            steps += [("change", name, method, len(steps)), ("call", 0, RECORDS)]
+    steps += [("copy", "pickle"), ("call", 0, RECORDS), ("draw",)]
+    return Scenario(tuple(habits), tuple(steps), **setup)
+
+
+FIXED = {
+    "typical": with_every_change([name for name, habit in HABITS.items() if habit.is_typical], workers=2),
+    "all habits": with_every_change(HABITS),
+}
+
+
+@pytest.mark.parametrize("name", FIXED)
+def test_fixed_scenario(name):
+    assert check(FIXED[name]).faults == {}
+
+
+def test_the_plain_dataset_repeats_itself():
+    """Otherwise a difference would not be isolate's fault."""
+    scenario = with_every_change([name for name in HABITS if name != "InheritedDescriptor"], workers=2, shuffle=True)
+    verdict = compare(scenario, play(scenario, is_protected=False), play(scenario, is_protected=False))
+    assert verdict.faults == {}
+    assert verdict.counts["fields compared"] > 10_000
+
+
+def test_a_change_that_never_arrives_is_a_fault_unless_a_warning_may_excuse_it():
+    changes = [("change", "LargeDict", "set_entry", 1), ("change", "Transforms", "set_factor", 5)]
+    scenario = Scenario(("LargeDict", "Transforms", "Counter"), (*changes, ("call", 0, 3)))
+    plain = play(scenario, is_protected=False)
+    stale = play(dataclasses.replace(scenario, steps=(("kill",), ("kill",), ("call", 0, 3))), is_protected=False)
+
+    def faults(*warnings):
+        return set(compare(scenario, plain, dataclasses.replace(stale, warnings=warnings)).faults)
+
+    assert faults() == {"LargeDict", "Transforms"}
+    assert faults("isolate: Samples.served", "isolate: Samples.captions_2") == {"LargeDict", "Transforms"}
+    assert faults("isolate: Samples.captions[272]", "isolate: Samples.transform") == {"Transforms"}
+
+
+def test_a_lost_record_and_a_needless_warning_are_faults():
+    scenario = Scenario(("DictCache",), (("call", 0, 3),))
+    plain = play(scenario, is_protected=False)
+    lost = dataclasses.replace(plain, samples=[[SKIPPED, *plain.samples[0][1:]]], warnings=["isolate: Samples.order"])
+    assert set(compare(scenario, plain, lost).faults) == {"ListOrder", "needless warning"}
