@@ -22,11 +22,13 @@ pytest.importorskip("torch")
 pytest.importorskip("pandas")
 
 from habits import HABITS, ORDERS, RECORDS
-from oracle import check, compare, reduce
+from oracle import COPIED_GENERATOR, check, compare, reduce
 from scenarios import SKIPPED, Scenario, play
 
 indices = st.integers(0, RECORDS - 1)
-numbers = st.integers(0, 999)
+#: Hypothesis mixes in larger constants from whatever modules are loaded, so a seed would not fix the scenarios.
+numbers = st.integers(0, 99)
+seldom = st.sampled_from([False, False, False, True])
 #: The first index and the count of the calls that follow a step. With none, two disturbances meet.
 calls = st.tuples(indices, st.sampled_from([RECORDS, 0, 1, 2, 5]))
 crashes = st.tuples(indices, st.sampled_from(["after", "before"]), st.sampled_from(["SIGSEGV", "SIGSEGV", "SIGKILL"]))
@@ -35,18 +37,19 @@ crashes = st.tuples(indices, st.sampled_from(["after", "before"]), st.sampled_fr
 @st.composite
 def setups(draw):
     """Scenarios that have no steps yet."""
-    only_typical = draw(st.sampled_from([False, False, True]))
+    only_typical = draw(seldom)
     workers = draw(st.sampled_from([1, 2, 0]))
-    habits = [name for name, habit in HABITS.items() if habit.is_typical or not only_typical]
+    # Hypothesis favours early entries, and the typical habits have scenarios of their own.
+    habits = [name for name, habit in reversed(HABITS.items()) if habit.is_typical or not only_typical]
     if workers and not only_typical:
         habits.remove("InheritedDescriptor")
-    count = draw(st.sampled_from([6, 1, 2, 3, 10]))
+    count, bad = draw(st.sampled_from([6, 1, 2, 3, 10])), draw(st.sampled_from([0, 0, 1, 1, 2]))
     return Scenario(
         habits=tuple(draw(st.lists(st.sampled_from(habits), min_size=count, max_size=count, unique=True))),
         steps=(),
         order=draw(st.sampled_from([name for name, order in ORDERS.items() if order.is_typical or not only_typical])),
         decorated=draw(st.sampled_from(["object", "class", "method", None])),
-        bad_records=tuple(draw(st.just([]) | st.lists(indices, min_size=1, max_size=2, unique=True))),
+        bad_records=tuple(draw(st.lists(indices, min_size=bad, max_size=bad, unique=True))),
         max_calls=draw(st.sampled_from([None, None, 5, 17])),
         workers=workers,
         persistent=draw(st.booleans()),
@@ -63,28 +66,24 @@ class Training(RuleBasedStateMachine):
     Two datasets that took each step together in one process would share the global generators.
     """
 
-    def __init__(self, judge):
+    def __init__(self, drawn):
         super().__init__()
-        self.judge, self.setup, self.steps = judge, None, []
+        self.drawn, self.setup, self.steps = drawn, None, []
 
-    @initialize(setup=setups(), looks=st.booleans())
-    def build(self, setup, looks):
+    @initialize(setup=setups())
+    def build(self, setup):
         self.setup = setup
         self.changes = [(name, method) for name in setup.habits for method in HABITS[name].changes]
         self.reshuffles = [(setup.order, method) for method in ORDERS[setup.order].changes]
-        if looks:
-            self.look()
 
     def add(self, step, then):
         self.steps += [step, ("call", *then)] if then[1] else [step]
 
-    @rule()
-    def look(self):
-        self.steps.append(("call", 0, 1))
-
-    @rule(first=indices, count=st.integers(1, RECORDS))
-    def call(self, first, count):
+    @rule(first=indices, count=st.integers(1, RECORDS), trainer_draws=st.booleans())
+    def call(self, first, count, trainer_draws):
         self.steps.append(("call", first, count))
+        if trainer_draws:
+            self.steps.append(("draw",))
 
     @precondition(lambda self: self.setup.decorated)
     @rule(crash=crashes, before=st.integers(0, 3), after=st.integers(0, 5))
@@ -92,15 +91,21 @@ class Training(RuleBasedStateMachine):
         self.steps.append(("call", (crash[0] - before) % RECORDS, before + 1 + after, crash))
 
     @precondition(lambda self: self.changes)
-    @rule(data=st.data(), count=st.integers(1, 4), then=calls)
-    def change(self, data, count, then):
-        for remaining in reversed(range(count)):
-            step = ("change", *data.draw(st.sampled_from(self.changes)), data.draw(numbers))
-            self.add(step, (0, 0) if remaining else then)
+    @rule(data=st.data(), then=calls)
+    def change(self, data, then):
+        self.add(("change", *self.draw_change(data, self.changes)), then)
 
-    @rule(data=st.data(), number=numbers, then=calls)
-    def reshuffle(self, data, number, then):
-        self.add(("change", *data.draw(st.sampled_from(self.reshuffles)), number), then)
+    @precondition(lambda self: self.changes)
+    @rule(data=st.data(), count=st.integers(2, 5))
+    def change_between_calls(self, data, count):
+        """One change at a time, since isolate may look closer once it has seen another."""
+        self.steps.append(("call", 0, 1))
+        for _ in range(count):
+            self.add(("change", *self.draw_change(data, self.changes)), (1, RECORDS))
+
+    @rule(data=st.data(), then=calls)
+    def reshuffle(self, data, then):
+        self.add(("change", *self.draw_change(data, self.reshuffles)), then)
 
     @rule(then=calls)
     def kill(self, then):
@@ -110,45 +115,42 @@ class Training(RuleBasedStateMachine):
     def copy(self, how, then):
         self.add(("copy", how), then)
 
-    @rule()
-    def draw_in_the_trainer(self):
-        self.steps.append(("draw",))
+    @rule(data=st.data(), looks=st.booleans(), crash=crashes | st.none(), changes_midway=seldom)
+    def epoch(self, data, looks, crash, changes_midway):
+        library = data.draw(st.sampled_from(["torch", "isolate"])) if self.setup.decorated else "isolate"
+        if looks:
+            self.steps.append(("call", 0, 1))
+        change = self.draw_change(data, self.changes + self.reshuffles) if changes_midway else None
+        self.steps.append(("epoch", library, crash, change))
 
-    @precondition(lambda self: self.setup.decorated)
-    @rule(data=st.data(), crash=st.none() | crashes)
-    def epoch_of_torchs_loader(self, data, crash):
-        self.steps.append(("epoch", "torch", crash, self.change_in_mid_epoch(data)))
-
-    @rule(data=st.data(), crash=st.none() | crashes)
-    def epoch_of_isolates_loader(self, data, crash):
-        self.steps.append(("epoch", "isolate", crash, self.change_in_mid_epoch(data)))
-
-    def change_in_mid_epoch(self, data):
-        if data.draw(st.sampled_from([False, False, True])):
-            return *data.draw(st.sampled_from(self.changes + self.reshuffles)), data.draw(numbers)
-        return None
+    def draw_change(self, data, changes):
+        return *data.draw(st.sampled_from(changes)), data.draw(numbers)
 
     def teardown(self):
         if self.setup:
             last = ("call", 0, RECORDS) if self.setup.decorated else ("epoch", "isolate")
-            self.judge(dataclasses.replace(self.setup, steps=(*self.steps, last, ("draw",))))
+            self.drawn.append(dataclasses.replace(self.setup, steps=(*self.steps, last, ("draw",))))
 
 
-def for_each_scenario(judge, examples, number):
-    def machine():
-        return Training(judge)
-
+def drawn_scenarios(first_seed):
+    """Without end. Hypothesis follows an example with several that are much like it, and those are left out."""
     # Hypothesis would shrink for minutes, at two processes a try. `reduce` has a bound.
     options = settings(
-        max_examples=examples,
+        max_examples=50,
         stateful_step_count=10,
         phases=[Phase.generate],
         deadline=None,
         database=None,
-        derandomize=False,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(seed(number)(machine), settings=options)
+    for number in itertools.count():
+        drawn = []
+        machine = seed(f"{first_seed} {number}")(lambda drawn=drawn: Training(drawn))
+        run_state_machine_as_test(machine, settings=options)
+        by_habits = {}
+        for scenario in drawn[1:]:  # The first is the simplest one, whatever the seed.
+            by_habits.setdefault(scenario.habits, scenario)
+        yield from by_habits.values()
 
 
 def report(scenario, kind, text, tries):
@@ -157,10 +159,8 @@ def report(scenario, kind, text, tries):
 
 
 def test_drawn_scenarios():
-    scenarios = []
-    for_each_scenario(scenarios.append, examples=30, number=0)
     counts = collections.Counter()
-    for scenario in scenarios:
+    for scenario in itertools.islice(drawn_scenarios(0), 20):
         verdict = check(scenario)
         for kind, text in verdict.faults.items():
             pytest.fail(report(scenario, kind, text, tries=20), pytrace=False)
@@ -175,10 +175,7 @@ def test_drawn_scenarios_for_a_long_time():
     end = time.monotonic() + float(os.environ["ORACLE_SECONDS"])
     first_seed = os.environ.get("ORACLE_SEED", "1")
     counts, reports = collections.Counter(), {}
-
-    def judge(scenario):
-        if time.monotonic() > end:
-            return
+    for scenario in itertools.takewhile(lambda _: time.monotonic() < end, drawn_scenarios(first_seed)):
         verdict = check(scenario)
         counts.update(verdict.counts)
         for kind, text in verdict.faults.items():
@@ -186,9 +183,6 @@ def test_drawn_scenarios_for_a_long_time():
             if kind not in reports:
                 reports[kind] = report(scenario, kind, text, tries=20 if time.monotonic() < end else 0)
                 print(f"\n{reports[kind]}", flush=True)
-
-    for number in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):
-        for_each_scenario(judge, examples=50, number=f"{first_seed} {number}")
     print(f"\nseed {first_seed}", *(f"{count:>10,} {name}" for name, count in sorted(counts.items())), sep="\n")
     assert counts["fields compared"]
     assert not reports, "\n".join(reports.values())
@@ -243,3 +237,10 @@ def test_a_lost_record_and_a_needless_warning_are_faults():
     plain = play(scenario, is_protected=False)
     lost = dataclasses.replace(plain, samples=[[SKIPPED, *plain.samples[0][1:]]], warnings=["isolate: Samples.order"])
     assert set(compare(scenario, plain, lost).faults) == {"ListOrder", "needless warning"}
+
+
+def test_a_warning_in_a_worker_is_collected():
+    scenario = Scenario(("OwnGenerators",), (("epoch", "torch"),), workers=2)
+    warnings = play(scenario, is_protected=True).warnings
+    assert warnings
+    assert all(COPIED_GENERATOR in text for text in warnings)

@@ -68,8 +68,7 @@ def reduce(scenario, kind, tries):
     def attempt(**changes):
         nonlocal scenario, tries
         smaller = dataclasses.replace(scenario, **changes)
-        names = {*smaller.parts(), None}
-        smaller = dataclasses.replace(smaller, steps=tuple(one for one in smaller.steps if _changed(one) in names))
+        smaller = dataclasses.replace(smaller, steps=tuple(_steps_within(smaller.parts(), smaller.steps)))
         if tries and smaller != scenario:
             tries -= 1
             if kind in check(smaller).faults:
@@ -88,10 +87,13 @@ def _is_named(part, warnings):
     return any(re.search(rf"\b{CLASS_NAME}\.{name}\b", text) for name in part.attributes for text in warnings)
 
 
-def _changed(step):
-    """The name of the habit that a step changes, if any."""
-    change = {"change": step[1:], "epoch": step[3] if len(step) > 3 else None}.get(step[0])
-    return change[0] if change else None
+def _steps_within(parts, steps):
+    """Leaves out the changes to habits that the dataset no longer has."""
+    for step in steps:
+        if step[0] == "epoch" and any(change and change[0] not in parts for change in step[3:]):
+            yield step[:3]
+        elif step[0] != "change" or step[1] in parts:
+            yield step
 
 
 def _step_kind(step):
