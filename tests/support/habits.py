@@ -238,7 +238,8 @@ class GlobalGenerators:
         torch.manual_seed(number)
 
     def set_bit_generator(self, number):
-        np.random.set_bit_generator((np.random.PCG64, np.random.MT19937)[number % 2](number))
+        is_default = isinstance(np.random.get_bit_generator(), np.random.MT19937)
+        np.random.set_bit_generator(np.random.PCG64(number) if is_default else np.random.MT19937(number))
 
 
 @habit("numpy_rng", "legacy_rng", "python_rng", "torch_rng", typical=True)
