@@ -201,6 +201,8 @@ def with_every_change(habits, **setup):
 
 FIXED = {
     "typical": with_every_change([name for name, habit in HABITS.items() if habit.is_typical], workers=2),
+    # A normal draw would show isolate a change in the generator's own memory.
+    "uniform draws": with_every_change(["GlobalUniformDraws"], workers=1),
     "all habits": with_every_change(HABITS),
 }
 

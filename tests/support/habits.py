@@ -224,13 +224,9 @@ class SlotCache:
 # Random generators. A normal draw leaves a second value in the generator, which is part of its state.
 
 
-@habit(typical=True)
 class GlobalGenerators:
     def build(self):
         pass
-
-    def read(self, record):
-        return random.gauss(0, 1), np.random.normal(), torch.rand(1).item()
 
     def reseed(self, number):
         random.seed(number)
@@ -240,6 +236,18 @@ class GlobalGenerators:
     def set_bit_generator(self, number):
         is_default = isinstance(np.random.get_bit_generator(), np.random.MT19937)
         np.random.set_bit_generator(np.random.PCG64(number) if is_default else np.random.MT19937(number))
+
+
+@habit(typical=True)
+class GlobalUniformDraws(GlobalGenerators):
+    def read(self, record):
+        return random.random(), np.random.random(), torch.rand(1).item()
+
+
+@habit(typical=True)
+class GlobalNormalDraws(GlobalGenerators):
+    def read(self, record):
+        return random.gauss(0, 1), np.random.normal(), torch.randn(1).item()
 
 
 @habit("numpy_rng", "legacy_rng", "python_rng", "torch_rng", typical=True)

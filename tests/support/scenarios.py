@@ -152,7 +152,7 @@ class Trainer:
         getattr(self._scenario.parts()[habit].mixin, method)(self._dataset, number)
 
     def draw(self):
-        return [{"trainer's draws": (random.gauss(0, 1), np.random.normal(), torch.rand(1).item())}]
+        return [{"trainer's draws": (random.random(), np.random.random(), torch.rand(1).item())}]
 
     def kill(self):
         """Kills the sandboxes and isolate's workers that have given samples. All are idle between two steps."""
