@@ -11,7 +11,8 @@ static int add_namespace(PyObject *module, const char *name, PyMethodDef *method
 }
 
 static int execute(PyObject *module) {
-    int failed = add_namespace(module, "packets", packets_methods) || add_namespace(module, "probes", probes_methods) ||
+    int failed = add_namespace(module, "checksums", checksums_methods) ||
+                 add_namespace(module, "packets", packets_methods) || add_namespace(module, "probes", probes_methods) ||
                  add_namespace(module, "simple", simple_methods) || PyModule_AddType(module, &probes_unbound) ||
                  PyModule_AddIntMacro(module, MAX_INLINE_BYTES);
     return failed ? -1 : 0;

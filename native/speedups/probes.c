@@ -9,7 +9,6 @@
      REGION      the memory at the address `live`, which the caller keeps mapped, has the bytes `values`
      POLL        `live()` equals `values` */
 #include "module.h"
-#include "digest.h"
 
 enum kind { DICT, KEYS, ATTRIBUTES, LIST, REGION, POLL };
 enum field { KIND, LIVE, NAMES, VALUES, OWNER, FIELDS };
@@ -146,32 +145,4 @@ static PyObject *changed_method(PyObject *Py_UNUSED(module), PyObject *const *ar
     return owners ? owners : Py_NewRef(Py_None);
 }
 
-/* identities(list or dict) -> a checksum of which objects it holds. It touches none of them, so a forked process
-   keeps sharing their pages. */
-static PyObject *identities_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!check_argument_count(count, 1)) return NULL;
-    PyObject *live = args[0], *key, *value;
-    if (!PyList_Check(live) && !PyDict_Check(live)) return PyErr_Format(PyExc_TypeError, "takes a list or a dict");
-    uint64_t state = 0;
-    Py_BEGIN_CRITICAL_SECTION(live);
-    if (PyList_Check(live))
-        state = digest_bytes(PySequence_Fast_ITEMS(live), (size_t)PyList_GET_SIZE(live) * sizeof live);
-    else
-        for (Py_ssize_t cursor = 0; PyDict_Next(live, &cursor, &key, &value);)
-            state = digest_step(digest_step(state, (uintptr_t)key), (uintptr_t)value);
-    Py_END_CRITICAL_SECTION();
-    return PyLong_FromUnsignedLongLong(state);
-}
-
-/* digest(contiguous buffer) -> a checksum of its bytes */
-static PyObject *digest_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    Py_buffer buffer;
-    if (!check_argument_count(count, 1) || PyObject_GetBuffer(args[0], &buffer, PyBUF_ANY_CONTIGUOUS)) return NULL;
-    uint64_t state = digest_bytes(buffer.buf, (size_t)buffer.len);
-    PyBuffer_Release(&buffer);
-    return PyLong_FromUnsignedLongLong(state);
-}
-
-PyMethodDef probes_methods[] = {
-    FAST_METHOD(changed), FAST_METHOD(identities), FAST_METHOD(digest), {NULL, NULL, 0, NULL},
-};
+PyMethodDef probes_methods[] = {FAST_METHOD(changed), {NULL, NULL, 0, NULL}};

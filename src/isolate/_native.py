@@ -1,7 +1,7 @@
 """The only module that imports the two compiled ones.
 
-`lib` is the cffi helper, whose functions take integers and bytes, and return a negative errno on failure. `packets`,
-`probes` and `simple` are the parts of isolate._speedups, whose functions take Python objects and raise exceptions.
+`lib` is the cffi helper, whose functions take integers and bytes, and return a negative errno on failure. The other
+names are the parts of isolate._speedups, whose functions take Python objects and raise exceptions.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ _speedups: Any = importlib.import_module("isolate._speedups")
 
 _ffi: Any = _helper.ffi
 lib: Any = _helper.lib
+checksums: Any = _speedups.checksums
 packets: Any = _speedups.packets
 probes: Any = _speedups.probes
 simple: Any = _speedups.simple

@@ -138,22 +138,25 @@ def test_emptying_a_cache_reaches_the_sandbox_of_every_thread():
     data.cache = {}
     with ThreadPoolExecutor(1) as other:
         for _ in range(2):
-            assert [data[0], data[1]] == list(other.map(data.__getitem__, (0, 1))) == [1, 2]
+            assert [data[0], data[1]] == [1, 2]
+            data.cache.clear()
+            assert list(other.map(data.__getitem__, (0, 1))) == [1, 2]
             data.cache.clear()
 
 
 def test_refresh_shows_a_change_that_is_not_watched():
     class Data:
         def __init__(self):
-            self.records = [{"label": 0} for _ in range(2000)]
+            self.labels = [0] * 5_000_000
 
         @isolate.sandboxed
         def __getitem__(self, index):
-            return self.records[index]["label"]
+            return self.labels[index]
 
     data = Data()
-    assert data[5] == 0
-    data.records[5]["label"] = 1
+    with pytest.warns(RuntimeWarning, match=r"Data\.labels is beyond what isolate can watch"):
+        assert data[5] == 0
+    data.labels[5] = 1
     assert data[5] == 0
     isolate.refresh(types.SimpleNamespace(splits={"train": [data]}))
     assert data[5] == 1

@@ -21,6 +21,7 @@ from isolate._process.protocol import POSITION, STAGE
 from isolate._process.template import Template
 from isolate._process.watchdog import TICK, Watchdog
 from isolate._state.graph import Graph
+from isolate._state.snapshot import hand_over
 from isolate._state.targets import target_for
 from isolate._supervise import hazards
 from isolate._supervise.retry import Attempt
@@ -37,10 +38,10 @@ class WorkerProcesses:
         files: list[Any] = []
         if not start_method.is_fresh:
             graph = Graph(contents=False)
-            graph.walk(0, dataset := unwrap(source.dataset))
+            graph.walk(0, unwrap(source.dataset))
             files = hazards.writable_files(graph)
             if not source.options.setup:
-                hazards.warn_of_shared_handles(graph, (0,), type(dataset).__name__)
+                hazards.warn_of_shared_handles(graph, (0,))
             graph.release()
         self._template = Template(source.options.launch, functools.partial(Worker, source, files))
         modes = _torch_internals.mode_reader()()
@@ -224,6 +225,7 @@ class WorkerSlot(SandboxSlot):
         return f"{self.queue.name} of {name}"
 
     def _pickle_source(self) -> PickledSource:
+        hand_over(self._source)
         parts, graph = parts_of(self._source.dataset), Graph(contents=False)
         graph.walk(0, self._source)
         try:

@@ -1,13 +1,12 @@
-"""The sandbox's half: carries out the StateTracker's updates, and reports what each call has changed."""
+"""The sandbox's half: carries out the StateTracker's updates."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-from isolate._native import probes
 from isolate._state.graph import Graph, NodeLink
-from isolate._state.nodes import Node
+from isolate._state.reporter import Reporter
 from isolate._state.rngs import Rng
 
 
@@ -18,20 +17,22 @@ class StateApplier:
         self.graph = graph
         self.roots = roots
         self._unpickle_deltas = unpickle_deltas
-        self._probes_by_view: dict[tuple[int, ...], tuple[Any, ...]] = {}
-        self._reporting: set[Node] = set()
+        self._reporter = reporter = Reporter(graph)
+        self.set_view, self.report, self.disown_changes = reporter.set_view, reporter.report, reporter.disown_changes
 
     def apply(self, deltas: dict[Any, Any]) -> None:
         for number, delta in deltas.items():
             # Another environment may lack the library that a setting belongs to.
             if isinstance(number, int) or number in self.graph.nodes:
-                self.graph.nodes[number].apply(delta)
+                (node := self.graph.nodes[number]).apply(delta)
+                self._reporter.overwritten(node)
 
     def apply_pickled(self, blob: bytes) -> None:
         self.apply(self._unpickle_deltas(blob))
 
     def update_graph(self, links: list[NodeLink], dropped: list[int]) -> None:
-        self._reporting.difference_update(self.graph.nodes.get(number) for number in dropped)
+        for number in self.graph.nodes.keys() & dropped:
+            self._reporter.overwritten(self.graph.nodes[number], is_dropped=True)
         self.graph.add_and_drop(links, dropped, self.roots)
 
     def check_summaries(self, summaries: dict[int, Any]) -> None:
@@ -41,29 +42,9 @@ class StateApplier:
 
     def forget(self, token: int) -> None:
         self.roots.pop(token, None)
-        self._probes_by_view = {tokens: view for tokens, view in self._probes_by_view.items() if token not in tokens}
+        self._reporter.forget(token)
 
     def reseed(self, seeds: dict[Any, int]) -> None:
         for number, seed in seeds.items():
             if isinstance(node := self.graph.nodes.get(number), Rng):
                 node.reseed(seed)
-
-    def set_view(self, tokens: tuple[int, ...], numbers: list[Any]) -> None:
-        """Names the nodes whose changes are reported after each call of this function and dataset."""
-        nodes = [self.graph.nodes[number] for number in numbers if number in self.graph.nodes]
-        for node in nodes:
-            if node not in self._reporting:
-                self._reporting.add(node)
-                node.start_reporting()
-        self._probes_by_view[tokens] = tuple(probe for node in nodes for probe in node.probes)
-
-    def disown_changes(self) -> None:
-        """What has changed since the last report stays in this sandbox, and is not reported."""
-        for node in self._reporting:
-            node.remember()
-
-    def report(self, tokens: tuple[int, ...]) -> dict[Any, Any] | None:
-        nodes = probes.changed(self._probes_by_view.get(tokens, ()))
-        if not nodes:
-            return None
-        return {node.number: report for node in dict.fromkeys(nodes) if (report := node.report()) is not None}

@@ -1,7 +1,7 @@
 """Notices `cache.clear()` in the caller, where the cache is empty already because its entries are in the sandbox.
 
 clear() makes a dict or a list free its storage. So an empty container is made to allocate storage, and a probe watches
-the pointer to that storage.
+the pointer to that storage. A set's count of used slots serves the same end.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ _WORD = 8
 
 def _storage_pointer_address(container: Any) -> int:
     """In CPython's structures for both a dict and a list, the pointer is the last field but one."""
+    if isinstance(container, set):
+        return id(container) + object.__basicsize__
     return id(container) + (dict if isinstance(container, dict) else list).__basicsize__ - 2 * _WORD
 
 
@@ -42,6 +44,8 @@ class ClearDetector:
         if self._pointer in _CLEARED_POINTERS:
             if isinstance(container, list):
                 list.extend(container, filter(None, ()))
+            elif isinstance(container, set):
+                next(map(set.discard, [container], map(set.add, [container], [None])))
             else:  # A key is added and removed within one call into C, so that no other thread sees the key.
                 next(map(dict.__delitem__, [container], map(dict.setdefault, [container], [self], [self])))
             if self._pointer not in _CLEARED_POINTERS:

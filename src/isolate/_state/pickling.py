@@ -13,13 +13,13 @@ import threading
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from isolate._errors import SandboxError
 from isolate._state import targets
+from isolate._state.contents import CannotTransfer
 from isolate._state.nodes import is_scalar
+from isolate._state.origins import is_user_class
 from isolate._state.rng_adapters import preserving_global_states, set_global_states
 from isolate._state.shared_memory import SharedMemory, Unshareable
 from isolate._state.tables import slot_names
-from isolate._state.walk import is_user_class
 from isolate._transport.arrays import Reduction
 from isolate._transport.codec import Encoder, Side, explain
 
@@ -28,10 +28,6 @@ _ADVICE = (
     "Open it in setup=, which runs in each sandbox; or put isolate.sandboxed on the class or its __getitem__ before "
     "the dataset is built, so that its constructor can run again there."
 )
-
-
-class CannotTransfer(SandboxError):
-    """Something that a sandbox needs does not pickle."""
 
 
 class _Overlay(NamedTuple):

@@ -47,7 +47,7 @@ class Rng(Node):
     then makes the other process's copy the global one there, or the two would draw the same numbers.
     """
 
-    writes_back = has_reports = True
+    writes_back = True
     cost = 10
     #: The last bit generator that was made the global one at the caller's request, which need not be told of that.
     _made_global: Any = None

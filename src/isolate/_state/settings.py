@@ -12,51 +12,80 @@ from typing import Any
 import numpy as np
 
 from isolate import _torch_internals
-from isolate._native import probes
 from isolate._process.output import warning_filters
-from isolate._state.nodes import Node, Polled
+from isolate._state.nodes import DICT, POLL, Node
 from isolate._state.rng_adapters import global_generators
 from isolate._state.rngs import Rng
 from isolate._transport.classes import is_importable
 
 
-class Setting(Polled):
+class Setting(Node):
+    """It is sent whenever `fingerprint()` returns a new value."""
+
+    cost = 50
+
     def __init__(self, fingerprint: Callable[[], Any], write: Callable[[Any], object], read: Any = None) -> None:
-        super().__init__(None, fingerprint, cost=0)
+        super().__init__(None)
+        self.probes = [[POLL, fingerprint, None, fingerprint(), self]]
         self._read = read or fingerprint
         self._write = write
 
-    def read(self) -> Any:
-        return self._read()
+    def remember(self) -> None:
+        for probe in self.probes:
+            probe[3] = probe[1]()
 
-    def write(self, state: Any) -> None:
-        self._write(state)
+    def delta(self) -> Any:
+        self.remember()
+        return (self._read(),)
+
+    def apply(self, delta: Any) -> None:
+        self._write(*delta)
+        self.remember()
 
 
-class _EnvironmentVariables(Polled):
+class _EnvironmentVariables(Node):
     """Only the variables that the caller changes are sent, so those set by `env=` and `setup=` are kept."""
 
     def __init__(self) -> None:
-        variables = os.environ._data  # type: ignore[attr-defined]
-        super().__init__(None, lambda: probes.identities(variables), cost=0)
+        super().__init__(None)
+        self.probes = [[DICT, os.environ._data, (), (), self]]  # type: ignore[attr-defined]
+        self.remember()
         self._sent = dict(os.environ)
 
-    def read(self) -> dict[str, str | None]:
+    def remember(self) -> None:
+        for probe in self.probes:
+            variables = probe[1].copy()
+            probe[2:4] = tuple(variables), tuple(variables.values())
+
+    def delta(self) -> dict[str, str | None]:
+        self.remember()
         before, self._sent = self._sent, dict(os.environ)
         return {
             name: self._sent.get(name) for name in {*before, *self._sent} if before.get(name) != self._sent.get(name)
         }
 
-    def write(self, state: dict[str, str | None]) -> None:
-        for name, value in state.items():
+    def apply(self, delta: dict[str, str | None]) -> None:
+        for name, value in delta.items():
             if value is None:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+        self.remember()
+
+
+#: How messages name the settings that a sample's values may depend on.
+NAMES = {
+    "modes": "torch's modes",
+    "variables": "the environment variables",
+    "folder": "the working folder",
+    "floating-point errors": "NumPy's handling of floating-point errors",
+    "threads": "torch's thread count",
+}
 
 
 def checked_on_every_call() -> dict[str, Node]:
     nodes: dict[str, Node] = {name: Rng(generator) for name, generator in global_generators().items()}
+    nodes["variables"] = _EnvironmentVariables()
     if _torch_internals.loaded():
         nodes["modes"] = Setting(_torch_internals.mode_reader(), _torch_internals.set_modes)
     return nodes
@@ -65,7 +94,6 @@ def checked_on_every_call() -> dict[str, Node]:
 def checked_periodically() -> dict[str, Node]:
     nodes: dict[str, Node] = {
         "folder": Setting(_folder, lambda folder: os.chdir(folder or os.curdir)),
-        "variables": _EnvironmentVariables(),
         "warnings": Setting(lambda: tuple(warning_filters()), _set_filters, _filters),
         "logging": Setting(_logging_fingerprint, _set_levels, _levels),
         "floating-point errors": Setting(np.geterr, lambda actions: np.seterr(**actions)),

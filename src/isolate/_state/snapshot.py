@@ -1,63 +1,134 @@
-"""What a worker's successor needs to give the batches that it would have: its generators, and the dataset's scalars."""
+"""What a loader's worker has changed, kept by the trainer, so that a successor gives the batches that it would have.
+
+The successor follows the same rule as a new sandbox does, in books.py.
+"""
 
 from __future__ import annotations
 
 import collections
 from typing import Any
 
-from isolate._native import probes
+from isolate._state import books
+from isolate._state.carrying import GENERATOR, LOST, PROVEN
+from isolate._state.contents import MAX_FOLLOWED
 from isolate._state.graph import Graph
+from isolate._state.nodes import Node
+from isolate._state.reporter import Reporter
 from isolate._state.rngs import Rng
+
+_TOKEN = -1  # No target has this token.
+#: The state's key for the checksums of what earlier workers had cached.
+_MARKS = "marks"
 
 
 def rngs_of(root: Any) -> list[Rng]:
     """The random generators that the user's objects hold."""
-    graph = Graph(contents=False)
-    graph.walk(0, root)
-    return [node for node in graph.nodes_by_root[0] if isinstance(node, Rng)]
+    return [node for node in graph_of(root, contents=False).nodes_by_root[_TOKEN] if isinstance(node, Rng)]
+
+
+def graph_of(root: Any, contents: bool) -> Graph:
+    graph = Graph(contents)
+    graph.walk(_TOKEN, root)
+    return graph
+
+
+def nodes_of(graph: Graph) -> list[Node]:
+    return graph.nodes_by_root[_TOKEN]
+
+
+def hand_over(root: Any) -> None:
+    """Call it before a worker, or its pickle, takes the dataset from a process whose sandboxes may have changed it."""
+    if books.pending:
+        graph = graph_of(root, contents=False)
+        books.hand_over(books.parts_of(nodes_of(graph)))
+        graph.release()
 
 
 class Snapshot:
     """Kept up to date in a worker, and restored in its successor."""
 
     def __init__(self, root: Any) -> None:
-        graph = Graph(contents=False)
-        graph.walk(0, root)
-        nodes = [
-            node for node in (*graph.every_call.values(), *graph.nodes_by_root[0]) if node.writes_back and node.probes
-        ]
+        hand_over(root)
+        self._root = root
+        self._graph = graph = graph_of(root, contents=True)
         #: As from rngs_of().
-        self.rngs = [node for node in graph.nodes_by_root[0] if isinstance(node, Rng)]
-        # A successor numbers its nodes anew, so they go by their paths.
-        seen: collections.Counter[str] = collections.Counter()
-        self._names = {}
-        for node in nodes:
-            path = f"{type(node).__name__} {graph.paths.get(node.number, node.number)}"
-            seen[path] += 1
-            self._names[node] = f"{path} {seen[path]}"
-            node.start_reporting()
-        self._probes = tuple(probe for node in nodes for probe in node.probes)
-        self._state: dict[str, Any] = {}
+        self.rngs = [node for node in nodes_of(graph) if isinstance(node, Rng)]
+        self._names = _names_in(graph)
+        self._parts = books.parts_of(nodes_of(graph))
+        self._reporter = Reporter(graph)
+        self._reporter.set_view((), list(self._names), _TOKEN not in graph.beyond_limit)
+        self._state: dict[Any, Any] = {}
+        self._is_restored = False
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self._state = state
-        for node, name in self._names.items():
-            if isinstance(saved := state.get(name), dict):
-                for key in saved.keys() & node.known.keys():  # type: ignore[attr-defined]
-                    node.put(key, saved[key])  # type: ignore[attr-defined]
-                node.remember()
-            elif saved is not None:
-                node.apply(saved)
+    def restore(self, state: dict[Any, Any], is_quiet: bool = False) -> None:
+        """`is_quiet` says that the dataset restores itself afterwards, so a reset earns no warning."""
+        if not state:
+            return
+        # The restored values count as this worker's changes, so they are written through nodes of their own.
+        graph = graph_of(self._root, contents=False)
+        nodes = {name: graph.nodes[number] for number, name in _names_in(graph).items()}
+        changes: dict[Node, Any] = {}
+        for name, saved in state.items():
+            if isinstance(saved, bytes) and name in nodes:
+                nodes[name].apply(saved)
+            elif name in nodes:
+                changes[nodes[name]] = saved
+        book = books.Book()
+        is_proven = state.get(PROVEN, True) and state.keys() - nodes.keys() <= {PROVEN, _MARKS}
+        book.record(changes, _TOKEN, None, is_proven)
+        book.settle_all()
+        if is_quiet:
+            book.forget(_TOKEN)
+        books.hand_over(self._parts)
+        marks = dict(state.get(_MARKS, {}))
+        for name in state.keys() & nodes.keys() if book.has_taken_back else ():
+            if isinstance(state[name], dict):
+                new = {key: change[3] for key, change in state[name].items() if change[3] is not None}
+                marks[name] = dict([*marks.get(name, {}).items(), *new.items()][:MAX_FOLLOWED])
+        for name in marks.keys() & nodes.keys() if not is_quiet else ():
+            for key, mark in marks[name].items():
+                book.expect_refill(nodes[name], key, mark, _TOKEN)
+        self._state = {name: saved for name, saved in state.items() if isinstance(saved, bytes)} | {_MARKS: marks}
+        self._is_restored = True
 
-    def update(self) -> dict[str, Any] | None:
-        """The whole state, or None if it has not changed since the last call."""
-        changed = probes.changed(self._probes)
-        for node in dict.fromkeys(changed or ()):
-            report = node.report()
-            if isinstance(report, tuple):  # Scalars that changed along with a handle would mislead a worker without it.
-                report = None if report[1] else report[0]
-            if isinstance(report, dict):
-                self._state.setdefault(self._names[node], {}).update(report)
-            elif report is not None:
-                self._state[self._names[node]] = report
-        return self._state if changed else None
+    def update(self) -> dict[Any, Any] | None:
+        """The whole state, or None if it has not changed since the last call. A state is never altered afterwards."""
+        inner = self._take_in_sandboxes() if books.pending else {}
+        report = self._reporter.report((), is_thorough=self._is_restored)
+        self._is_restored = False
+        if not (report or inner):
+            return None
+        state = self._state = dict(self._state)
+        for number, news in (report or {}).items():
+            name = self._names.get(number, number)
+            if isinstance(news, dict):
+                books.check_caches({self._graph.nodes[number]: news})
+                news = {**state.get(name, {}), **news}
+            if news is not None:
+                state[name] = news
+        for name, changes in inner.items():
+            state[name], state[PROVEN] = {**state.get(name, {}), **changes}, False
+        return state
+
+    def _take_in_sandboxes(self) -> dict[str, Any]:
+        """The worker goes on from what its ended sandboxes have left. What the others hold would die with it."""
+        books.hand_over(self._parts, only_ended=True)
+        if not (entries := books.entries_for(self._parts)):
+            return {}
+        names = {id(self._graph.nodes[number].live): name for number, name in self._names.items()}
+        held: dict[str, Any] = collections.defaultdict(dict)
+        for entry in entries:
+            change = entry.change if entry.change[0] == GENERATOR else (LOST, None, *entry.change[2:])
+            held[names.get(id(entry.node.live), "")][entry.key] = change
+        return held
+
+
+def _names_in(graph: Graph) -> dict[Any, str]:
+    """A successor numbers its nodes anew, so they go by their paths."""
+    seen: collections.Counter[str] = collections.Counter()
+    names = {}
+    for node in (*(node for node in graph.every_call.values() if isinstance(node, Rng)), *nodes_of(graph)):
+        path = f"{type(node).__name__} {node.number if isinstance(node.number, str) else node.path}"
+        seen[path] += 1
+        names[node.number] = f"{path} {seen[path]}"
+    return names

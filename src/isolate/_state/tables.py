@@ -9,9 +9,9 @@ from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 from isolate._state.clear_detector import ClearDetector, clear_detector_for
-from isolate._state.nodes import ATTRIBUTES, DICT, KEYS, LIST, UNBOUND, Node, is_scalar
+from isolate._state.nodes import ATTRIBUTES, DICT, KEYS, LIST, UNBOUND, WHOLE, Node, is_scalar
 
-#: Larger lists and dicts are compared by a checksum, and the objects in them are not watched.
+#: Larger lists and dicts are compared by a checksum.
 MAX_TABLE = 1024
 
 
@@ -19,7 +19,7 @@ class Table(Node):
     """`live` is the object that holds the entries, and `known` is a copy of them as of the last `remember()`."""
 
     kind: int = KEYS
-    holds_objects = has_reports = True
+    holds_objects = True
 
     def __init__(self, subject: Any, live: Any, keys: Iterable[Any] = ()) -> None:
         super().__init__(subject)
@@ -34,6 +34,9 @@ class Table(Node):
     def read(self) -> dict[Any, Any]:
         return {key: self.live.get(key, UNBOUND) for key in self.known}
 
+    def get(self, key: Any) -> Any:
+        return dict.get(self.live, key, UNBOUND)
+
     def put(self, key: Any, value: Any) -> None:
         if value is UNBOUND:
             self.live.pop(key, None)
@@ -46,6 +49,9 @@ class Table(Node):
     def child(self, key: Any) -> Any:
         return self.live[key]
 
+    def name_of(self, key: Any) -> str:
+        return f"{self.path}.{key}"
+
     def remember(self) -> None:
         self._set_known(self.read())
 
@@ -57,18 +63,25 @@ class Table(Node):
             self.put(key, value)
         self.remember()
 
-    def report(self) -> Any:
+    def changes(self) -> dict[Any, tuple[Any, Any]]:
         before = self.known
-        return self._scalar_changes(self._differences(), before) or None
+        return {key: (before.get(key, UNBOUND), new) for key, new in self._differences().items()}
 
-    def apply_report(self, report: Any) -> None:
+    def changed_keys(self) -> list[Any]:
         now = self.read()
-        for key, value in report.items():
-            # If another thread has changed the entry during the call, that change wins, and goes to the sandbox.
-            if (key in self.known or self.kind == DICT) and now.get(key, UNBOUND) is self.known.get(key, UNBOUND):
-                self.put(key, value)
-                self.known[key] = value
-                self.written.add(key)
+        return [key for key in {**self.known, **now} if self.known.get(key, UNBOUND) is not now.get(key, UNBOUND)]
+
+    def was_overwritten(self, key: Any, expected: Any) -> bool:
+        return self.get(key) is not expected
+
+    def show(self, key: Any, value: Any) -> None:
+        """In the caller: sets an entry in such a way that it does not count as the caller's change."""
+        self.put(key, value)
+        self.written.add(key)
+        if value is UNBOUND and self.kind == DICT:
+            self.known.pop(key, None)
+        else:
+            self.known[key] = value
         self._set_known(self.known)
 
     def summary(self) -> Any:
@@ -87,15 +100,6 @@ class Table(Node):
         changes.update({key: UNBOUND for key in before if key not in self.known})
         return changes
 
-    @staticmethod
-    def _scalar_changes(changes: dict[Any, Any], before: dict[Any, Any]) -> dict[Any, Any]:
-        """Booleans are left out: `have[index] = True` describes a cached row, which the next sandbox would not have."""
-        return {
-            key: new
-            for key, new in changes.items()
-            if is_scalar(new) and not isinstance(new, bool) and is_scalar(before.get(key, UNBOUND))
-        }
-
 
 class Container(Table):
     """A dict or list. The sandbox may use it as a cache, so the caller's clear() is sent even if its copy is empty."""
@@ -106,9 +110,23 @@ class Container(Table):
         self._clear_count = b""
         self._was_cleared()
 
+    def name_of(self, key: Any) -> str:
+        return self.path
+
+    def path_to(self, key: Any) -> str:
+        return f"{self.path}[{key!r}]"
+
     def start_reporting(self) -> None:
         del self.probes[1:]
         self.remember()
+
+    def clear_count(self) -> bytes:
+        return self._clear_detector.clear_count()
+
+    def was_overwritten(self, key: Any, expected: Any) -> bool:
+        if self.clear_count() != self._clear_count:
+            return True
+        return bool(self.changed_keys()) if key is WHOLE else super().was_overwritten(key, expected)
 
     def _was_cleared(self) -> bool:
         before, self._clear_count = self._clear_count, self._clear_detector.clear_count()
@@ -141,6 +159,7 @@ class Dict(Container):
         changes, order = delta
         if order is None:
             self.live.clear()
+            self.kind = self.probes[0][0] = DICT
         if self.kind == KEYS:
             self.known.update(changes)
         super().apply(changes)
@@ -148,11 +167,15 @@ class Dict(Container):
             if key in self.live:
                 self.live[key] = self.live.pop(key)
 
-    def start_reporting(self) -> None:
-        """The sandbox watches only the keys that the caller has, since a cache may grow to any size."""
+    def changes(self) -> dict[Any, tuple[Any, Any]]:
+        return super().changes() or {WHOLE: (UNBOUND, self.live)}  # Only the order has changed.
+
+    def ignore_new_keys(self, latest: Iterable[Any]) -> None:
+        """In the sandbox, where a cache may grow to any size."""
         self.kind = self.probes[0][0] = KEYS
-        self.known = {key: value for key, value in self.known.items() if is_scalar(value)}
-        super().start_reporting()
+        for key in latest:
+            self.known.pop(key, None)
+        self.remember()
 
 
 class List(Container):
@@ -161,12 +184,16 @@ class List(Container):
     def __init__(self, subject: list[Any]) -> None:
         super().__init__(subject)
         self.cost = 1 + len(subject) // 8
+        self._was_resized = False
 
     def read(self) -> dict[Any, Any]:
         return dict(enumerate(list.copy(self.live)))
 
+    def get(self, key: Any) -> Any:
+        return list.__getitem__(self.live, key) if key < len(self.live) else UNBOUND
+
     def put(self, key: Any, value: Any) -> None:
-        self.live[key] = value
+        self.live[slice(None) if key is WHOLE else key] = value
 
     def delta(self) -> Any:
         length = len(self.known)
@@ -176,15 +203,15 @@ class List(Container):
 
     def apply(self, delta: Any) -> None:
         if isinstance(delta, list):
-            self.live[:] = delta
+            self.live[:], self._was_resized = delta, False
         super().apply({} if isinstance(delta, list) else delta)
 
-    def report(self) -> Any:
-        if len(self.live) == len(self.known):
-            return super().report()
-        self.probes[0][:4] = KEYS, {}, (), ()  # The sandbox has resized the list, so it is no longer reported.
-        self.probes = []
-        return None
+    def changes(self) -> dict[Any, tuple[Any, Any]]:
+        self._was_resized |= len(self.live) != len(self.known)
+        if not self._was_resized:
+            return super().changes()
+        self.remember()
+        return {WHOLE: (self.live, self.live)}
 
 
 class Namespace(NamedTuple):
@@ -200,11 +227,11 @@ class Globals(Table):
     def __init__(self, subject: Namespace) -> None:
         super().__init__(subject, subject.variables, subject.names)
 
-    def report(self) -> Any:
-        before = self.known
-        changes = self._differences()
-        # A scalar that changes along with an object may describe that object, so both stay in the sandbox.
-        return self._scalar_changes(changes, before) or None if all(map(is_scalar, changes.values())) else None
+    def part(self, key: Any = WHOLE) -> Any:
+        return id(self.live), key
+
+    def parts(self) -> Iterable[Any]:
+        return map(self.part, self.known)
 
 
 class ClassAttributes(Globals):
@@ -226,13 +253,13 @@ class ClassAttributes(Globals):
         return self.subject.__bases__[key] if isinstance(key, int) else self.live[key]
 
 
-class Slots(Globals):
+class Slots(Table):
     """An instance's slots, or a closure's cell."""
 
     kind = ATTRIBUTES
 
     def __init__(self, subject: Any) -> None:
-        Table.__init__(self, subject, subject, slot_names(type(subject)) or ["cell_contents"])
+        super().__init__(subject, subject, slot_names(type(subject)) or ["cell_contents"])
 
     def read(self) -> dict[Any, Any]:
         return {name: self.child(name) for name in self.known}
@@ -242,6 +269,11 @@ class Slots(Globals):
             return object.__getattribute__(self.live, key)
         except (AttributeError, ValueError):
             return UNBOUND
+
+    get = child
+
+    def name_of(self, key: Any) -> str:
+        return self.path if key == "cell_contents" else super().name_of(key)
 
     def put(self, key: Any, value: Any) -> None:
         if value is not UNBOUND:

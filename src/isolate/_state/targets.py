@@ -56,7 +56,7 @@ class Target:
 
     def renew_sandboxes(self) -> None:
         for slot in list(self._slots):
-            slot.renew()
+            slot.renew(self.token)
 
     def leave(self) -> None:
         if by_address and by_address.get(self._address) is self:  # The globals are gone at shutdown.

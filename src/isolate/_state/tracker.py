@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -11,108 +10,98 @@ from typing import Any
 
 from isolate import _atfork
 from isolate._native import probes
-from isolate._state.graph import MAX_NODES, Graph, NodeLink
-from isolate._state.nodes import Node, is_scalar
+from isolate._state import books, notices
+from isolate._state.carrying import PROVEN
+from isolate._state.contents import Contents
+from isolate._state.graph import Graph, NodeLink
+from isolate._state.nodes import WHOLE, Node, is_scalar
 from isolate._state.rngs import Rng
 from isolate._state.tables import ClassAttributes, Globals, Table
+from isolate._state.walk import Opaque
+from isolate._state.watch import LIKELY, NEW_EPOCH, ROUTINE, Budget, Watch
 
 #: An instruction for the sandbox's StateApplier: the name of its method, and the arguments.
 Update = tuple[Any, ...]
 
-#: What may be spent on every call, in units of Node.cost. The nodes beyond this budget are checked periodically.
-_COST_PER_CALL = 400
-#: How many periodic checks may run in a row before they are held to their share of the time.
-_MAX_CREDIT = 32
-_MAX_NODES_OF_ALL_ROOTS = 10 * MAX_NODES
+#: Up to this many roots get the whole of a graph's limits each. More share them.
+_FULL_SHARES = 10
 _changed = probes.changed
 _clock = time.monotonic
 
 
 class View:
-    """The nodes that one function of one dataset depends on, and when to check them.
+    """The nodes that one function of one dataset depends on."""
 
-    The random generators and the nearest nodes are checked on every call, and the other nodes periodically.
-    """
-
-    def __init__(self, graph: Graph, tokens: tuple[int, ...]) -> None:
-        frequent: list[Node] = list(graph.every_call.values())
-        periodic: list[Node] = []
-        spent = 0
+    def __init__(self, graph: Graph, tokens: tuple[int, ...], budget: Budget) -> None:
+        self.token = tokens[-1]
         layers = itertools.zip_longest(*(graph.nodes_by_root.get(token, ()) for token in tokens))
-        for node in dict.fromkeys(node for layer in layers for node in layer if node and node.probes):
-            if isinstance(node, Rng) or spent + node.cost <= _COST_PER_CALL:
-                spent += node.cost
-                frequent.append(node)
-            else:
-                periodic.append(node)
-        self.frequent = tuple(probe for node in frequent for probe in node.probes)
-        self.periodic = tuple(probe for node in (*periodic, *graph.periodic.values()) for probe in node.probes)
-        cheap = frequent + [node for node in periodic if node.cost <= _COST_PER_CALL]
-        #: The nodes whose changes the sandbox reports.
-        self.reporting_numbers = [node.number for node in cheap if node.writes_back and node.has_reports]
-        self.rngs = {id(node.subject): node for node in frequent if isinstance(node, Rng)}
+        self.nodes = list(dict.fromkeys(node for layer in layers for node in layer if node))
+        self.parts = books.parts_of(self.nodes)
+        always = dict.fromkeys(graph.every_call.values())
+        self._watch = Watch(tokens, budget, always, [*self.nodes, *graph.periodic.values()])
+        self._frequent = self._watch.frequent
+        self.rngs = {id(node.subject): node for node in (*always, *self.nodes) if isinstance(node, Rng)}
         #: None until a call has shown whether it draws random numbers.
         self.uses_rngs: bool | None = None
         #: Whether the sandbox has been told of this view.
         self.is_sent = False
         self.last_call = 0.0
-        self._seen_indices: set[Any] | None = set() if periodic else None
-        self._checked_at = 0.0
-        self._check_seconds = 0.0
-        self._credit = float(_MAX_CREDIT)
-        self._due_at = 0.0
+        #: The nodes whose changes, as found by the last `changed()`, may have been made before earlier calls.
+        self.late: list[Node] = []
+        self._seen_indices: set[Any] | None = set() if self._watch.has_tiers(beyond=graph.periodic.values()) else None
 
-    def changed(self, index: Any) -> list[Node] | None:
-        """The nodes that have changed. Periodic nodes are checked after a pause between calls, when an index repeats
-        (a new epoch), when another node has changed, once a second, and whenever that takes under 1% of the time.
+    def changed(self, index: Any, urgency: float = ROUTINE) -> list[Node] | None:
+        """The periodic checks may run ahead of their share of the time when an index repeats, which is a new epoch,
+        after a pause between calls, and when another node has changed.
         """
-        nodes: list[Node] | None = _changed(self.frequent)
-        now = _clock()
-        due = now >= self._due_at or now - self.last_call > 10 * self._check_seconds
-        seen = self._seen_indices
+        nodes: list[Node] | None = _changed(self._frequent)
+        now, watch, seen = _clock(), self._watch, self._seen_indices
         if seen is not None and type(index) is int:
             if index in seen:
                 seen.clear()
-                due = due or self._credit > -_MAX_CREDIT
+                urgency = NEW_EPOCH
             if len(seen) < 16384:
                 seen.add(index)
-        if due or (nodes and not all(isinstance(node, Rng) for node in nodes)):
-            if periodic := _changed(self.periodic):
-                nodes = (nodes or []) + periodic
-            self._plan_next_check(began=now)
+        if nodes and not all(isinstance(node, Rng) for node in nodes):
+            urgency = urgency or LIKELY
+        if urgency or now >= watch.due_at or now - self.last_call > watch.short_pause:
+            periodic, late = watch.check_periodic(urgency, now - self.last_call)
+            if periodic:
+                self.late = [node for node in late if node not in (nodes or ())]
+                return (nodes or []) + periodic
         return nodes
-
-    def _plan_next_check(self, began: float) -> None:
-        since, self._checked_at = began - self._checked_at, _clock()
-        cost = min(self._checked_at - began, 2 * self._check_seconds or 1)  # The thread may have been preempted.
-        self._check_seconds = cost
-        self._credit = max(min(self._credit + since / (100 * cost + 1e-9), _MAX_CREDIT) - 1, -_MAX_CREDIT)
-        self._due_at = self._checked_at + (0 if self._credit >= 1 else min(100 * cost, 1))
 
 
 class StateTracker:
     """Collects the updates for one sandbox. `pickle_deltas(deltas, known_objects)` pickles deltas that hold objects."""
 
-    def __init__(self, find_root: Callable[[int], Any], pickle_deltas: Callable[[Any, dict[int, Any]], bytes]) -> None:
+    def __init__(
+        self, book: books.Book, find_root: Callable[[int], Any], pickle_deltas: Callable[[Any, dict[int, Any]], bytes]
+    ) -> None:
         self.graph = Graph()
         self.views: dict[tuple[int, ...], View] = {}
         #: The updates that go to the sandbox with the next call.
         self.updates: list[Update] = []
+        self._book = book
+        self._budget = Budget(self.graph.is_in_worker)
         self._find_root = find_root
         self._pickle_deltas = pickle_deltas
-        self._limit = MAX_NODES
+        self._share = 1.0
+        self._is_just_walked = False
         self._any_own_stream = False
         #: Whether the call in flight is of a function that has run before and has never drawn a random number.
         self.expects_no_draws = False
         _threads.add(threading.get_ident())
 
     def add(self, tokens: list[int]) -> None:
-        self._limit = max(64, min(MAX_NODES, _MAX_NODES_OF_ALL_ROOTS // len(tokens)))
+        self._share = min(1.0, _FULL_SHARES / len(tokens))
+        self._is_just_walked = not self.graph.nodes_by_root
         self._walk(tokens)
 
     def adopt(self, token: int, pack: Callable[[list[Node], dict[int, Any]], bytes]) -> None:
         """Has a fresh sandbox take in a root that it lacks. `pack(its new nodes, known_objects())` pickles the root."""
         if token not in self.graph.nodes_by_root:
+            books.settle((), self._book, token)
             place, earlier, known = len(self.updates), set(self.graph.nodes), self.known_objects()
             self.add([token])
             nodes = [node for node in self.graph.nodes_by_root[token] if node.number not in earlier]
@@ -122,13 +111,13 @@ class StateTracker:
         return max((view.last_call for view in self.views.values()), default=0.0)
 
     def self_changing(self, token: int) -> set[str]:
-        """The attributes of a dataset that its calls have changed, in themselves or further in."""
-        names = set()
-        for node in self.graph.nodes_by_root.get(token, ()):
-            path, written = self.graph.paths[node.number], getattr(node, "written", ())
-            if written or getattr(node, "was_used", False):
-                names |= {re.split(r"[.\[]", path)[1]} if path else set(written)
-        return names
+        """The attributes of a dataset to which its calls have given numbers or strings."""
+        return {
+            key
+            for node in self.graph.nodes_by_root.get(token, ())[:2]
+            if node.subject is None
+            for key in getattr(node, "written", ())
+        }
 
     def forget(self, token: int) -> None:
         if token in self.graph.nodes_by_root:
@@ -138,7 +127,8 @@ class StateTracker:
     def known_objects(self) -> dict[int, tuple[bool, Any]]:
         """By id(), how to name each object that the sandbox has: whether it is a root, and its token or number."""
         graph = self.graph
-        known = {id(node.subject): (False, number) for number, node in graph.nodes.items() if node.subject is not None}
+        nodes = (node for node in graph.nodes.values() if node.subject is not None and type(node) is not Opaque)
+        known = {id(node.subject): (False, node.number) for node in nodes}
         known.update(
             {id(root): (True, token) for token in graph.nodes_by_root if (root := self._find_root(token)) is not None}
         )
@@ -149,60 +139,118 @@ class StateTracker:
         for node in self.graph.nodes.values():
             if isinstance(node, Rng):
                 node.has_own_stream = False
-        all_probes = tuple(probe for node in self.graph.nodes.values() for probe in node.probes)
-        changed = _changed(all_probes) or []
-        for node in changed:
-            node.delta()
+        with books.lock:
+            books.settle(books.parts_of(self.graph.nodes.values()) if books.pending else (), self._book)
+            # A new graph's checksums, which are dear, were taken a moment ago.
+            is_new = self._is_just_walked and not self._book.adopted
+            changed = _changes_in(node for node in self.graph.nodes.values() if not is_new or node.cost < 1000)
+            late = self._names_of_late(changed)
+            self._book.drop_overwritten(changed)
+            for node in changed:
+                node.remember() if isinstance(node, Contents) else node.delta()
+            self._book.adopted.clear()
+        self._is_just_walked = False
+        self._budget.skipped.clear()
         self._walk({token for node in changed if node.holds_objects for token in node.roots})
         self.updates.clear()
         for view in self.views.values():
             view.is_sent = False
+        notices.warn(notices.LATE, late)
+
+    def check_last_calls(self) -> None:
+        """When the sandbox ends: warns of changes that its last calls did not check for, and may have missed."""
+        skipped = {node for nodes in self._budget.skipped.values() for node in nodes if isinstance(node.number, int)}
+        names = self._names_of_late(_changes_in(skipped))
+        self._budget.skipped.clear()
+        notices.warn(notices.LATE, names)
 
     def send_settings(self) -> None:
         """A fresh interpreter inherits neither the caller's settings nor the states of its global generators."""
         self.updates.append(("apply", self.graph.settings()))
 
-    def begin(self, tokens: tuple[int, ...], index: Any, only_generators: bool) -> View:
+    def begin(self, tokens: tuple[int, ...], index: Any) -> View:
         """Adds the updates for a call. It must be followed by `end()`."""
         view = self.views.get(tokens) or self._new_view(tokens)
         # The generators are claimed before their states are read, or another thread's draw could land in between.
         contested = self._claim_rngs(view) if view.uses_rngs is not False or len(_threads) > 1 else ()
-        nodes = view.changed(index)
+        book = self._book
+        with books.lock:
+            book.in_flight = view.token
+            if len(_threads) > 1:
+                book.note_overlap()
+            is_shared = books.pending and (len(books.pending) > 1 or book.may_be_behind())
+            if is_shared:
+                books.settle(view.parts, book)
+            nodes = view.changed(index)
+            if book.adopted:
+                nodes = self._with_adopted(nodes, view)
+            taken = self._take_deltas(nodes, view) if nodes else None
         if nodes or self._any_own_stream:
             self._send_rngs(view, nodes or [], contested)
-        if nodes and not only_generators:
-            self._send_deltas([node for node in nodes if not isinstance(node, Rng)])
+        if taken:
+            self._send_deltas(*taken)
             # A new walk drops the view. The dataset may now reach nodes that were last checked for another dataset.
             while tokens not in self.views:
                 view = self._new_view(tokens)
-                nodes = _changed(view.frequent + view.periodic) or []
+                with books.lock:
+                    books.settle(view.parts, book)
+                    nodes = self._with_adopted(view.changed(None, LIKELY), view)
+                    taken = self._take_deltas(nodes, view)
                 self._send_rngs(view, nodes, self._claim_rngs(view))
-                self._send_deltas([node for node in nodes if not isinstance(node, Rng)])
+                if taken:
+                    self._send_deltas(*taken)
         if not view.is_sent:
             view.is_sent = True
-            self.updates.append(("set_view", tokens, view.reporting_numbers))
+            numbers = [node.number for node in (*view.rngs.values(), *view.nodes)]
+            is_whole = self.graph.beyond_limit.keys().isdisjoint(tokens)
+            self.updates.append(("set_view", tokens, list(dict.fromkeys(numbers)), is_whole))
+            self._warn_of_unwatched(view, tokens)
+        if is_shared:
+            notices.warn(notices.RESET, books.take_resets(view.parts, book))
         return view
 
     def end(self, view: View | None, reports: dict[Any, Any] | None) -> None:
         try:
             if view:
                 if reports:
-                    for number, report in reports.items():
-                        if node := self.graph.nodes.get(number):
-                            node.apply_report(report)
-                            view.uses_rngs = view.uses_rngs or isinstance(node, Rng)
+                    self._apply_reports(view, reports)
                 view.uses_rngs = view.uses_rngs or False
                 view.last_call = _clock()
         finally:
+            self._book.in_flight = None
             _claims.pop(self, None)
 
+    def _apply_reports(self, view: View, reports: dict[Any, Any]) -> None:
+        changes = {}
+        for number, report in reports.items():
+            if isinstance(node := self.graph.nodes.get(number), Rng):
+                node.apply_report(report)
+                view.uses_rngs = True
+            elif node:
+                changes[node] = report
+        if PROVEN in reports:
+            self._book.record(changes, view.token, type(self._find_root(view.token)), reports[PROVEN])
+
     def _new_view(self, tokens: tuple[int, ...]) -> View:
-        view = self.views[tokens] = View(self.graph, tokens)
+        view = self.views[tokens] = View(self.graph, tokens, self._budget)
         return view
 
-    def _send_deltas(self, nodes: list[Node]) -> None:
-        plain, with_objects, roots_to_walk = {}, {}, set()
-        for node in dict.fromkeys(nodes):
+    def _with_adopted(self, nodes: list[Node] | None, view: View) -> list[Node]:
+        """What another sandbox has left to the dataset is sent at once, however seldom its node is checked."""
+        adopted, self._book.adopted = self._book.adopted, set()
+        more = _changes_in(node for node in self.graph.nodes.values() if not adopted.isdisjoint(node.parts()))
+        view.late = [node for node in view.late if node not in more]
+        return (nodes or []) + [node for node in more if not isinstance(node, Rng)]
+
+    def _take_deltas(self, nodes: list[Node], view: View) -> tuple[Any, ...] | None:
+        """The arguments for `_send_deltas`, which runs the user's code and so must not hold the books' lock."""
+        changed = dict.fromkeys(node for node in nodes if not isinstance(node, Rng))
+        if not changed:
+            return None
+        late, view.late = _names_of_changes(view.late), []
+        spoiled = self._book.drop_overwritten(changed)
+        plain, with_objects = {}, {}
+        for node in changed:
             before = node.known if isinstance(node, Table) else {}
             if (delta := node.delta()) is None:
                 continue
@@ -210,23 +258,42 @@ class StateTracker:
                 plain[node.number] = delta
             else:
                 with_objects[node.number] = delta
-                roots_to_walk |= node.roots
+        return plain, with_objects, late, spoiled
+
+    def _names_of_late(self, changed: Iterable[Node]) -> set[str]:
+        """Every call checks the hints, so a change that they show was made after the last one."""
+        skipped = filter(self._budget.was_skipped, changed)
+        return _names_of_changes(node for node in skipped if not _changed(tuple(node.hints)))
+
+    def _warn_of_unwatched(self, view: View, tokens: tuple[int, ...]) -> None:
+        if not self.graph.is_in_worker:  # Nothing changes a worker's dataset from outside.
+            large = [
+                one.path for one in view.nodes if isinstance(one, Contents) and one.may_change_unseen > one.is_watched
+            ]
+            deep = [path for token in tokens for path in self.graph.beyond_limit.get(token, ())]
+            notices.warn(notices.UNWATCHED, {*large, *deep})
+
+    def _send_deltas(self, plain: dict[Any, Any], with_objects: dict[Any, Any], late: Any, spoiled: Any) -> None:
         if plain:
             self.updates.append(("apply", plain))
         if with_objects:
+            roots_to_walk = {token for number in with_objects for token in self.graph.nodes[number].roots}
             try:
                 self.updates.append(("apply_pickled", self._pickle_deltas(with_objects, self.known_objects())))
             finally:
                 self._compare_variables(self._walk(roots_to_walk))
+        notices.warn(notices.LATE, late)
+        notices.warn(notices.OVERWRITTEN, spoiled)
 
     def _walk(self, tokens: Iterable[int]) -> list[NodeLink]:
         tokens, found = set(tokens), []
         for token in sorted(tokens):
             if (root := self._find_root(token)) is not None:
-                links, dropped = self.graph.walk(token, root, self._limit)
+                links, dropped = self.graph.walk(token, root, self._share)
                 self.updates.append(("update_graph", links, dropped))
                 found += links
         self._drop_views(tokens)
+        self._book.drop_unreachable()
         return found
 
     def _compare_variables(self, links: list[NodeLink]) -> None:
@@ -279,6 +346,15 @@ class StateTracker:
         ]
         if nodes:
             self.updates.append(("apply", {node.number: node.delta() for node in nodes}))
+
+
+def _changes_in(nodes: Iterable[Node]) -> list[Node]:
+    return list(dict.fromkeys(_changed(tuple(probe for node in nodes for probe in node.probes + node.hints)) or ()))
+
+
+def _names_of_changes(nodes: Iterable[Node]) -> set[str]:
+    keys = {node: node.changed_keys() if isinstance(node, Table) else [WHOLE] for node in nodes if node.path}
+    return {node.name_of(key) for node in keys for key in keys[node]}
 
 
 def _only_scalars_changed(before: dict[Any, Any], now: dict[Any, Any]) -> bool:

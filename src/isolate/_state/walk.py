@@ -6,37 +6,38 @@ import builtins
 import collections
 import dis
 import functools
-import mmap
-import os
-import sys
+import itertools
 import types
 from collections.abc import Iterable
-from typing import Any
+from multiprocessing.sharedctypes import SynchronizedBase
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from isolate._state import tables
+from isolate._state import arrays, contents, origins, tables
 from isolate._state.attributes import Attributes
-from isolate._state.nodes import Array, Node, OpaqueContainer
-from isolate._state.records import MAX_ARRAY_BYTES, ObjectArray, PandasTable, is_pandas_table
+from isolate._state.nodes import Node, is_scalar
+from isolate._state.origins import is_library_module
 from isolate._state.rng_adapters import adapter_for
 from isolate._state.rngs import Rng
 from isolate._state.tables import MAX_TABLE
 
-#: Objects from these packages are not watched: they change by themselves, or are shared between processes already.
-_OPAQUE_PACKAGES = {
-    *("logging", "threading", "queue", "multiprocessing", "concurrent", "asyncio", "socket", "weakref", "tempfile"),
-    *("ctypes", "cffi", "numba", "pathlib", "enum", "typing", "os", "io", "_io", "_pytest", "tqdm", "IPython"),
-}
-_LIBRARY_FOLDERS = (
-    os.path.dirname(os.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
+#: A container of more objects than this is taken for a list of records, unless code or a generator is among them.
+_MAX_RECORDS = 64
+
+
+class Opaque(Node):
+    """An object that cannot be looked into, such as a native reader."""
+
+    is_opaque = True
 
 
 class Tuple(Node):
     def children(self) -> Iterable[tuple[Any, Any]]:
         return enumerate(tuple.__iter__(self.subject))
+
+    def path_to(self, key: Any) -> str:
+        return self.path and f"{self.path}[{key}]"
 
 
 class Wrapper(Node):
@@ -51,28 +52,45 @@ class Wrapper(Node):
         return self._held
 
     def drop_subject(self) -> None:
-        self.subject = None
+        self.subject = self.live = None
 
 
 class Function(Node):
     """Leads to the variables that a function's code names."""
+
+    def __init__(self, subject: Any) -> None:
+        super().__init__(subject)
+        is_users = not is_library_module(subject.__globals__)
+        self.names = _names_in(subject.__code__) if is_users else _Names((), (), ())
+        used = [module.__name__ for module in self._modules().values() if is_library_module(vars(module))]
+        used += self.names.imports
+        self.uses_descriptors = any(origins.uses_descriptors(module, self.names.all) for module in used)
+        self.is_opaque = origins.is_opaque(subject) or any(
+            origins.is_opaque_module(module, self.names.all) for module in used
+        )
 
     def children(self) -> Iterable[tuple[Any, Any]]:
         function = self.subject
         found: list[tuple[Any, Any]] = [(None, getattr(function, "__wrapped__", None))]
         if is_library_module(function.__globals__):
             return found
-        variables = function.__globals__
-        global_names, attributes = _names_in(function.__code__)
-        names = [name for name in global_names if name in variables or name not in vars(builtins)]
-        modules = {name: variables[name] for name in names if isinstance(variables.get(name), types.ModuleType)}
+        variables, modules = function.__globals__, self._modules()
+        names = [name for name in self.names.globals if name in variables or name not in vars(builtins)]
         own = tuple(name for name in names if name not in modules)
         found.append(("", tables.Namespace(variables, own, id(function))))
         for name, module in modules.items():  # as in `config.level`
             if not is_library_module(vars(module)):
-                used = tuple(attribute for attribute in attributes if attribute in vars(module))
+                used = tuple(attribute for attribute in self.names.all if attribute in vars(module))
                 found.append((name, tables.Namespace(vars(module), used, 0)))
         return [*found, *enumerate(function.__closure__ or ()), (-1, function.__defaults__)]
+
+    def path_to(self, key: Any) -> str:
+        is_cell = isinstance(key, int) and key >= 0
+        return f"{self.path}.{self.subject.__code__.co_freevars[key]}" if is_cell else self.path
+
+    def _modules(self) -> dict[str, types.ModuleType]:
+        named = ((name, self.subject.__globals__.get(name)) for name in self.names.globals)
+        return {name: value for name, value in named if issubclass(type(value), types.ModuleType)}
 
 
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -81,6 +99,10 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget",),
+    functools.cached_property: ("func",),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    SynchronizedBase: ("_obj",),
     np.random.Generator: ("bit_generator",),
 }
 
@@ -99,81 +121,71 @@ def node_classes_for(thing: Any) -> list[type[Node]]:
         return [Function]
     if kind is types.CellType:
         return [tables.Slots]
-    if issubclass(kind, type):
-        return [tables.ClassAttributes] if is_user_class(thing) else []
-    if issubclass(kind, tuple(_WRAPPERS)):
+    if issubclass(kind, type) and origins.is_user_class(thing):
+        return [tables.ClassAttributes]
+    is_function = kind is types.BuiltinFunctionType and isinstance(thing.__self__, types.ModuleType | None)
+    if issubclass(kind, tuple(_WRAPPERS)) and not is_function:
         return [Wrapper]
     if adapter_for(thing):
         return [Rng]
-    if is_pandas_table(thing):
-        return [PandasTable]
-    if kind is np.ndarray and thing.dtype == object:
-        return [ObjectArray] if thing.flags.writeable and thing.nbytes <= MAX_ARRAY_BYTES else []
-    if issubclass(kind, (np.ndarray, bytearray, getattr(sys.modules.get("torch"), "Tensor", bytearray))):
-        return [Array] if _is_private_array(thing) else []
-    if kind is types.ModuleType or str(kind.__module__).partition(".")[0] in (*_OPAQUE_PACKAGES, "isolate"):
-        return []
+    if arrays.is_pandas_table(kind):
+        return [contents.PandasTable]
+    if arrays.is_array(kind):
+        return [contents.Array]
     node_classes: list[type[Node]] = []
-    if issubclass(kind, tuple):
-        node_classes += [Tuple] * (len(thing) <= MAX_TABLE)
-    elif issubclass(kind, dict | list):
-        node_classes.append(
-            OpaqueContainer if len(thing) > MAX_TABLE else tables.Dict if issubclass(kind, dict) else tables.List
-        )
-    elif issubclass(kind, set | collections.deque):
-        node_classes.append(OpaqueContainer)
-    if kind.__dictoffset__ and kind is not collections.OrderedDict:
-        node_classes.append(Attributes)
-    if tables.slot_names(kind):
-        node_classes.append(tables.Slots)
-    return node_classes
+    package = origins.package_of(kind)
+    is_closed = package in origins.INERT_PACKAGES or package in origins.STATEFUL_PACKAGES
+    if not (is_closed or issubclass(kind, type | types.ModuleType)):
+        if issubclass(kind, set | collections.deque) or (issubclass(kind, tuple | dict | list) and _is_bulky(thing)):
+            node_classes.append(contents.Collection)
+        elif issubclass(kind, tuple | dict | list):
+            node_classes.append(
+                Tuple if issubclass(kind, tuple) else tables.Dict if issubclass(kind, dict) else tables.List
+            )
+        if kind.__dictoffset__ and kind is not collections.OrderedDict:
+            node_classes.append(Attributes)
+        if tables.slot_names(kind):
+            node_classes.append(tables.Slots)
+    return node_classes or [Opaque] * origins.is_opaque(thing)
 
 
 def identity(thing: Any, node_class: type[Node]) -> tuple[Any, ...]:
     return (id(thing.variables), *thing[1:]) if node_class is tables.Globals else (id(thing), node_class)
 
 
-def is_user_class(kind: type) -> bool:
-    """Whether a class is from the user's own code, as opposed to an installed package."""
-    module = sys.modules.get(str(kind.__module__))
-    return module is None or not is_library_module(vars(module))
+def _is_bulky(container: Any) -> bool:
+    base: Any = next(base for base in (dict, list, tuple) if issubclass(type(container), base))
+    if not _MAX_RECORDS < base.__len__(container) <= MAX_TABLE:
+        return bool(base.__len__(container) > MAX_TABLE)
+    values = list(dict.values(container) if base is dict else base.__iter__(container))
+    objects = list(itertools.filterfalse(is_scalar, values))
+    return len(objects) > _MAX_RECORDS and not any(map(_is_active, {type(one): one for one in objects}.values()))
 
 
-def is_library_module(variables: dict[str, Any]) -> bool:
-    if variables.get("__name__") in ("__main__", "__mp_main__"):
+def _is_active(thing: Any) -> bool:
+    """Whether it is a transform, a dataset or a generator."""
+    kind = type(thing)
+    if issubclass(kind, dict | list | tuple) or arrays.is_array(kind) or arrays.is_pandas_table(kind):
         return False
-    path = variables.get("__file__")
-    if not isinstance(path, str):
-        return variables.get("__name__") in sys.builtin_module_names
-    return path.startswith(_LIBRARY_FOLDERS) or "/site-packages/" in path or "/dist-packages/" in path
+    return callable(thing) or hasattr(kind, "__getitem__") or kind is np.random.Generator or bool(adapter_for(thing))
 
 
-def _is_private_array(thing: Any) -> bool:
-    """Shared memory needs no watching, and writing an old copy over it would undo other processes' work."""
-    if isinstance(thing, bytearray):
-        return len(thing) <= MAX_ARRAY_BYTES
-    if not isinstance(thing, np.ndarray):
-        try:
-            dense = thing.is_cpu and not (thing.is_quantized or thing.is_nested)
-            return bool(dense and not thing.is_shared() and thing.data_ptr() and thing.nbytes <= MAX_ARRAY_BYTES)
-        except (TypeError, RuntimeError):
-            return False
-    base: Any = thing
-    while isinstance(base, np.ndarray):
-        base = base.base
-    if isinstance(base, mmap.mmap | memoryview) or hasattr(base, "_b_base_") or getattr(base, "is_shared", bool)():
-        return False
-    return thing.flags.writeable and not thing.dtype.hasobject and 0 < thing.nbytes <= MAX_ARRAY_BYTES
+class _Names(NamedTuple):
+    globals: tuple[str, ...]
+    all: tuple[str, ...]
+    imports: tuple[str, ...]
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that code uses, and all the names in it."""
-    global_names = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
-    all_names = set(code.co_names)
+def _names_in(code: types.CodeType) -> _Names:
+    steps = list(dis.get_instructions(code))
+    found = (
+        {step.argval for step in steps if step.opname.endswith("_GLOBAL")},
+        set(code.co_names),
+        {step.argval for step in steps if step.opname == "IMPORT_NAME"},
+    )
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            inner = _names_in(constant)
-            global_names.update(inner[0])
-            all_names.update(inner[1])
-    return tuple(sorted(global_names)), tuple(sorted(all_names))
+            for names, inner in zip(found, _names_in(constant), strict=True):
+                names.update(inner)
+    return _Names(*(tuple(sorted(names)) for names in found))

@@ -16,6 +16,8 @@ from isolate._errors import SandboxError, error_for
 from isolate._options import Options
 from isolate._process.child import reap_the_dying
 from isolate._process.outcomes import Raised
+from isolate._state import books
+from isolate._state.state_mark import state_mark
 from isolate._state.targets import Target
 from isolate._supervise import fingerprint
 from isolate._supervise.recipe import Moment, recipe_for
@@ -88,11 +90,11 @@ class BadSamples:
         if known is None or known.marks is None:
             return None
         # A change to the dataset may have cured it. A hang is too dear to try again, if describe= says it is the same.
-        if not (known.failure.cause == "timeout" and options.describe):
-            marks = fingerprint.attribute_marks(self.dataset)
-            if any(marks.get(name) != mark for name, mark in known.marks.items()):
-                return None
-        return known.failure
+        if known.failure.cause == "timeout" and options.describe:
+            return known.failure
+        mark, caches = known.marks
+        now = state_mark(self.dataset, caches) if mark is not None else None
+        return known.failure if (options.describe if now is None else now == mark) else None
 
     def record_bad(self, case: Case, deaths: Sequence[Attempt]) -> Bad | Raised:
         """For work that is given up. It is an error if no sample is to blame, or if too many are."""
@@ -116,8 +118,8 @@ class BadSamples:
             failure = dataclasses.replace(failure, report=earlier[sample].failure.report)
         else:
             failure = self._save(failure, case)
-        marks = fingerprint.attribute_marks(self.dataset)
-        run_log().add_bad(self._key, sample, failure, {key: marks[key] for key in marks.keys() - case.self_changing})
+        caches = sorted(books.caches)
+        run_log().add_bad(self._key, sample, failure, (state_mark(self.dataset, caches), caches))
         if self._options.on_crash != "raise":
             count, limit = len(run_log().bad_in(self._key)), self._options.max_failures
             if limit is not None and count > limit:

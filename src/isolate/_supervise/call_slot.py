@@ -15,7 +15,9 @@ from isolate._errors import SandboxError
 from isolate._options import Options
 from isolate._process.child import reap_the_dying
 from isolate._process.outcomes import Raised, RequestUnreadable, Returned
-from isolate._state.pickling import CannotTransfer, TransferPickler
+from isolate._state.books import Book
+from isolate._state.contents import CannotTransfer
+from isolate._state.pickling import TransferPickler
 from isolate._state.rng_adapters import global_states
 from isolate._state.targets import Target
 from isolate._state.tracker import StateTracker
@@ -49,6 +51,7 @@ class CallSlot(SandboxSlot):
         self._users: set[int] = set()
         self._prepared: set[tuple[int, ...]] = set()
         self._gone: list[int] = []
+        self._book = Book()
         self._admit(targets)
 
     def call(
@@ -95,9 +98,11 @@ class CallSlot(SandboxSlot):
     def self_changing(self, token: int) -> set[str]:
         return self._tracker.self_changing(token) if self._tracker else set()
 
-    def renew(self) -> None:
+    def renew(self, token: int) -> None:
         """Has the next call start a new sandbox. Any thread may call this."""
         self._gone.append(_EVERYTHING)
+        if token not in self._targets:  # It is a part of the dataset.
+            self._book.renew(None)
 
     def forget(self, token: int) -> None:
         """A target is gone. Any thread may call this, at any time."""
@@ -111,6 +116,7 @@ class CallSlot(SandboxSlot):
 
     def stop(self, grace: float = 0.0) -> None:
         self._prepared.clear()
+        self._book.close()
         super().stop(grace)
 
     def close(self) -> None:
@@ -119,21 +125,25 @@ class CallSlot(SandboxSlot):
         reap_the_dying()
         tracker, self._tracker = self._tracker, None
         if tracker:
-            tracker.graph.release()
+            try:
+                if _EVERYTHING not in self._gone:
+                    tracker.check_last_calls()
+            finally:
+                tracker.graph.release()
 
     def _admit(self, targets: list[Target]) -> None:
         for target in targets:
             self._targets[target.token] = target
             target.add_slot(self)
+            target.add_slot(self._book)
 
     def _try(
         self, action: int, tokens: tuple[int, ...], args: Any, kwargs: Any, timeout: float | None, name: Name
     ) -> Returned | Attempt | RequestUnreadable:
-        sandbox, is_new = self.sandbox, False
+        sandbox = self.sandbox
         is_ready = sandbox and sandbox.is_open and tokens in self._prepared
         if not is_ready or self._gone or ("torch" in sys.modules) != self._has_torch:
             self._catch_up(may_restart=action <= OPEN)
-            is_new = not self.is_running
             if failed := self._prepare(tokens, name):
                 return failed
         sandbox, tracker = self.sandbox, self._tracker
@@ -141,7 +151,7 @@ class CallSlot(SandboxSlot):
         view = changes = None
         try:
             try:
-                begun = tracker.begin(tokens, args[0] if args else None, is_new)
+                begun = tracker.begin(tokens, args[0] if args else None)
             except CannotTransfer as error:
                 return RequestUnreadable(str(error))
             try:
@@ -159,17 +169,17 @@ class CallSlot(SandboxSlot):
             tracker.end(view, changes)
         self._served += 1
         if changes:
-            hazards.warn_of_copied_generators(tracker.graph, changes, name)
+            hazards.warn_of_copied_generators(tracker.graph, changes)
         if action == CALL and sandbox.needs_renewal:
             self.stop()
         return outcome if isinstance(outcome, Returned) else self._failed(outcome, None)
 
     def _catch_up(self, may_restart: bool) -> None:
         """Acts on what `renew` and `forget` have left."""
+        if may_restart and _EVERYTHING in self._gone:
+            self.close()
         while self._gone:
             token = self._gone.pop()
-            if token == _EVERYTHING and may_restart:
-                self.close()
             self._targets.pop(token, None)
             self._prepared = {prepared for prepared in self._prepared if token not in prepared}
             if self._tracker:
@@ -185,6 +195,7 @@ class CallSlot(SandboxSlot):
         try:
             if not self.is_running:
                 (self._start_fresh if self.is_fresh else self._fork)()
+                self._book.is_open = True
                 self.first_random_states = global_states()
             if tokens in self._prepared:
                 return None
@@ -195,7 +206,7 @@ class CallSlot(SandboxSlot):
             return self._failed(Raised(error.with_traceback(None)), "start")
         assert self.sandbox and self._tracker
         if not (self.is_fresh or options.setup):
-            hazards.warn_of_shared_handles(self._tracker.graph, tokens[1:], name().partition("[")[0])
+            hazards.warn_of_shared_handles(self._tracker.graph, tokens[1:])
         if self.is_fresh or options.setup or options.max_memory:
             info = _torch_internals.worker_info()
             worker = info and (info.id, info.num_workers, info.seed)
@@ -213,6 +224,8 @@ class CallSlot(SandboxSlot):
         return None
 
     def _fork(self) -> None:
+        self.stop()
+        self._book.settle_all()
         if self._tracker is None:
             self._tracker = self._new_tracker(Side(is_caller=True, forked=True))
             self._tracker.add(list(self._targets))
@@ -224,6 +237,7 @@ class CallSlot(SandboxSlot):
 
     def _start_fresh(self) -> None:
         self.close()
+        self._book.settle_all()
         self._tracker = self._new_tracker(self._start(functools.partial(fresh_handler, self._has_torch)).side)
         self._tracker.send_settings()
 
@@ -233,7 +247,9 @@ class CallSlot(SandboxSlot):
         def find(token: int) -> Any:
             return targets[token].get() if token in targets else None
 
-        return StateTracker(find, lambda deltas, known: TransferPickler(side, known).dumps(deltas, "a change"))
+        return StateTracker(
+            self._book, find, lambda deltas, known: TransferPickler(side, known).dumps(deltas, "a change")
+        )
 
     def _transfer(self, token: int, is_dataset: bool) -> None:
         assert self._tracker

@@ -76,11 +76,6 @@ def call_mark(arguments: Any) -> str:
         return os.urandom(8).hex()
 
 
-def attribute_marks(dataset: Any) -> dict[str, str]:
-    """A checksum of each attribute, to a small depth."""
-    return {name: _checksum(_outline(value, 4)) for name, value in _attributes(dataset)}
-
-
 def _columns(dataset: Any) -> list[tuple[str, Any]]:
     """The attributes that have one entry for each sample."""
     length = length_of(dataset)

@@ -7,7 +7,7 @@ import hashlib
 import io
 import socket
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from isolate import _torch_internals
@@ -30,12 +30,12 @@ def flush(files: list[Any]) -> None:
             file.flush()
 
 
-def warn_of_shared_handles(graph: Graph, tokens: tuple[int, ...], name: str) -> None:
+def warn_of_shared_handles(graph: Graph, tokens: Iterable[int]) -> None:
     connections = (socket.socket, getattr(sys.modules.get("sqlite3"), "Connection", socket.socket))
     nodes = [node for token in tokens for node in graph.nodes_by_root.get(token, ()) if isinstance(node, Attributes)]
     for node, key, value in _values(nodes):
         if issubclass(type(value), connections) or _is_writable_file(value):
-            place = f"{name}{graph.paths[node.number]}.{key}"
+            place = node.name_of(key)
             warn_once(
                 ("shared handle", place),
                 f"{place} is a connection or a writable file, and every forked sandbox shares it with its caller. If "
@@ -43,7 +43,7 @@ def warn_of_shared_handles(graph: Graph, tokens: tuple[int, ...], name: str) -> 
             )
 
 
-def warn_of_copied_generators(graph: Graph, changes: dict[Any, Any], name: Callable[[], str]) -> None:
+def warn_of_copied_generators(graph: Graph, changes: dict[Any, Any]) -> None:
     """Each worker notes where the dataset's own generators stand after their first use. Two alike are copies."""
     for number, state in changes.items():
         node = graph.nodes.get(number)
@@ -53,7 +53,7 @@ def warn_of_copied_generators(graph: Graph, changes: dict[Any, Any], name: Calla
         worker = _torch_internals.worker_info()
         if worker is None or worker.num_workers < 2:
             continue
-        place = f"{name().partition('[')[0]}{graph.paths[number]}"
+        place = node.path
         mark = hashlib.blake2b(state, digest_size=8).hexdigest()
         run_log().learn("drew", place, mark, worker.id)
         others = (other for other in range(worker.num_workers) if other != worker.id)

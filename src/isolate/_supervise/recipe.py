@@ -19,6 +19,7 @@ import numpy as np
 
 from isolate._options import Options
 from isolate._process.script import importable_script
+from isolate._state.carrying import generator_in
 from isolate._state.rng_adapters import adapter_for, global_states
 from isolate._state.targets import Construction, Target
 from isolate._supervise.fingerprint import length_of, record_mark
@@ -159,12 +160,6 @@ def decode(data: Any) -> Any:
 def decode_states(data: dict[str, Any]) -> dict[str, bytes]:
     """For `set_global_states()`."""
     return {name: pickle.dumps(decode(state)) for name, state in data.items()}
-
-
-def generator_in(value: Any) -> Any:
-    """The value if it is a random generator, or what holds its state; otherwise None."""
-    generator = value.bit_generator if isinstance(value, np.random.Generator) else value
-    return generator if adapter_for(generator) else None
 
 
 def _encode_states(states: dict[str, bytes]) -> dict[str, Any]:

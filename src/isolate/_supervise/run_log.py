@@ -24,14 +24,15 @@ from isolate._diagnosis import reportfile
 from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import plain
 from isolate._files import nameless_file
+from isolate._state import notices
 
 _LABEL = "run-log"
 
 
 class BadSample(NamedTuple):
     failure: Failure
-    #: The dataset's attribute_marks() at the time, less those that its own calls change. None after refresh().
-    marks: dict[str, str] | None
+    #: The dataset's state_mark() at the time, and the caches that this has left out. None after refresh().
+    marks: tuple[int | None, list[str]] | None
 
 
 class RunLog:
@@ -85,7 +86,7 @@ class RunLog:
     def bad_in(self, dataset: str) -> Mapping[tuple[Any, str], BadSample]:
         return self._bad.get(dataset, {})
 
-    def add_bad(self, dataset: str, sample: tuple[Any, str], failure: Failure, marks: dict[str, str]) -> None:
+    def add_bad(self, dataset: str, sample: tuple[Any, str], failure: Failure, marks: tuple[Any, ...]) -> None:
         brief = reportfile.to_json(dataclasses.replace(failure, recipe={}, recent=failure.recent[-16:]))
         self._append({"dataset": dataset, "sample": sample, "failure": brief, "marks": marks})
 
@@ -172,6 +173,9 @@ def warn_once(fact: tuple[object, ...], message: str) -> None:
     """Warns, unless the trainer or any of its workers has warned of this fact."""
     if run_log().learn(*fact):
         warnings.warn(f"isolate: {message}", RuntimeWarning, stacklevel=3)
+
+
+notices.outlets.append(warn_once)
 
 
 def failures() -> list[Failure]:

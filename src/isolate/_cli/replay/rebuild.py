@@ -17,9 +17,10 @@ from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import quote_path
 from isolate._options import Options, read_options
 from isolate._process.script import Script, import_script, is_main_guard
+from isolate._state.carrying import generator_in
 from isolate._state.rng_adapters import adapter_for, set_global_states
 from isolate._supervise.fingerprint import length_of, record_mark
-from isolate._supervise.recipe import decode, decode_states, generator_in
+from isolate._supervise.recipe import decode, decode_states
 from isolate._supervise.subsets import layers_of, unwrap
 
 from .. import CannotRun
