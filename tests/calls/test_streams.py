@@ -129,7 +129,7 @@ def test_a_reused_buffer_does_not_change_earlier_items(size):
 
 
 def test_a_crash_says_how_far_it_came():
-    @isolate.sandboxed
+    @isolate.sandboxed(start="fork")
     def crashing():
         yield from (1, 2)
         faults.library().segfault()

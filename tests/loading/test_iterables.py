@@ -8,6 +8,7 @@ from loader_support import Collate, Fault, Pids, Resumable, Stream, flat, lists,
 from marks import many_workers, with_and_without_workers
 from processes import is_gone, wait_until
 from same_support import seed_everything
+from stream_support import Log
 from torch.utils import data
 
 import isolate
@@ -45,17 +46,19 @@ def test_with_a_state_dict_it_goes_on_with_the_same_draws(tmp_path, workers, fau
 
 
 @with_and_without_workers
-def test_without_one_it_starts_again_only_before_its_first_batch(tmp_path, workers):
-    loader = forked(Stream(12, [1], Fault(once=tmp_path / "struck")), num_workers=workers)
+@pytest.mark.parametrize("bad", [1, 9])
+def test_without_one_the_pass_is_replayed(tmp_path, workers, bad):
+    loader = forked(Stream(12, [bad], Fault(once=tmp_path / "struck")), num_workers=workers)
     assert lists(loader) == stock(12, workers)
 
 
 @with_and_without_workers
 @pytest.mark.parametrize("stage", ["iteration", "collate_fn"])
-def test_without_one_a_later_death_raises_and_nothing_comes_twice(tmp_path, workers, stage):
+def test_without_one_and_with_no_retries_a_death_raises_and_nothing_comes_twice(tmp_path, workers, stage):
     once = Fault(once=tmp_path / "struck")
     dataset = Stream(40, [9] if stage == "iteration" else [], once)
-    loader = forked(dataset, num_workers=workers, collate_fn=Collate(once, 9), persistent_workers=bool(workers))
+    collate = Collate(once, 9)
+    loader = forked(dataset, num_workers=workers, collate_fn=collate, persistent_workers=bool(workers), retries=0)
     *batches, raised = outcomes(loader)
     assert batches == stock(40, workers)[: len(batches)]
     assert isinstance(raised, isolate.CrashError)
@@ -80,34 +83,20 @@ def test_an_item_that_spins_is_timed_out(workers):
 
 
 @pytest.mark.parametrize("kind", [Stream, Resumable])
-def test_a_worker_that_is_killed_while_idle(kind):
-    batches = iter(forked(with_pids(kind, 12), num_workers=2, prefetch_factor=1))
-    seen = []
-    try:
-        for indices, pids, _ in batches:
-            seen += indices.tolist()
-            if len(seen) == 4:
-                os.kill(pids[0].item(), signal.SIGKILL)
-                wait_until(lambda: is_gone(pids[0].item()))  # noqa: B023
-    except isolate.CrashError as error:
-        assert kind is Stream
-        assert "cannot be resumed" in str(error)
-        assert len(seen) == len(set(seen))
-    else:
-        assert kind is Resumable
-        assert sorted(seen) == list(range(12))
+def test_a_worker_that_is_killed_while_idle(tmp_path, kind):
+    log, seen = Log(tmp_path / "log"), []
+    for batch in forked(kind(12, range(12), lambda: log(0)), num_workers=2, prefetch_factor=1):
+        seen += batch.tolist()
+        if len(seen) == 4:
+            os.kill(pid := min(log.rows_by_process()), signal.SIGKILL)
+            wait_until(lambda: is_gone(pid))  # noqa: B023
+    assert sorted(seen) == list(range(12))
 
 
 @pytest.mark.parametrize("kind", [Stream, Resumable])
 def test_a_worker_that_is_replaced_after_its_last_item_does_not_start_again(kind):
     loader = forked(kind(3), 4, num_workers=1, prefetch_factor=3, max_calls=1)
     assert lists(loader) == [[0, 1, 2]]
-
-
-def test_max_calls_renews_a_worker_that_can_be_resumed():
-    batches = list(forked(with_pids(Resumable, 12), num_workers=1, max_calls=4))
-    assert flat(indices for indices, _, _ in batches) == list(range(12))
-    assert len(set(flat(pids for _, pids, _ in batches))) == 3
 
 
 def test_max_calls_waits_for_the_end_of_a_pass_that_cannot_be_resumed():
@@ -125,7 +114,7 @@ class OtherStateDict(Resumable):
 @with_and_without_workers
 def test_a_state_dict_that_fails_harms_no_pass_that_goes_well(workers):
     assert lists(forked(OtherStateDict(12), num_workers=workers)) == stock(12, workers)
-    with pytest.raises(isolate.CrashError, match="cannot be resumed"):
+    with pytest.raises(isolate.CrashError, match="SIGSEGV"):
         list(forked(OtherStateDict(12, [9]), num_workers=workers))
 
 

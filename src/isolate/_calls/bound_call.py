@@ -14,7 +14,7 @@ from isolate._process.outcomes import Raised, Returned
 from isolate._state.rng_adapters import global_states
 from isolate._state.targets import Target
 from isolate._supervise.bad_samples import Bad, BadSamples, Case
-from isolate._supervise.call_handler import CALL
+from isolate._supervise.call_handler import CALL, STATE
 from isolate._supervise.call_slot import CallSlot
 from isolate._supervise.recipe import Moment
 from isolate._supervise.recovery import Recovery, Split
@@ -22,6 +22,7 @@ from isolate._supervise.retry import Attempt
 from isolate._supervise.run_log import join_trainer
 from isolate._supervise.start_method import StartMethod
 from isolate._supervise.thread_slots import this_thread
+from isolate._transport.codec import Encoder, Side
 
 #: A report lists this many of the indices that were served before its failure.
 HISTORY = 1024
@@ -94,21 +95,40 @@ class BoundCall:
 
         return self.persist(lambda: self._try_batch(indices, kwargs), describe)
 
+    def call_state_method(self, name: str, args: Any, kwargs: Any) -> Any:
+        """Of the dataset, in the sandbox that serves its samples."""
+
+        def describe() -> Case:
+            return Case(type(self.bad_samples.dataset).__name__, stage=name)
+
+        return self.persist(lambda: self.try_once(STATE, (name, self.pickled((args, kwargs))), {}), describe)
+
+    def pickled(self, value: Any) -> bytes:
+        """For an argument that the sandbox may write to. Arrays that are sent as they are arrive read-only."""
+        return Encoder(Side(is_caller=True, forked=not self.start_method.is_fresh)).encode(value)
+
+    def indexes(self, dataset: Target) -> bool:
+        return self.tokens[1:] == (dataset.token,) and self._method in ("__getitem__", "__getitems__")
+
     def persist(
         self,
-        attempt: Callable[[], Returned | Attempt],
+        attempt: Callable[[], Returned | Attempt | None],
         describe: Callable[[], Case],
         failed: Attempt | None = None,
-        why_not_resumable: str | None = None,
+        why_not_resumable: Callable[[], str | None] = lambda: None,
     ) -> Any:
-        """Makes attempts for as long as the RetryPolicy says. Returns the result, Bad or Split, or raises."""
+        """Makes attempts for as long as the RetryPolicy says. Returns the result, Bad or Split, or raises.
+
+        An attempt returns None if it has found that its stream cannot be resumed.
+        """
         result = failed or attempt()
         if isinstance(result, Returned):
             return result.value
         recovery = Recovery(self._options, self.start_method, self.bad_samples, describe)
         try:
             while not isinstance(result, Returned):
-                ending = recovery.after_failure(result, why_not_resumable)
+                reason = why_not_resumable()
+                ending = recovery.after_failure(result, reason) if result else recovery.give_up(reason)
                 if isinstance(ending, Raised):
                     raise ending.take()
                 if ending:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from isolate._calls.bound_call import BoundCall
 from isolate._calls.replacement import replacement_candidates
+from isolate._calls.state_methods import DATASET_METHODS, forward_state_methods
 from isolate._calls.streams import Stream
 from isolate._options import Options, is_off
 from isolate._process import collector, openmp, server
@@ -30,6 +31,9 @@ _inline_only: list[Options] | None = None
 
 class Sandboxed:
     """Calls `function` in a sandbox. A method's instance is not sent: the sandbox has it, and is told of changes."""
+
+    #: A proxy's methods leave the class of their instance as it is.
+    is_of_proxy = False
 
     def __init__(self, function: Callable[..., Any], options: Options, name: str | None = None) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -61,6 +65,8 @@ class Sandboxed:
             self.name = name
         self._check(named=True)
         register_instances(owner, self)
+        if self.name in DATASET_METHODS:
+            forward_state_methods(owner)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -74,6 +80,8 @@ class Sandboxed:
             owner = by_address.get(id(instance)) or target_for(instance)
         call = this_thread.calls.get((self._token, owner.token) if owner else (self._token,))
         if call is None:
+            if owner and self.name in DATASET_METHODS and not self.is_of_proxy:
+                forward_state_methods(type(instance))  # A subclass may have brought its own.
             if self.streams:
                 return self._stream(owner, args, kwargs)
             call = self._bind(owner)
@@ -149,11 +157,9 @@ class Sandboxed:
         calls[new.tokens] = new
         return new
 
-    def _stream(self, owner: Target | None, args: Any, kwargs: Any) -> Generator[Any, Any, Any]:
-        stream = Stream(self.options, self._targets_with(owner), args, kwargs)
-        if not self._is_generator:  # What a plain __iter__ does, such as a shuffle, happens when it is called.
-            stream.open()
-        return stream.items()
+    def _stream(self, owner: Target | None, args: Any, kwargs: Any) -> Iterator[Any]:
+        # What a plain __iter__ does, such as a shuffle, happens when it is called.
+        return Stream(self.options, self._targets_with(owner), args, kwargs).iterator(is_lazy=self._is_generator)
 
     def _on_crash(self, call: BoundCall, dataset: Any) -> OnCrash:
         return OnCrash(

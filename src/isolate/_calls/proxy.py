@@ -12,9 +12,11 @@ import weakref
 from typing import Any, SupportsIndex
 
 from isolate._calls.function import Sandboxed
+from isolate._calls.state_methods import call_state_method
 from isolate._options import Options
 from isolate._state.targets import let_go_of_unused, target_for
 from isolate._state.walk import declare_wrapper
+from isolate._supervise.recorder import STATE_METHODS
 from isolate._transport.classes import is_importable
 
 
@@ -58,7 +60,10 @@ class Proxy:
         return type(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
+        value = getattr(self.__wrapped__, name)
+        if name in STATE_METHODS and callable(value):
+            return functools.wraps(value)(functools.partial(call_state_method, self.__wrapped__, name, value))
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__wrapped__, name, value)
@@ -97,6 +102,8 @@ def proxy_for(original: Any, options: Options) -> Any:
         )
     proxy: Any = object.__new__(_proxy_class(kind, tuple(names)))
     methods = {name: Sandboxed(_FORWARDERS[name], _options_for(name, names, options), name) for name in names}
+    for method in methods.values():
+        method.is_of_proxy = True
     for name, value in {"__wrapped__": original, "_isolate_methods": methods, "_isolate_options": options}.items():
         object.__setattr__(proxy, name, value)
     target = target_for(original)

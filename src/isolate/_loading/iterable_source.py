@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import pickle
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import graph_settings
 
 from isolate._loading.indexed_source import LoaderSource
-from isolate._loading.source import ENDED, IteratorState, WorkerContext
+from isolate._loading.source import EMPTY, ENDED, IteratorState, WorkerContext
 from isolate._loading.tasks import Task
 from isolate._options import Options
 from isolate._process.protocol import POSITION
+from isolate._supervise.recorder import Recorder
 
 
 class IterableSource(LoaderSource):
@@ -24,60 +23,69 @@ class IterableSource(LoaderSource):
         super().__init__(loader, options, None)
         self._size: int = loader.batch_size or 1
         self._drops_last = loader.drop_last
+        self._is_in_worker = bool(loader.num_workers)
         self._epoch = -1
-        self._batches = 0
-        #: None once they have ended.
-        self._items: Iterator[Any] | None = None
+        self._has_ended = True
+        self._recorder: Recorder | None = None
         self._resumes_from: IteratorState | None = None
 
     def size_of(self, task: Task) -> int:
         return self._size
 
-    def open(self, task: Task) -> None:
+    def open(self, task: Task, context: WorkerContext) -> None:
         state = self._resumes_from if self._resumes_from and self._resumes_from.epoch == task.epoch else None
-        self._epoch, self._batches = task.epoch, state.batches if state else 0
-        self._items = self._resumes_from = None
+        self._epoch, self._has_ended = task.epoch, True
+        self._recorder = self._resumes_from = None
         if state and state.has_ended:
             return
         if task.indices is not None:
             graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(task.indices))
-        if state:
-            assert isinstance(state.state_dict, bytes)
-            self.dataset.load_state_dict(pickle.loads(state.state_dict))
-        self._items = iter(self.dataset)
+        # A worker's generators are its own, and its Snapshot has them.
+        recorder = self._recorder = Recorder(self.dataset, self._size, None if self._is_in_worker else self)
+        unwatched = context._replace(progress=[0] * 8)  # The Recorder reports the progress of a replay.
+        self._has_ended = False
+        try:
+            recorder.open(lambda: iter(self.dataset), lambda: self._batch(unwatched), state and state.replay)
+        except BaseException:
+            self._has_ended = True
+            raise
 
     def next(self, task: Task, context: WorkerContext) -> tuple[int, Any]:
+        """A task with a negative number only begins the pass."""
         if task.epoch != self._epoch:
-            self.open(task)
-        if (items := self._items) is None:
+            self.open(task, context)
+        if task.number < 0:
+            return EMPTY, None
+        if self._has_ended or self._recorder is None:
             return ENDED, None
-        progress, clear_note = context.progress, context.clear_note
+        return self._recorder.run(lambda: self._batch(context))  # type: ignore[no-any-return]
+
+    def get_state(self) -> IteratorState | None:
+        if self._epoch < 0:
+            return None
+        return IteratorState(self._epoch, self._has_ended, self._recorder.take_records() if self._recorder else ())
+
+    def set_state(self, state: IteratorState | None) -> None:
+        self._epoch, self._resumes_from = -1, state
+
+    def retires_before(self, task: Task, is_due: bool) -> bool:
+        if self._recorder is None:
+            return is_due
+        if task.epoch != self._epoch:
+            return is_due or self._recorder.has_loaded
+        return is_due and (self._has_ended or self._recorder.has_checkpoint)
+
+    def _batch(self, context: WorkerContext) -> tuple[int, Any]:
+        assert self._recorder
+        items, progress, clear_note = self._recorder.iterator, context.progress, context.clear_note
         samples: list[Any] = []
         for position in range(self._size):
             progress[POSITION] = position
             clear_note()
             samples += itertools.islice(items, 1)
             if len(samples) <= position:
-                self._items = None
+                self._has_ended = True
                 break
         if not samples or (self._drops_last and len(samples) < self._size):
             return ENDED, None
-        self._batches += 1
         return self.collate(samples, context)
-
-    def get_state(self) -> IteratorState | None:
-        if self._epoch < 0:
-            return None
-        has_ended = self._items is None
-        return IteratorState(self._epoch, self._batches, has_ended, "" if has_ended else self._state_dict())
-
-    def set_state(self, state: IteratorState | None) -> None:
-        self._epoch, self._resumes_from = -1, state
-
-    def _state_dict(self) -> bytes | str:
-        if not (hasattr(self.dataset, "state_dict") and hasattr(self.dataset, "load_state_dict")):
-            return "it has no state_dict() and load_state_dict()"
-        try:
-            return pickle.dumps(self.dataset.state_dict())
-        except Exception as error:  # torch never calls it, so it must not fail a pass that goes well.
-            return f"its state_dict() gave {type(error).__name__}: {error}"

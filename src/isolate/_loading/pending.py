@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from isolate._calls.bound_call import HISTORY
-from isolate._loading.source import BATCH_OF_SAMPLES, COLLATE, EMPTY, SAMPLE, IteratorState, why_not_resumable
+from isolate._loading.source import BATCH_OF_SAMPLES, COLLATE, EMPTY, SAMPLE, IteratorState, Source
 from isolate._loading.tasks import Task
 from isolate._process.outcomes import Died, Raised, Returned
 from isolate._process.protocol import POSITION, STAGE
+from isolate._supervise.journal import Journal
 from isolate._supervise.recovery import Recovery
 from isolate._supervise.retry import Attempt
 
@@ -42,20 +43,27 @@ class PendingBatch:
 
 
 class WorkerQueue:
-    """The batches that one worker owes, oldest first, and what its successor would need to go on with them."""
+    """The batches that one worker owes, oldest first, and what its successor would need to go on with them.
 
-    def __init__(self, name: str) -> None:
+    `is_tracked`: whether the worker's changes to the dataset show in the trainer, as they do with num_workers=0.
+    """
+
+    def __init__(self, name: str, source: Source, is_tracked: bool = False) -> None:
         #: What messages call the worker.
         self.name = name
         self.pending: collections.deque[PendingBatch] = collections.deque()
+        self._source = source
+        self._dataset = source.dataset if is_tracked else None
         #: As of the last batch that is done: the worker's Snapshot, and its source's state.
-        self.snapshot: dict[str, Any] | None = None
-        self.state: IteratorState | None = None
+        self._snapshot: Any = None
+        self._state: IteratorState | None = None
+        #: Of an iterable: the epoch of the latest pass, and its books.
+        self._pass: tuple[int, Journal] | None = None
         self._served: collections.deque[Any] = collections.deque(maxlen=32)
 
     def finish(self, outcome: Returned | Raised) -> None:
         """For the oldest batch."""
-        pending = self.pending.popleft()
+        journal, pending = self.journal, self.pending.popleft()
         if isinstance(outcome, Returned):
             pending.status, pending.batch = outcome.value
             pending.is_done = True
@@ -63,8 +71,10 @@ class WorkerQueue:
             pending.fail(outcome, is_fatal=False)
         self._served.append(pending.task.indices)
         if outcome.changes:
-            snapshot, self.state = outcome.changes
-            self.snapshot = self.snapshot if snapshot is None else snapshot
+            snapshot, self._state = outcome.changes
+            self._snapshot = self._snapshot if snapshot is None else snapshot
+            if journal and self._state:
+                journal.add(self._state.records, self._snapshot)
 
     def fail_all(self, raised: Raised) -> None:
         """The first of them to be delivered raises the error, and ends the pass."""
@@ -76,8 +86,25 @@ class WorkerQueue:
         while self.pending and self.pending[0].is_abandoned:
             self.pending.popleft().fail(None, is_fatal=False)
 
+    @property
+    def journal(self) -> Journal | None:
+        """Of the pass over an iterable that the oldest batch belongs to, unless that has ended."""
+        if not (self._source.is_iterable and self.pending):
+            return None
+        task = self.pending[0].task
+        if self._pass is None or self._pass[0] != task.epoch:
+            size, may_replay = self._source.size_of(task), bool(self._source.options.retries)
+            self._pass = task.epoch, Journal(size, may_replay, self._dataset, self._snapshot)
+        return None if self._state and self._state.epoch == task.epoch and self._state.has_ended else self._pass[1]
+
+    def for_successor(self) -> tuple[Any, IteratorState | None]:
+        """The Snapshot that a new process restores, and the state that its source is given."""
+        if (journal := self.journal) and (replay := journal.replay(self._dataset)):
+            return journal.snapshot, IteratorState(self.pending[0].task.epoch, False, replay=replay)
+        return self._snapshot, self._state and self._state._replace(records=())
+
     def why_not_resumable(self) -> str | None:
-        return why_not_resumable(self.state, self.pending[0].task.epoch)
+        return journal.why_not_resumable() if (journal := self.journal) else None
 
     def note_new_process(self) -> None:
         self._served.clear()

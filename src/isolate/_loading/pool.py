@@ -7,16 +7,16 @@ import os
 from collections.abc import Collection
 
 from isolate._errors import SandboxError
-from isolate._loading.pending import PendingBatch
+from isolate._loading.pending import PendingBatch, WorkerQueue
 from isolate._loading.source import RETIRED, Source
 from isolate._loading.tracked_slot import TrackedSlot
 from isolate._loading.worker_slot import WorkerProcesses, WorkerSlot
 from isolate._options import Options
-from isolate._process.child import EXIT_SECONDS
 from isolate._process.exiting import StoppedWhenFreed
 from isolate._process.outcomes import Died, Raised, Returned
 from isolate._state.targets import target_for
 from isolate._supervise.bad_samples import BadSamples, Case
+from isolate._supervise.journal import Journal
 from isolate._supervise.recovery import Recovery, Split
 from isolate._supervise.retry import Attempt, is_blameless
 from isolate._supervise.subsets import parts_of
@@ -65,7 +65,7 @@ class Pool(StoppedWhenFreed):
             while queue.pending:
                 if not slot.is_running:
                     if reason := queue.why_not_resumable():
-                        queue.fail_all(Raised(SandboxError(f"{queue.name} must be replaced, but {reason}")))
+                        queue.fail_all(_not_resumed(queue, reason))
                         return
                     queue.note_new_process()
                     self._start_method.catch_up()
@@ -82,7 +82,8 @@ class Pool(StoppedWhenFreed):
 
     def _on_returned(self, slot: Slot, returned: Returned) -> None:
         if returned.value[0] == RETIRED:
-            slot.stop(EXIT_SECONDS)
+            assert isinstance(slot, WorkerSlot)
+            slot.retire()
             return
         pending = slot.queue.pending[0]
         slot.queue.finish(returned)
@@ -99,8 +100,13 @@ class Pool(StoppedWhenFreed):
         if attempt.has_died and pending.is_abandoned:
             queue.drop_abandoned()
             return
+        if (journal := queue.journal) and journal.rules_out(attempt):
+            slot.abandon_replay()
+            return
+        if pending.recovery and journal:  # Another process would have as much to make again, and no more memory.
+            attempt = attempt._replace(was_alone=True)
         if pending.recovery is None:
-            describe = functools.partial(_case_for, self._source, queue.name, pending.task.indices, attempt)
+            describe = functools.partial(_case_for, self._source, queue.name, pending.task.indices, journal, attempt)
             pending.recovery = Recovery(self._source.options, self._start_method, self._bad_samples, describe, True)
         ending = pending.recovery.after_failure(attempt, queue.why_not_resumable())
         if isinstance(ending, Raised):
@@ -124,14 +130,22 @@ class Pool(StoppedWhenFreed):
         return BadSamples(options, target_for(parts_of(self._source.dataset)[0]), is_dataset=True)
 
 
+def _not_resumed(queue: WorkerQueue, reason: str) -> Raised:
+    recovery = queue.pending[0].recovery
+    ending = recovery and recovery.give_up(reason)
+    return ending if isinstance(ending, Raised) else Raised(SandboxError(f"{queue.name} must be replaced, but {reason}"))
+
+
 def _may_be_heap_damage(attempt: Attempt) -> bool:
     """A worker that dies after its samples, as in collate_fn, may die of what one of them has done."""
     is_after_samples = attempt.has_died and attempt.position is None and not attempt.is_in_start_up
     return is_after_samples and not is_blameless(attempt.incident)
 
 
-def _case_for(source: Source, worker: str, indices: object, attempt: Attempt) -> Case:
+def _case_for(source: Source, worker: str, indices: object, journal: Journal | None, attempt: Attempt) -> Case:
     where = f"it was in {worker}"
     if not (source.is_iterable or attempt.is_in_start_up):
         where += f", with the batch {indices!r:.200}"
+    elif journal and journal.steps:
+        where += f", which had given {journal.steps} batch{'es' * (journal.steps != 1)}"
     return Case(type(parts_of(source.dataset)[0]).__name__, stage=attempt.stage or "iteration", remarks=[where])

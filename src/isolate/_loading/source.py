@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from isolate._loading.decorated import avoid_layers
 from isolate._loading.tasks import Task
 from isolate._options import Options
+from isolate._supervise.recorder import Record, Replay
 
 if TYPE_CHECKING:
     from isolate._loading.sample_loader import SampleLoader
@@ -44,17 +45,11 @@ class IteratorState(NamedTuple):
     """How far a worker has come in its iterable."""
 
     epoch: int
-    batches: int
     has_ended: bool
-    #: The dataset's pickled state_dict(), or else why there is none.
-    state_dict: bytes | str
-
-
-def why_not_resumable(state: IteratorState | None, epoch: int) -> str | None:
-    """Why a successor could not go on from that state in that epoch. None if it could."""
-    if state is None or state.epoch != epoch or state.has_ended or isinstance(state.state_dict, bytes):
-        return None
-    return f"it had given {state.batches} batch{'es' * (state.batches != 1)} and cannot be resumed: {state.state_dict}"
+    #: From a worker: what it has done since its last reply.
+    records: Sequence[Record] = ()
+    #: To its successor: how to get there.
+    replay: Replay | None = None
 
 
 class Source:
@@ -85,6 +80,10 @@ class Source:
 
     def set_state(self, state: IteratorState | None) -> None:
         """The next task of that epoch goes on from there."""
+
+    def retires_before(self, task: Task, is_due: bool) -> bool:
+        """Whether the worker leaves the task to a successor. `is_due`: it has reached max_calls or max_memory."""
+        return is_due
 
     def size_of(self, task: Task) -> int:
         """In samples."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import pickle
 from collections.abc import Iterator
 from typing import Any
@@ -64,12 +65,14 @@ class TrackedSlot:
     """One pass's use of a TrackedSandbox. It is its pool's only slot, and all of its workers."""
 
     def __init__(self, sandbox: TrackedSandbox) -> None:
-        self.queue = WorkerQueue("the loader's sandbox")
+        self.queue = WorkerQueue("the loader's sandbox", sandbox.source, is_tracked=True)
         self._sandbox = sandbox
         self._source, self._call = sandbox.source, sandbox.call
         self.start_method = self._call.start_method
         self._holds_sandbox = sandbox.is_taken = self._source.is_iterable
         self._is_open = False
+        #: Whether the dataset in the sandbox has loaded a state, from which it might start its next pass too.
+        self._has_loaded = False
         #: The batch whose samples have been loaded one at a time, and those samples, until they are collated.
         self._loaded: tuple[PendingBatch, Any] | None = None
 
@@ -105,18 +108,21 @@ class TrackedSlot:
     def stop(self, grace: float = 0.0) -> None:
         """A sandbox that has died is gone already, and the call leaves a fork when the start method changes."""
 
+    def abandon_replay(self) -> None:
+        self._call.close()
+
     def wait(self) -> list[TrackedSlot]:
         return []
 
     def close(self) -> None:
         if self._holds_sandbox:
             self._holds_sandbox = self._sandbox.is_taken = False
-            if self._call.is_due_for_renewal:
+            if self._call.is_due_for_renewal or self._has_loaded:
                 self._call.close()
 
-    def _try(self, action: int, task: Task, *args: Any) -> Returned | Attempt:
+    def _try(self, action: int, task: Task, *args: Any, batches: int = 1) -> Returned | Attempt:
         timeout = self._source.options.timeout
-        result = self._call.try_once(action, args, {}, timeout and timeout * self._source.size_of(task))
+        result = self._call.try_once(action, args, {}, timeout and timeout * batches * self._source.size_of(task))
         # The tracker has applied the changes, so the queue need not keep them.
         if isinstance(result, Returned):
             return Returned(result.value) if result.changes else result
@@ -145,11 +151,12 @@ class TrackedSlot:
     def _next_of_iterable(self, task: Task) -> Returned | Attempt:
         if not self.is_running:
             self._is_open = False
-            if isinstance(opened := self._try(OPEN, task, task.epoch, task.indices, self.queue.state), Attempt):
+            _, state = self.queue.for_successor()
+            replay = state and state.replay
+            batches = 1 + len(replay.digests if replay else ())
+            if isinstance(opened := self._try(OPEN, task, task, state, batches=batches), Attempt):
                 return opened
-            self._is_open = True
-        if task.number == OPENING:
-            return Returned((EMPTY, None))
+            self._is_open, self._has_loaded = True, bool(replay and replay.first)
         if isinstance(result := self._try(SEND, task), Attempt):
             return result
         _, (value, packed_error, state) = result.value
@@ -174,19 +181,18 @@ def _load(source: IndexedSource, dataset: Any, _: Any, indices: Any, form: str |
     return source.next(Task(0, 0, indices, form=form), _context())
 
 
-def _open(source: IterableSource, dataset: Any, epoch: int, seed: Any, state: IteratorState | None) -> Iterator[Any]:
+def _open(source: IterableSource, dataset: Any, task: Task, state: IteratorState | None) -> Iterator[Any]:
     """In the sandbox. An exception comes back as a value, since the state after it must come back too."""
-    task = Task(epoch, 0, seed)
-    _context()
+    context = _context()
     source.shard(0, 1)
     source.set_state(state)
-    source.open(task)
+    source.open(task, context)
 
-    def step() -> tuple[Any, exceptions.Packed | None, IteratorState | None]:
+    def step(task: Task) -> tuple[Any, exceptions.Packed | None, IteratorState | None]:
         assert server.current
         try:
             return source.next(task, _context()), None, source.get_state()
         except Exception as error:
             return None, exceptions.pack(error, server.current.channel.side), source.get_state()
 
-    return iter(step, None)
+    return map(step, itertools.chain([task], itertools.repeat(task._replace(number=0))))

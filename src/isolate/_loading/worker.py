@@ -24,7 +24,6 @@ from isolate._loading.source import (
     IteratorState,
     Source,
     WorkerContext,
-    why_not_resumable,
 )
 from isolate._loading.tasks import Task
 from isolate._native import lib
@@ -73,6 +72,10 @@ class Start(NamedTuple):
     pickled_source: PickledSource | None = None
 
 
+#: A request that calls a worker back from retirement for the rest of the pass, since no successor could resume it.
+STAY = "stay"
+
+
 class Worker:
     """A fork inherits its source, and the trainer's files that samples may write to."""
 
@@ -83,17 +86,22 @@ class Worker:
         self._source = source
         self._context: WorkerContext | None = None
         self._snapshot: Snapshot | None = None
-        self._state: IteratorState | None = None
         self._is_retired = False
+        #: The epoch of the latest task, and the one in which it may not retire.
+        self._epoch, self._stays_for = -1, -1
 
     def answer(self, request: Any) -> Any:
         if isinstance(request, Start):
             return self._start(request)
+        if request == STAY:
+            self._is_retired, self._stays_for = False, self._epoch
+            return None
         source, context, task = self._source, self._context, Task(*request)
-        if self._server.calls and self._server.needs_renewal() and not why_not_resumable(self._state, task.epoch):
-            self._is_retired = True
+        if source and self._server.calls and task.epoch != self._stays_for:
+            self._is_retired = self._is_retired or source.retires_before(task, self._server.needs_renewal())
         if source is None or context is None or self._is_retired:
             return RETIRED, None
+        self._epoch = task.epoch
         self._server.calls += source.size_of(task)
         context.progress[POSITION] = -1
         context.progress[STAGE] = PER_SAMPLE if task.per_sample else SAMPLE
@@ -108,13 +116,8 @@ class Worker:
         source = self._source
         if source is None or self._snapshot is None or not source.has_state:
             return None
-        if source.is_iterable:  # state_dict() is the dataset's code, and may fail as a sample does.
-            progress = self._server.box.progress
-            stage, progress[STAGE] = progress[STAGE], SAMPLE
-            self._state = source.get_state()
-            progress[STAGE] = stage
-        snapshot = self._snapshot.update()
-        return None if snapshot is None and self._state is None else (snapshot, self._state)
+        snapshot, state = self._snapshot.update(), source.get_state()
+        return None if snapshot is None and state is None else (snapshot, state)
 
     def _start(self, start: Start) -> None:
         box, allocate = self._server.box, self._server.channel.allocate

@@ -14,16 +14,19 @@ from isolate import _torch_internals
 from isolate._errors import SandboxError
 from isolate._loading.pending import WorkerQueue
 from isolate._loading.source import BATCH_OF_SAMPLES, COLLATE, INIT, PER_SAMPLE, SETUP, Source
-from isolate._loading.worker import PickledSource, Start, Worker
+from isolate._loading.worker import STAY, PickledSource, Start, Worker
+from isolate._process.child import EXIT_SECONDS
 from isolate._process.exiting import stop_together
 from isolate._process.outcomes import Died, Outcome, Raised, RequestUnreadable, Returned
 from isolate._process.protocol import POSITION, STAGE
+from isolate._process.sandbox import Sandbox
 from isolate._process.template import Template
 from isolate._process.watchdog import TICK, Watchdog
 from isolate._state.graph import Graph
 from isolate._state.snapshot import hand_over
 from isolate._state.targets import target_for
 from isolate._supervise import hazards
+from isolate._supervise.recorder import REPLAY, NotResumed
 from isolate._supervise.retry import Attempt
 from isolate._supervise.slot import SandboxSlot
 from isolate._supervise.start_method import StartMethod
@@ -77,10 +80,11 @@ class WorkerProcesses:
 
     def close(self) -> None:
         try:
-            stop_together(slot.sandbox for slot in self.slots if slot.sandbox)
+            stop_together(one for slot in self.slots for one in (slot.sandbox, slot.predecessor) if one)
         finally:
             for slot in self.slots:
                 slot.stop()
+                slot.dismiss_predecessor()
             self._template.stop()
 
 
@@ -89,7 +93,9 @@ class WorkerSlot(SandboxSlot):
         self, source: Source, start_method: StartMethod, template: Template, files: list[Any], start: Start
     ) -> None:
         super().__init__(source.options)
-        self.queue = WorkerQueue(f"worker {start.worker}")
+        self.queue = WorkerQueue(f"worker {start.worker}", source)
+        #: A worker that has retired in the middle of an iterable. It stays until a successor has resumed that.
+        self.predecessor: Sandbox | None = None
         self._source = source
         self._start_method = start_method
         self._template = template
@@ -126,8 +132,29 @@ class WorkerSlot(SandboxSlot):
             self.stop()
             self._outcomes.append(Raised(refusal.with_traceback(None)))
         else:
-            queue = self.queue
-            self._send(self._first_request._replace(snapshot=queue.snapshot, state=queue.state, pickled_source=pickled))
+            snapshot, state = self.queue.for_successor()
+            self._send(self._first_request._replace(snapshot=snapshot, state=state, pickled_source=pickled))
+
+    def retire(self) -> None:
+        journal = self.queue.journal
+        if journal and journal.steps:
+            self.predecessor, self.sandbox = self.sandbox, None
+        self.stop(EXIT_SECONDS)
+        if self.predecessor and journal and not journal.has_checkpoint:
+            self.abandon_replay()
+
+    def dismiss_predecessor(self) -> None:
+        predecessor, self.predecessor = self.predecessor, None
+        if predecessor:
+            predecessor.stop(EXIT_SECONDS)
+
+    def abandon_replay(self) -> None:
+        """The process could not resume its iterable. A predecessor that is still there goes on with it."""
+        self.stop()
+        predecessor, self.predecessor = self.predecessor, None
+        if predecessor and predecessor.is_open:
+            self.sandbox, self.is_fresh = predecessor, predecessor.is_fresh
+            self._send(STAY)
 
     def stop(self, grace: float = 0.0) -> None:
         self._outcomes.clear()
@@ -142,12 +169,17 @@ class WorkerSlot(SandboxSlot):
             pending = queued[self._sent]
             self._sent += 1
             self._send(tuple(pending.task_with_candidates() if pending.task.per_sample else pending.task))
-        if not self._has_started and self._outcomes and isinstance(self._outcomes[0], Returned):
-            self._has_started = bool(self._outcomes.popleft())
+        # A predecessor that is called back first answers the tasks that it was sent before, with RETIRED.
+        while not self._has_started and self._outcomes and isinstance(first := self._outcomes[0], Returned):
+            self._outcomes.popleft()
+            self._has_started = first.value is None
         if not self._outcomes:
             return None
         outcome = self._outcomes.popleft()
         self._sent -= 1
+        is_error_of_batch = isinstance(outcome, Raised) and not isinstance(outcome.error, NotResumed)
+        if is_error_of_batch or isinstance(outcome, Returned):
+            self.dismiss_predecessor()
         if isinstance(outcome, Returned):
             self._served += 1
             return outcome
@@ -216,7 +248,7 @@ class WorkerSlot(SandboxSlot):
         timeout, task = self._options.timeout, self._current_task()
         if timeout is None or task is None or (stage == PER_SAMPLE and task.per_sample):  # which the worker times
             return None
-        return timeout * max(1, self._source.size_of(task)) if stage in (BATCH_OF_SAMPLES, COLLATE) else timeout
+        return timeout * max(1, self._source.size_of(task)) if stage in (BATCH_OF_SAMPLES, COLLATE, REPLAY) else timeout
 
     def _name(self, position: int) -> str:
         name, task = type(unwrap(self._source.dataset)).__name__, self._current_task()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
+import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from isolate import _torch_internals
@@ -17,9 +18,13 @@ from isolate._state.applier import StateApplier
 from isolate._state.graph import Graph
 from isolate._state.pickling import TransferUnpickler
 from isolate._state.rng_adapters import preserving_global_states
+from isolate._supervise.recorder import STATE_METHODS, NotResumed, Recorder, Replay, has_method
 from isolate._transport.channel import Unreadable
 
-CALL, PREPARE, OPEN, SEND, THROW, CLOSE = range(6)
+# The actions after OPEN need the sandbox that the stream is open in. STATE and STREAM_STATE call a state method.
+CALL, PREPARE, STATE, OPEN, SEND, THROW, CLOSE, STREAM_STATE = range(8)
+#: A keyword of OPEN that has the stream recorded. Its value is a Replay, or None.
+RECORDED = "isolate replay"
 
 
 class CallHandler(StateApplier):
@@ -32,6 +37,7 @@ class CallHandler(StateApplier):
         self._server.inherited_files += inherited_files
         self._tokens: tuple[int, ...] = ()
         self._stream: Any = None
+        self._recorder: Recorder | None = None
         self._set_up: set[int | None] = set()
 
     def answer(self, request: Any) -> Any:
@@ -44,14 +50,16 @@ class CallHandler(StateApplier):
         self._tokens = tokens
         server, roots = self._server, self.roots
         server.box.clear_note()
+        if action in (STATE, STREAM_STATE):
+            return self._call_state_method(*args)
         if action > OPEN:
             return self._step(action, *args)
         server.calls += 1
         function = roots[tokens[0]].function
         given = (roots[tokens[1]], *args) if len(tokens) == 2 else args
         if action == OPEN:
-            self._stream = iter(function(*given, **kwargs))
-            return None
+            is_recorded, replay = RECORDED in kwargs, kwargs.pop(RECORDED, None)
+            return self._open(lambda: iter(function(*given, **kwargs)), is_recorded, replay)
         if not kwargs and (not args or (len(args) == 1 and type(args[0]) is int)):
             return function(*given)
         with _tensors_unchanged([*args, *kwargs.values()]):
@@ -87,18 +95,51 @@ class CallHandler(StateApplier):
             self.disown_changes()
         self._server.start_counting_memory()
 
-    def _step(self, action: int, value: Any = None) -> tuple[bool, Any]:
-        """Returns (True, the next item), or (False, what the generator returned)."""
+    def _open(self, begin: Callable[[], Any], is_recorded: bool, replay: Replay | None) -> Any:
+        self._stream = self._recorder = None
+        try:
+            if not is_recorded:
+                self._stream = begin()
+                return None
+            return self._open_recorded(begin, replay)
+        except NotResumed:
+            self._tokens = ()  # What the failed replay has changed is not reported.
+            raise
+
+    def _open_recorded(self, begin: Callable[[], Any], replay: Replay | None) -> Any:
+        """Returns the iterator's state methods, whether the dataset has loaded a state, and the records."""
+        sandboxed, *owner = roots = [self.roots[token] for token in self._tokens]
+        is_dataset = sandboxed.name == "__iter__"
+        recorder = Recorder(owner[0] if owner else None, 1, tuple(roots), is_dataset, bool(sandboxed.options.retries))
+        recorder.open(begin, lambda: next(recorder.iterator), replay)
+        self._stream, self._recorder = recorder.iterator, recorder
+        methods = [name for name in STATE_METHODS if has_method(self._stream, name)]
+        return methods, recorder.has_loaded, recorder.take_records()
+
+    def _call_state_method(self, name: str, arguments: bytes, of_iterator: bool = False) -> Any:
+        args, kwargs = pickle.loads(arguments)
+        result = getattr(self._stream if of_iterator else self.roots[self._tokens[1]], name)(*args, **kwargs)
+        return result if name == "state_dict" else None
+
+    def _step(self, action: int, value: Any = None) -> tuple[Any, ...]:
+        """Returns (True, the next item) or (False, what the generator returned), and then any records."""
+        recorder = self._recorder
+        more, item = self._advance(action, value)
+        if not (more or has_method(self._stream, "state_dict")):
+            self._stream = self._recorder = None
+        return (more, item, recorder.take_records()) if recorder else (more, item)
+
+    def _advance(self, action: int, value: Any) -> tuple[bool, Any]:
         stream = self._stream
         try:
+            if action == SEND and value is None:
+                return True, self._recorder.run(stream.__next__) if self._recorder else next(stream)
             if action == SEND:
-                return True, next(stream) if value is None else stream.send(value)
+                return True, stream.send(value)
             if action == THROW and hasattr(stream, "throw"):
                 return True, stream.throw(value)
         except StopIteration as end:
-            self._stream = None
             return False, end.value
-        self._stream = None
         getattr(stream, "close", bool)()
         if action == THROW:
             raise value

@@ -74,6 +74,14 @@ class Recovery:
             return self._bad_samples.record_bad(self._case, deaths)
         return raised
 
+    def give_up(self, why_not_resumable: str | None) -> Raised | Bad:
+        """For a stream that was to be tried again, but could not be resumed. The error is that of its failure."""
+        self.end_trial()
+        if deaths := blamed(self._attempts) or [attempt for attempt in self._attempts if attempt.has_died]:
+            remarks = [*self._case.remarks, *filter(None, [why_not_resumable])]
+            return self._bad_samples.record_bad(self._case._replace(remarks=remarks), deaths)
+        return Raised(self._attempts[0].error)
+
     def after_success(self, is_fresh: bool, losses: Collection[str]) -> None:
         """`losses`: what did not reach the sandbox, if that is fresh."""
         if self._is_on_trial and is_fresh:

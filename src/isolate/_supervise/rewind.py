@@ -1,0 +1,111 @@
+"""What a stream shares with its caller: random generators, and the numbers and strings that show on the dataset.
+
+Both have moved on when the stream is resumed. They are put back while its items are made again, and forward after.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from isolate._native import probes
+from isolate._state.nodes import is_scalar
+from isolate._state.rng_adapters import global_generators
+from isolate._state.rngs import Rng
+from isolate._state.snapshot import rngs_of
+from isolate._supervise.subsets import unwrap
+
+#: The states of some generators, by their places in SharedRngs' list. The global ones come first.
+RngStates = dict[int, bytes]
+Path = tuple[Any, ...]
+
+#: Scalars are looked for in this many of the nearest objects, dicts and lists, of at most this many entries.
+_MAX_CONTAINERS = 64
+_MAX_ENTRIES = 256
+
+
+class SharedRngs:
+    """In the sandbox. The caller's draws between two items are not made again, so the states after them are noted."""
+
+    def __init__(self, root: Any) -> None:
+        self._rngs = [*map(Rng, global_generators().values()), *rngs_of(root)]
+        self._probes = tuple(probe for rng in self._rngs for probe in rng.probes)
+        self._set_by_caller: dict[Any, bytes] = {}
+
+    def states(self) -> RngStates:
+        return {place: rng.delta() for place, rng in enumerate(self._rngs)}
+
+    def apply(self, states: RngStates) -> None:
+        for place, state in states.items():
+            self._rngs[place].apply(state)
+
+    def before_step(self) -> None:
+        for rng in dict.fromkeys(probes.changed(self._probes) or ()):
+            self._set_by_caller[rng] = rng.delta()
+
+    def after_step(self) -> RngStates | None:
+        """The states that the step began with, of the generators that both it and the caller have drawn from."""
+        found = {}
+        for rng in probes.changed(self._probes) or ():
+            rng.remember()
+            if state := self._set_by_caller.pop(rng, None):
+                found[self._rngs.index(rng)] = state
+        return found or None
+
+    @contextlib.contextmanager
+    def rewound(self, states: RngStates) -> Iterator[None]:
+        now = self.states()
+        # If the dataset has gained a generator since, the places of its generators no longer agree.
+        known = len(states) if len(states) == len(now) else len(global_generators())
+        self.apply({place: state for place, state in states.items() if place < known})
+        yield
+        self.apply(now)
+        self._set_by_caller = dict(zip(self._rngs, now.values(), strict=True))
+
+
+def scalars_of(dataset: Any) -> dict[Path, Any]:
+    return {path: value for path, value, _ in _scalars(dataset)}
+
+
+@contextlib.contextmanager
+def scalars_rewound(dataset: Any, changes: dict[Path, tuple[Any, Any]]) -> Iterator[None]:
+    """`changes` holds (the value to start from, the caller's value now). A value that this sandbox has not inherited
+    is left alone: it may describe something that the sandbox lacks.
+    """
+    inherited = {path for path, value in scalars_of(dataset).items() if path in changes and value == changes[path][1]}
+
+    def put(which: int) -> None:
+        for path, _, container in _scalars(dataset):
+            if path in inherited:
+                container[path[-1]] = changes[path][which]
+
+    put(0)
+    yield
+    put(1)
+
+
+def _scalars(dataset: Any) -> Iterator[tuple[Path, Any, Any]]:
+    """The path of each scalar, its value, and the dict or list that holds it."""
+    found: list[tuple[Path, Any]] = [((), _container(dataset) or ())]
+    seen = {id(found[0][1])}
+    for path, container in found:
+        for key, value in list(container.items() if type(container) is dict else enumerate(container)):
+            if not is_scalar(key):
+                continue
+            if is_scalar(value):
+                yield (*path, key), value, container
+            elif len(found) < _MAX_CONTAINERS and (inner := _container(value)) and id(inner) not in seen:
+                seen.add(id(inner))
+                found.append(((*path, key), inner))
+
+
+def _container(thing: Any) -> Any:
+    kind = type(thing := unwrap(thing))
+    if kind not in (dict, list):
+        try:
+            thing = {} if issubclass(kind, type | types.ModuleType) else object.__getattribute__(thing, "__dict__")
+        except Exception:
+            return None
+    return thing if type(thing) in (dict, list) and len(thing) <= _MAX_ENTRIES else None
