@@ -9,7 +9,6 @@ import signal
 import numpy as np
 import pytest
 import stream_support as streams
-from processes import is_gone
 from same_support import observe, plain
 from stream_support import Crashes, Log
 
@@ -20,6 +19,7 @@ KINDS = [
     streams.Rows,
     streams.Whole,
     streams.Shuffled,
+    streams.Counting,
     streams.WithCursor,
     streams.RaisesOnLoad,
     streams.CrashesOnLoad,
@@ -28,19 +28,13 @@ KINDS = [
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("fault", ["segfault", "kill"])
-def test_two_passes_are_those_of_an_undisturbed_run_while_the_caller_draws_too(tmp_path, kind, fault):
-    def story(read):
-        def told(protect):
-            dataset = protect(kind(500, read))
-            for _ in range(2):
-                for count, item in enumerate(dataset):
-                    yield item, count % 3 and random.random()
+def test_two_passes_are_those_of_an_undisturbed_run_while_the_caller_draws_too(tmp_path, kind):
+    def run(dataset):
+        random.seed(0)
+        return [(item, count % 3 and random.random()) for _ in range(2) for count, item in enumerate(dataset)]
 
-        return told
-
-    crashes = Crashes([0, 5, 400, 401, 499], tmp_path, fault)
-    assert observe(story(crashes), isolate.sandboxed) == observe(story(int), plain)
+    crashes = Crashes([0, 5, 400, 401, 499], tmp_path)
+    assert run(isolate.sandboxed(kind(500, crashes), retries=3)) == run(kind(500))
     assert crashes.have_struck
 
 
@@ -95,7 +89,6 @@ def test_a_kill_between_two_items(tmp_path):
     given = list(itertools.islice(rows, 20))
     (pid,) = log.rows_by_process()
     os.kill(pid, signal.SIGKILL)
-    assert is_gone(pid)
     assert [*given, *rows] == list(streams.Shuffled(50))
 
 

@@ -1,5 +1,6 @@
 """A new worker takes an IterableDataset up only where it can show that the batches are those of an undisturbed run."""
 
+import functools
 import random
 
 import pytest
@@ -16,7 +17,7 @@ pytestmark = many_workers
 
 
 def iterable(kind, *args):
-    return type(kind.__name__, (kind, data.IterableDataset), {})(*args)
+    return type(kind.__name__, (kind, data.IterableDataset), {"__module__": __name__})(*args)
 
 
 def forked(dataset, batch_size=4, **given):
@@ -34,6 +35,7 @@ def noisy_collate(samples):
         streams.Rows,
         streams.Whole,
         streams.Shuffled,
+        streams.Counting,
         streams.WithCursor,
         streams.RaisesOnLoad,
         streams.CrashesOnLoad,
@@ -48,7 +50,7 @@ def test_two_passes_are_those_of_an_undisturbed_run(tmp_path, kind, workers):
         return [(plain(batch), random.random()) for _ in range(2) for batch in loader]
 
     crashes = Crashes([0, 9, 400, 405, 501], tmp_path)
-    assert run(forked, crashes) == run(data.DataLoader, int)
+    assert run(functools.partial(forked, retries=3), crashes) == run(data.DataLoader, int)
     assert crashes.have_struck
 
 

@@ -63,6 +63,28 @@ class Whole:
         self.cursor.append(self.start)
 
 
+class Counting:
+    """Its state is in numbers, of which it counts one from where it was loaded. A load holds for all later passes."""
+
+    skip = 0
+
+    def __init__(self, length, read=int):
+        self.length, self.read, self.count, self.passes = length, read, 0, 0
+
+    def __iter__(self):
+        self.count, self.passes = 0, self.passes + 1
+        while (row := self.skip + self.count) < self.length:
+            value = self.read(row), row < 2 and self.passes
+            self.count += 1
+            yield value
+
+    def state_dict(self):
+        return {"next": self.skip + self.count}
+
+    def load_state_dict(self, state):
+        self.skip, self.count = state["next"], 0
+
+
 class Shuffled(Whole):
     """Its state_dict() leaves the shuffle buffer out."""
 

@@ -36,6 +36,7 @@ class Stream:
         self._options, self._targets = options, targets
         self._args, self._kwargs = args, kwargs
         self._call = BoundCall(options, targets, is_private=True)
+        self._dataset = targets[1].get if len(targets) == 2 else lambda: None
         self._process = os.getpid()
         #: Another thread may ask for the state. The state between two items is all that there is to give.
         self._lock = threading.RLock()
@@ -71,10 +72,6 @@ class Stream:
             arguments = "load_state_dict", self._call.pickled((args, kwargs))
             if not (self._may_serve_again and type(self._call.try_once(STREAM_STATE, arguments, {})) is Returned):
                 self._call.close()
-
-    @property
-    def _dataset(self) -> Any:
-        return self._call.bad_samples.dataset
 
     def _items(self, held: list[Any]) -> Generator[Any, Any, Any]:
         """`held` keeps the function and the dataset alive."""
@@ -164,13 +161,15 @@ class Stream:
         assert journal
         self._is_open = self._may_serve_again = False
         while not journal.why_not_resumable():
-            replay = journal.replay(self._dataset)
+            replay = journal.replay()
             timeout_for_all = timeout and timeout * (1 + len(replay.digests if replay else ()))
             result = call.try_once(OPEN, self._args, {**self._kwargs, RECORDED: replay}, timeout_for_all)
             if isinstance(result, Returned):
                 self._iterator_methods, has_loaded, records = result.value
                 self._is_open, self._may_serve_again = True, not has_loaded
-                self._has_state = self._targets[0].get().name == "__iter__" and has_method(self._dataset, "state_dict")
+                self._has_state = self._targets[0].get().name == "__iter__" and has_method(
+                    self._dataset(), "state_dict"
+                )
                 journal.add(records)
             if isinstance(result, Returned) or not journal.rules_out(result):
                 return result

@@ -53,7 +53,7 @@ class WorkerQueue:
         self.name = name
         self.pending: collections.deque[PendingBatch] = collections.deque()
         self._source = source
-        self._dataset = source.dataset if is_tracked else None
+        self._dataset = lambda: source.dataset if is_tracked else None
         #: As of the last batch that is done: the worker's Snapshot, and its source's state.
         self._snapshot: Any = None
         self._state: IteratorState | None = None
@@ -99,7 +99,7 @@ class WorkerQueue:
 
     def for_successor(self) -> tuple[Any, IteratorState | None]:
         """The Snapshot that a new process restores, and the state that its source is given."""
-        if (journal := self.journal) and (replay := journal.replay(self._dataset)):
+        if (journal := self.journal) and (replay := journal.replay()):
             return journal.snapshot, IteratorState(self.pending[0].task.epoch, False, replay=replay)
         return self._snapshot, self._state and self._state._replace(records=())
 

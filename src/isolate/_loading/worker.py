@@ -37,6 +37,7 @@ from isolate._state.snapshot import Snapshot
 from isolate._state.targets import target_for
 from isolate._state.walk import declare_wrapper
 from isolate._supervise import run_log
+from isolate._supervise.rewind import hiding_resume
 from isolate._supervise.subsets import parts_of
 
 
@@ -116,7 +117,7 @@ class Worker:
         source = self._source
         if source is None or self._snapshot is None or not source.has_state:
             return None
-        snapshot, state = self._snapshot.update(), source.get_state()
+        snapshot, state = hiding_resume(self._snapshot.update), source.get_state()
         return None if snapshot is None and state is None else (snapshot, state)
 
     def _start(self, start: Start) -> None:

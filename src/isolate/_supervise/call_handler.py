@@ -19,6 +19,7 @@ from isolate._state.graph import Graph
 from isolate._state.pickling import TransferUnpickler
 from isolate._state.rng_adapters import preserving_global_states
 from isolate._supervise.recorder import STATE_METHODS, NotResumed, Recorder, Replay, has_method
+from isolate._supervise.rewind import hiding_resume, set_by_resume
 from isolate._transport.channel import Unreadable
 
 # The actions after OPEN need the sandbox that the stream is open in. STATE and STREAM_STATE call a state method.
@@ -66,7 +67,7 @@ class CallHandler(StateApplier):
             return function(*given, **kwargs)
 
     def changes(self) -> Any:
-        return self.report(self._tokens)
+        return hiding_resume(lambda: self.report(self._tokens)) if set_by_resume else self.report(self._tokens)
 
     def adopt(self, token: int, blob: bytes) -> None:
         self.roots[token] = transfer.unpack(blob, self._find)

@@ -66,4 +66,6 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if type(thing) is FunctionType or isinstance(thing, type):
             return NotImplemented if thing is str else (str, (thing.__qualname__,))
+        if type(thing) is np.ndarray and thing.dtype.kind in "biufc":  # An unpickled dtype would be reduced otherwise.
+            thing = thing.view(thing.dtype.str)
         return self._reduce(thing)

@@ -3,35 +3,36 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from isolate._process.outcomes import Died
 from isolate._process.protocol import STAGE
 from isolate._supervise.recorder import MAX_REPLAY, REPLAY, Checkpoint, Load, NotResumed, Record, Replay
 from isolate._supervise.retry import Attempt, is_blameless
-from isolate._supervise.rewind import RngStates, scalars_of
+from isolate._supervise.rewind import Path, RngStates, scalars_of
 
 #: The most that is kept of the states in which the caller has left generators that the stream also draws from.
 _MAX_RNG_BYTES = 64 << 20
 
 
 class _Origin(NamedTuple):
-    """A checkpoint, the number of steps before it, and a worker's Snapshot as of then."""
+    """A checkpoint, the number of steps before it, and as of then a worker's Snapshot or the caller's scalars."""
 
     checkpoint: Checkpoint
     steps: int
     snapshot: Any
+    scalars: dict[Path, Any]
 
 
 class Journal:
-    """A step has `size` samples. `dataset` is given if the stream's changes to it show in this process."""
+    """A step has `size` samples. `dataset()` is None unless the stream's changes to it show in this process."""
 
-    def __init__(self, size: int, may_replay: bool, dataset: Any = None, snapshot: Any = None) -> None:
+    def __init__(self, size: int, may_replay: bool, dataset: Callable[[], Any], snapshot: Any = None) -> None:
         self.steps = 0
         self._size = size
-        self._scalars = scalars_of(dataset)
-        self._start = _Origin((None, {}), 0, snapshot)
+        self._dataset = dataset
+        self._start = _Origin((None, {}), 0, snapshot, scalars_of(dataset()))
         self._has_started = False
         self._checkpoints: list[_Origin] = []
         #: Of the steps from `_first` on.
@@ -57,7 +58,8 @@ class Journal:
             elif isinstance(checkpoint[0], str):
                 self._no_checkpoint = checkpoint[0]
             else:
-                self._checkpoints = [*self._checkpoints[-1:], _Origin(checkpoint, self.steps, snapshot)]
+                origin = _Origin(checkpoint, self.steps, snapshot, scalars_of(self._dataset()))
+                self._checkpoints = [*self._checkpoints[-1:], origin]
                 if self._no_start:
                     self._forget_before(self._checkpoints[0].steps)
 
@@ -79,14 +81,14 @@ class Journal:
         """The one that goes with `replay()`."""
         return (self._origin() or self._start).snapshot
 
-    def replay(self, dataset: Any = None) -> Replay | None:
+    def replay(self) -> Replay | None:
         """For the next successor. None if the pass has not begun."""
         if not (self._has_started and (origin := self._origin())):
             return None
         scalars = {
-            path: (self._scalars[path] if origin is self._start else now, now)
-            for path, now in scalars_of(dataset).items()
-            if path in self._scalars and self._scalars[path] != now
+            path: (origin.scalars[path], now)
+            for path, now in scalars_of(self._dataset()).items()
+            if path in origin.scalars and origin.scalars[path] != now
         }
         rng_states = {step: states for step, states in self._rng_states.items() if step >= origin.steps}
         digests = self._digests[origin.steps - self._first :]

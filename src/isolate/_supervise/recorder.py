@@ -16,7 +16,7 @@ import cloudpickle
 from isolate._process import server
 from isolate._process.protocol import POSITION, STAGE
 from isolate._supervise.digest import UNKNOWN, Digester
-from isolate._supervise.rewind import Path, RngStates, SharedRngs, scalars_rewound
+from isolate._supervise.rewind import Path, RngStates, SharedRngs, scalars_rewound, watch_resume
 
 STATE_METHODS = ("state_dict", "load_state_dict")
 #: The most samples that are made again to resume a stream.
@@ -150,9 +150,17 @@ class Recorder:
             progress[STAGE] = REPLAY
         rngs_rewound = self._rngs.rewound(rng_states) if self._rngs else contextlib.nullcontext()
         try:
-            with rngs_rewound, scalars_rewound(self._owner, replay.scalars):
+            with rngs_rewound, scalars_rewound(self._owner, replay.scalars, is_from_start=states is None):
+                # A generator runs the first lines of __iter__ in its first step.
+                note_resume = watch_resume(None if states is None else self._dataset)
                 self._begin_from(begin, states)
-                self._make_again(step, replay, progress)
+                self._steps = replay.first
+                self._load_again(replay)
+                for digest in replay.digests:
+                    progress[POSITION] = self._steps  # Each step has its own time limit in a worker.
+                    self._make_again(step, digest, replay)
+                    if self._steps == replay.first + 1:
+                        note_resume()
         except Exception as error:
             if not replay.digests or isinstance(error, NotResumed):
                 raise
@@ -169,22 +177,20 @@ class Recorder:
         for state in of_iterator:
             self.iterator.load_state_dict(state)
 
-    def _make_again(self, step: Callable[[], Any], replay: Replay, progress: Any) -> None:
-        self._steps = replay.first
-        for digest in (*replay.digests, None):
-            for arguments, of_iterator in replay.loads.get(self._steps, ()):
-                args, kwargs = pickle.loads(arguments)
-                (self.iterator if of_iterator else self._dataset).load_state_dict(*args, **kwargs)
-            if digest is None:
-                return
-            progress[POSITION] = self._steps  # Each step has its own time limit in a worker.
-            if self._rngs:
-                self._rngs.apply(replay.rng_states.get(self._steps, {}))
-            try:
-                made = self._digest(step())
-            except Exception as error:
-                if (made := self._digest(type(error))) != digest and not isinstance(error, StopIteration):
-                    raise
-            if made != digest or made == UNKNOWN:
-                raise NotResumed("it gave other samples than before")
-            self._steps += 1
+    def _make_again(self, step: Callable[[], Any], digest: int, replay: Replay) -> None:
+        if self._rngs:
+            self._rngs.apply(replay.rng_states.get(self._steps, {}))
+        try:
+            made = self._digest(step())
+        except Exception as error:
+            if (made := self._digest(type(error))) != digest and not isinstance(error, StopIteration):
+                raise
+        if made != digest or made == UNKNOWN:
+            raise NotResumed("it gave other samples than before")
+        self._steps += 1
+        self._load_again(replay)
+
+    def _load_again(self, replay: Replay) -> None:
+        for arguments, of_iterator in replay.loads.get(self._steps, ()):
+            args, kwargs = pickle.loads(arguments)
+            (self.iterator if of_iterator else self._dataset).load_state_dict(*args, **kwargs)

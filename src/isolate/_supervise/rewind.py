@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from isolate._native import probes
@@ -24,6 +24,11 @@ Path = tuple[Any, ...]
 #: Scalars are looked for in this many of the nearest objects, dicts and lists, of at most this many entries.
 _MAX_CONTAINERS = 64
 _MAX_ENTRIES = 256
+_ABSENT = object()
+
+#: In a sandbox that has resumed from a state_dict(): each scalar that this has set, as (its dict, its key, the value
+#: before, the value after).
+set_by_resume: list[tuple[Any, Any, Any, Any]] = []
 
 
 class SharedRngs:
@@ -70,20 +75,53 @@ def scalars_of(dataset: Any) -> dict[Path, Any]:
 
 
 @contextlib.contextmanager
-def scalars_rewound(dataset: Any, changes: dict[Path, tuple[Any, Any]]) -> Iterator[None]:
+def scalars_rewound(dataset: Any, changes: dict[Path, tuple[Any, Any]], is_from_start: bool) -> Iterator[None]:
     """`changes` holds (the value to start from, the caller's value now). A value that this sandbox has not inherited
     is left alone: it may describe something that the sandbox lacks.
     """
-    inherited = {path for path, value in scalars_of(dataset).items() if path in changes and value == changes[path][1]}
-
-    def put(which: int) -> None:
-        for path, _, container in _scalars(dataset):
-            if path in inherited:
-                container[path[-1]] = changes[path][which]
-
-    put(0)
+    inherited = set()
+    for path, value, container in _scalars(dataset):
+        if path in changes and value == changes[path][1]:
+            inherited.add(path)
+            container[path[-1]] = changes[path][0]
     yield
-    put(1)
+    for path, value, container in _scalars(dataset):
+        # After load_state_dict(), a dataset may count from elsewhere, so a value that it has changed must stay.
+        if path in inherited and (is_from_start or value is changes[path][0]):
+            container[path[-1]] = changes[path][1]
+
+
+def watch_resume(dataset: Any) -> Callable[[], None]:
+    """Returns a function that notes, in `set_by_resume`, the scalars that have been set since."""
+    dicts = {id(container): container for _, _, container in _scalars(dataset) if type(container) is dict}
+    copies = [(container, container.copy()) for container in dicts.values()]
+
+    def note() -> None:
+        set_by_resume[:] = [
+            (container, key, before.get(key, _ABSENT), value)
+            for container, before in copies
+            for key, value in list(container.items())
+            if is_scalar(value) and value is not before.get(key, _ABSENT)
+        ]
+
+    return note
+
+
+def hiding_resume(report: Callable[[], Any]) -> Any:
+    """Calls `report` as if the dataset had not been resumed. Otherwise a value such as `self.skip`, which only
+    load_state_dict() sets, would reach the next sandbox, and cut the next pass short.
+    """
+    set_by_resume[:] = [entry for entry in set_by_resume if entry[0].get(entry[1], _ABSENT) is entry[3]]
+    for container, key, before, _ in set_by_resume:
+        if before is _ABSENT:
+            del container[key]
+        else:
+            container[key] = before
+    try:
+        return report()
+    finally:
+        for container, key, _, after in set_by_resume:
+            container[key] = after
 
 
 def _scalars(dataset: Any) -> Iterator[tuple[Path, Any, Any]]:
