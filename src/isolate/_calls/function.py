@@ -65,8 +65,11 @@ class Sandboxed:
             self.name = name
         self._check(named=True)
         register_instances(owner, self)
-        if self.name in DATASET_METHODS:
-            forward_state_methods(owner)
+
+    def prepare_class(self, kind: type) -> None:
+        """For the class of an instance, which may be a subclass with a state_dict() of its own."""
+        if self.name in DATASET_METHODS and not self.is_of_proxy:
+            forward_state_methods(kind)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -80,8 +83,8 @@ class Sandboxed:
             owner = by_address.get(id(instance)) or target_for(instance)
         call = this_thread.calls.get((self._token, owner.token) if owner else (self._token,))
         if call is None:
-            if owner and self.name in DATASET_METHODS and not self.is_of_proxy:
-                forward_state_methods(type(instance))  # A subclass may have brought its own.
+            if owner:  # Under another decorator, or assigned later, it has not seen the instance being made.
+                self.prepare_class(type(instance))
             if self.streams:
                 return self._stream(owner, args, kwargs)
             call = self._bind(owner)

@@ -59,9 +59,6 @@ class _Forwarded:
         self.owner, self.name, self.function = owner, name, function
         self.is_inherited = name not in vars(owner)
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.owner = owner  # @dataclass(slots=True) makes the class again.
-
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 

@@ -113,6 +113,8 @@ class _NewHook:
             made = make(cls) if make is object.__new__ else make(cls, *args, **kwargs)
             if isinstance(made, cls):
                 target_for(made).kinds.update(method.options.kind for method in self.methods)
+                for method in self.methods:
+                    method.prepare_class(cls)
                 if cls.__init__ is not object.__init__ and not hasattr(vars(cls).get("__init__"), "_isolate_records"):
                     cls.__init__ = _recording(cls)
                 elif cls.__init__ is object.__init__ and make is object.__new__ and (args or kwargs):
