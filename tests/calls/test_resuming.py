@@ -67,6 +67,20 @@ def test_a_whole_state_dict_spares_the_replay_but_not_the_overlap(tmp_path, kind
     assert 500 < successor[0] <= 900 - 32
 
 
+@pytest.mark.parametrize("kind", [streams.Cursor, streams.Counting])
+@pytest.mark.parametrize("given", [3, 700])
+def test_what_the_caller_assigns_just_before_the_crash_holds(tmp_path, kind, given):
+    def run(dataset):
+        rows = iter(dataset)
+        first = list(itertools.islice(rows, given))
+        setattr(dataset, *(("next", 900) if kind is streams.Cursor else ("length", given + 9)))
+        return first, list(rows)
+
+    crashes = Crashes([900 if kind is streams.Cursor else given], tmp_path)
+    assert run(isolate.sandboxed(kind(1000, crashes))) == run(kind(1000))
+    assert crashes.have_struck
+
+
 def test_a_generator_function_is_replayed(tmp_path):
     def rows(read, length):
         for row in range(length):

@@ -89,7 +89,7 @@ def test_a_worker_that_is_killed_while_idle(tmp_path, kind):
         seen += batch.tolist()
         if len(seen) == 4:
             os.kill(pid := min(log.rows_by_process()), signal.SIGKILL)
-            wait_until(lambda: is_gone(pid))  # noqa: B023
+            wait_until(lambda: is_gone(pid))
     assert sorted(seen) == list(range(12))
 
 

@@ -1,4 +1,4 @@
-"""Streams that keep their position in different ways. None needs torch, and a fresh interpreter imports them by name."""
+"""Streams that keep their position in different ways. A fresh interpreter imports them by name."""
 
 import collections
 import os

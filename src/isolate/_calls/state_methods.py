@@ -65,7 +65,7 @@ class _Forwarded:
     def __call__(self, dataset: Any, /, *args: Any, **kwargs: Any) -> Any:
         own = functools.partial(self.function, dataset)
         if self.is_inherited:  # A subclass may put another base in between.
-            own = getattr(super(self.owner, dataset), self.name)  # type: ignore[arg-type]
+            own = getattr(super(self.owner, dataset), self.name)
         if inspect.getattr_static(type(dataset), self.name, None) is not self:  # An override has called super().
             return own(*args, **kwargs)
         return call_state_method(dataset, self.name, own, *args, **kwargs)

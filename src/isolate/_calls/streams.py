@@ -119,7 +119,7 @@ class Stream:
                 if self._journal is None:
                     self._begin()
                 result = self._try(action, args)
-                return result.value if type(result) is Returned else self._persist(result, action, args)
+                return result.value if isinstance(result, Returned) else self._persist(result, action, args)
             finally:
                 self._is_busy = False
 

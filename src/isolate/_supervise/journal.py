@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 
 from isolate._process.outcomes import Died
 from isolate._process.protocol import STAGE
+from isolate._state.nodes import is_scalar
 from isolate._supervise.recorder import MAX_REPLAY, REPLAY, Checkpoint, Load, NotResumed, Record, Replay
 from isolate._supervise.retry import Attempt, is_blameless
-from isolate._supervise.rewind import Path, RngStates, scalars_of
+from isolate._supervise.rewind import Change, Path, RngStates, own_attributes, scalars_of
 
 #: The most that is kept of the states in which the caller has left generators that the stream also draws from.
 _MAX_RNG_BYTES = 64 << 20
 
 
 class _Origin(NamedTuple):
-    """A checkpoint, the number of steps before it, and as of then a worker's Snapshot or the caller's scalars."""
+    """A checkpoint, the number of steps before it, and a worker's Snapshot as of then."""
 
     checkpoint: Checkpoint
     steps: int
     snapshot: Any
-    scalars: dict[Path, Any]
 
 
 class Journal:
@@ -32,7 +32,9 @@ class Journal:
         self.steps = 0
         self._size = size
         self._dataset = dataset
-        self._start = _Origin((None, {}), 0, snapshot, scalars_of(dataset()))
+        self._scalars_at_start = scalars_of(dataset())
+        self._attributes_after_step = own_attributes(dataset())
+        self._start = _Origin((None, {}), 0, snapshot)
         self._has_started = False
         self._checkpoints: list[_Origin] = []
         #: Of the steps from `_first` on.
@@ -48,6 +50,7 @@ class Journal:
 
     def add(self, records: Iterable[Record], snapshot: Any = None) -> None:
         """`snapshot` is the worker's, after those steps."""
+        self._attributes_after_step = own_attributes(self._dataset())
         for digest, rng_states, checkpoint in records:
             if digest is not None:
                 self._add_step(digest, rng_states)
@@ -58,8 +61,7 @@ class Journal:
             elif isinstance(checkpoint[0], str):
                 self._no_checkpoint = checkpoint[0]
             else:
-                origin = _Origin(checkpoint, self.steps, snapshot, scalars_of(self._dataset()))
-                self._checkpoints = [*self._checkpoints[-1:], origin]
+                self._checkpoints = [*self._checkpoints[-1:], _Origin(checkpoint, self.steps, snapshot)]
                 if self._no_start:
                     self._forget_before(self._checkpoints[0].steps)
 
@@ -85,14 +87,9 @@ class Journal:
         """For the next successor. None if the pass has not begun."""
         if not (self._has_started and (origin := self._origin())):
             return None
-        scalars = {
-            path: (origin.scalars[path], now)
-            for path, now in scalars_of(self._dataset()).items()
-            if path in origin.scalars and origin.scalars[path] != now
-        }
         rng_states = {step: states for step, states in self._rng_states.items() if step >= origin.steps}
         digests = self._digests[origin.steps - self._first :]
-        return Replay(origin.checkpoint, origin.steps, digests, rng_states, self._loads, scalars)
+        return Replay(origin.checkpoint, origin.steps, digests, rng_states, self._loads, self._changes_since(origin))
 
     def rules_out(self, attempt: Attempt) -> bool:
         """Whether the attempt shows that `replay()` does not work. The next successor then starts further back."""
@@ -118,6 +115,16 @@ class Journal:
     def _origin(self) -> _Origin | None:
         origins = self._checkpoints[:-1] + [self._start] * (not (self._no_start and self.steps))
         return next((origin for origin in origins if origin.steps not in self._failures), None)
+
+    def _changes_since(self, origin: _Origin) -> dict[Path, Change]:
+        """From a checkpoint, it is for load_state_dict() to undo what the stream has changed."""
+        last = {(name,): value for name, value in self._attributes_after_step.items() if is_scalar(value)}
+        before = self._scalars_at_start if origin is self._start else last
+        return {
+            path: Change(before[path], now, is_callers)
+            for path, now in scalars_of(self._dataset()).items()
+            if path in before and ((is_callers := last.get(path, now) != now) or before[path] != now)
+        }
 
     def _add_step(self, digest: int, rng_states: RngStates | None) -> None:
         self._digests.append(digest)

@@ -16,7 +16,7 @@ import cloudpickle
 from isolate._process import server
 from isolate._process.protocol import POSITION, STAGE
 from isolate._supervise.digest import UNKNOWN, Digester
-from isolate._supervise.rewind import Path, RngStates, SharedRngs, scalars_rewound, watch_resume
+from isolate._supervise.rewind import Change, Path, RngStates, SharedRngs, scalars_rewound, watch_resume
 
 STATE_METHODS = ("state_dict", "load_state_dict")
 #: The most samples that are made again to resume a stream.
@@ -49,7 +49,7 @@ class Replay(NamedTuple):
     #: What the caller has done, by the number of the step that it came before.
     rng_states: Mapping[int, RngStates]
     loads: Mapping[int, list[Load]]
-    scalars: dict[Path, tuple[Any, Any]]
+    scalars: dict[Path, Change]
 
 
 class NotResumed(Exception):
@@ -77,7 +77,8 @@ class Recorder:
         self.iterator: Any = None
         #: Some datasets start every later pass from a state that was loaded, so this process must not serve another.
         self.has_loaded = False
-        self._owner, self._dataset = dataset, dataset if is_dataset else None
+        self._owner = dataset
+        self._dataset: Any = dataset if is_dataset else None
         self._may_resume = may_resume
         self._size = size
         self._rngs = None if shared is None else SharedRngs(shared)
@@ -129,7 +130,7 @@ class Recorder:
     def _checkpoint(self) -> Checkpoint:
         rngs, states = self._rngs.states() if self._rngs else {}, None
         try:
-            parts = self._dataset, None if self.iterator is self._dataset else self.iterator
+            parts: Any = self._dataset, None if self.iterator is self._dataset else self.iterator
             states = cloudpickle.dumps([[part.state_dict()] if is_stateful(part) else [] for part in parts])
         except Exception as error:  # The user may never call it, so it must not fail a pass that goes well.
             return f"its state_dict() gave {type(error).__name__}: {error}", {}
@@ -150,7 +151,7 @@ class Recorder:
             progress[STAGE] = REPLAY
         rngs_rewound = self._rngs.rewound(rng_states) if self._rngs else contextlib.nullcontext()
         try:
-            with rngs_rewound, scalars_rewound(self._owner, replay.scalars, is_from_start=states is None):
+            with rngs_rewound, scalars_rewound(self._owner, replay.scalars):
                 # A generator runs the first lines of __iter__ in its first step.
                 note_resume = watch_resume(None if states is None else self._dataset)
                 self._begin_from(begin, states)

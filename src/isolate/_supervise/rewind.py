@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from isolate._native import probes
 from isolate._state.nodes import is_scalar
@@ -29,6 +29,15 @@ _ABSENT = object()
 #: In a sandbox that has resumed from a state_dict(): each scalar that this has set, as (its dict, its key, the value
 #: before, the value after).
 set_by_resume: list[tuple[Any, Any, Any, Any]] = []
+
+
+class Change(NamedTuple):
+    """Of a scalar in the caller's dataset, since the step that a replay starts from."""
+
+    before: Any
+    now: Any
+    #: Whether the caller has assigned it since the last step.
+    is_callers: bool
 
 
 class SharedRngs:
@@ -74,21 +83,24 @@ def scalars_of(dataset: Any) -> dict[Path, Any]:
     return {path: value for path, value, _ in _scalars(dataset)}
 
 
+def own_attributes(dataset: Any) -> dict[Any, Any]:
+    """A copy, which is cheap enough to take after every step."""
+    return found.copy() if type(found := _container(dataset)) is dict else {}
+
+
 @contextlib.contextmanager
-def scalars_rewound(dataset: Any, changes: dict[Path, tuple[Any, Any]], is_from_start: bool) -> Iterator[None]:
-    """`changes` holds (the value to start from, the caller's value now). A value that this sandbox has not inherited
-    is left alone: it may describe something that the sandbox lacks.
-    """
+def scalars_rewound(dataset: Any, changes: dict[Path, Change]) -> Iterator[None]:
+    """A value that this sandbox has not inherited is left alone: it may describe something that the sandbox lacks."""
     inherited = set()
     for path, value, container in _scalars(dataset):
-        if path in changes and value == changes[path][1]:
+        if path in changes and value == changes[path].now:
             inherited.add(path)
-            container[path[-1]] = changes[path][0]
+            container[path[-1]] = changes[path].before
     yield
     for path, value, container in _scalars(dataset):
-        # After load_state_dict(), a dataset may count from elsewhere, so a value that it has changed must stay.
-        if path in inherited and (is_from_start or value is changes[path][0]):
-            container[path[-1]] = changes[path][1]
+        # What the stream itself changes must stay as the replay, which has been checked, leaves it.
+        if path in inherited and (changes[path].is_callers or value is changes[path].before):
+            container[path[-1]] = changes[path].now
 
 
 def watch_resume(dataset: Any) -> Callable[[], None]:
