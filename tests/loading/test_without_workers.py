@@ -47,9 +47,9 @@ class CannotSeek(Resumable):
         raise OSError("cannot seek")
 
 
-def test_an_exception_in_resuming_ends_the_pass(tmp_path):
-    loader = isolate.DataLoader(CannotSeek(6, [2], Fault(once=tmp_path / "struck")))
-    assert kinds(outcomes(loader)) == [[0], [1], OSError]
+def test_a_dataset_that_cannot_load_its_state_is_replayed(tmp_path):
+    loader = isolate.DataLoader(CannotSeek(600, [500], Fault(once=tmp_path / "struck")))
+    assert flat(loader) == list(range(600))
 
 
 class Endless(data.IterableDataset):

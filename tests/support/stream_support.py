@@ -115,7 +115,7 @@ class RaisesOnSave(Whole):
 class Cursor:
     """An iterator that has the state, of a dataset that has none."""
 
-    def __init__(self, length, read):
+    def __init__(self, length, read=int):
         self.length, self.read, self.next = length, read, 0
 
     def __iter__(self):

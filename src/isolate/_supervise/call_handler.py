@@ -126,7 +126,7 @@ class CallHandler(StateApplier):
         """Returns (True, the next item) or (False, what the generator returned), and then any records."""
         recorder = self._recorder
         more, item = self._advance(action, value)
-        if not (more or has_method(self._stream, "state_dict")):
+        if not (more or any(has_method(self._stream, name) for name in STATE_METHODS)):
             self._stream = self._recorder = None
         return (more, item, recorder.take_records()) if recorder else (more, item)
 
