@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from isolate._loading.decorated import avoid_layers
 from isolate._loading.tasks import Task
 from isolate._options import Options
-from isolate._supervise.recorder import Record, Replay
 
 if TYPE_CHECKING:
     from isolate._loading.sample_loader import SampleLoader
     from isolate._state.rngs import Rng
+    from isolate._supervise.recorder import Record, Replay
     from isolate._transport.blocks import Bytes
 
 # What a worker is in, as the STAGE counter of its progress says. In PER_SAMPLE it waits for a sandbox of its own.
