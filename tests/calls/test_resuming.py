@@ -33,7 +33,7 @@ def test_two_passes_are_those_of_an_undisturbed_run_while_the_caller_draws_too(t
         random.seed(0)
         return [(item, count % 3 and random.random()) for _ in range(2) for count, item in enumerate(dataset)]
 
-    crashes = Crashes([0, 5, 400, 401, 499], tmp_path)
+    crashes = streams.Signals([0, 5, 400, 401, 499], tmp_path)
     assert run(isolate.sandboxed(kind(500, crashes), retries=3)) == run(kind(500))
     assert crashes.have_struck
 
@@ -54,7 +54,7 @@ def test_a_crash_before_the_first_item_of_a_later_pass_does_not_skip_an_epoch(tm
 
         return told
 
-    crashes = Crashes(random.Random(2).sample(range(20), 20)[:1], tmp_path)
+    crashes = streams.Signals(random.Random(2).sample(range(20), 20)[:1], tmp_path)
     assert observe(story(crashes), isolate.sandboxed) == observe(story(int), plain)
     assert crashes.have_struck
 
@@ -79,6 +79,17 @@ def test_what_the_caller_assigns_just_before_the_crash_holds(tmp_path, kind, giv
     crashes = Crashes([900 if kind is streams.Cursor else given], tmp_path)
     assert run(isolate.sandboxed(kind(1000, crashes))) == run(kind(1000))
     assert crashes.have_struck
+
+
+def test_a_count_of_passes_beside_native_code_is_named_and_its_pass_is_not_resumed(tmp_path):
+    (tmp_path / "struck 7").touch()
+    dataset = isolate.sandboxed(streams.Rows(20, Crashes([7], tmp_path)), start="fork")
+    assert len(list(dataset)) == 20
+    (tmp_path / "struck 7").unlink()
+    with pytest.raises(isolate.CrashError, match="other samples"):
+        list(dataset)
+    with pytest.warns(RuntimeWarning, match=r"Rows\.epoch"):
+        list(dataset)
 
 
 def test_a_generator_function_is_replayed(tmp_path):

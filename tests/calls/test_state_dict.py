@@ -69,9 +69,6 @@ def test_control_the_original_does_not_follow_its_stream():
     assert (original.state_dict(), proxy.state_dict()) == ({"next": 0}, {"next": 9})
 
 
-SAME_AS_ECHOED = "an assignment of the value that was echoed is not noticed, so the next fork starts without it"
-
-
 class Positioned:
     """Each pass goes on from `position`, which changes along with a buffer."""
 
@@ -92,7 +89,7 @@ class Positioned:
 
 
 @each_way
-@pytest.mark.parametrize("is_closed", [True, pytest.param(False, marks=pytest.mark.xfail(reason=SAME_AS_ECHOED))])
+@pytest.mark.parametrize("is_closed", [True, False])
 def test_the_state_that_was_just_saved_is_loaded(wrap, is_closed):
     def story(protect):
         dataset = wrap(protect, Positioned, "__iter__")()

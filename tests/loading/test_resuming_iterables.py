@@ -49,7 +49,7 @@ def test_two_passes_are_those_of_an_undisturbed_run(tmp_path, kind, workers):
         loader = make(dataset, 4, num_workers=workers, persistent_workers=bool(workers), collate_fn=noisy_collate)
         return [(plain(batch), random.random()) for _ in range(2) for batch in loader]
 
-    crashes = Crashes([0, 9, 400, 405, 501], tmp_path)
+    crashes = streams.Signals([0, 9, 400, 405, 501], tmp_path)
     assert run(functools.partial(forked, retries=3), crashes) == run(data.DataLoader, int)
     assert crashes.have_struck
 
@@ -59,7 +59,7 @@ def test_a_crash_in_a_later_pass_replays_that_pass(tmp_path, workers):
     def run(make, crash):
         seed_everything(0)
         (tmp_path / "struck 30").touch()
-        dataset = iterable(streams.Rows, 60, Crashes([30], tmp_path))
+        dataset = iterable(streams.Rows, 60, streams.Signals([30], tmp_path))
         loader = make(dataset, 4, num_workers=workers, persistent_workers=bool(workers))
         first = plain(list(loader))
         if crash:

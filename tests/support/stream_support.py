@@ -2,14 +2,18 @@
 
 import collections
 import os
+import pathlib
 import random
 import signal
 
 import faults
 
 
-class Crashes:
-    """Called with each row that is read. The rows `at` crash: once each if there is a `folder` to note that in."""
+class Signals:
+    """Called with each row that is read. The rows `at` crash: once each if there is a `folder` to note that in.
+
+    It calls no native library, so isolate sees all that a stream changes, and keeps it from pass to pass.
+    """
 
     def __init__(self, at=(), folder=None, kind="segfault"):
         self.at, self.folder, self.kind = set(at), folder and str(folder), kind
@@ -18,14 +22,20 @@ class Crashes:
         if row not in self.at or (self.folder and os.path.exists(path := f"{self.folder}/struck {row}")):
             return row
         if self.folder:
-            open(path, "w").close()
-        if self.kind == "kill":
-            os.kill(os.getpid(), signal.SIGKILL)
-        return getattr(faults.library(), self.kind)()
+            pathlib.Path(path).touch()
+        return self.crash()
+
+    def crash(self):
+        os.kill(os.getpid(), signal.SIGKILL if self.kind == "kill" else signal.SIGSEGV)
 
     @property
     def have_struck(self):
         return all(os.path.exists(f"{self.folder}/struck {row}") for row in self.at)
+
+
+class Crashes(Signals):
+    def crash(self):
+        return super().crash() if self.kind == "kill" else getattr(faults.library(), self.kind)()
 
 
 class Rows:
@@ -46,7 +56,7 @@ class Whole:
 
     def __init__(self, length, read=int):
         self.length, self.read, self.start = length, read, 0
-        self.cursor = collections.deque([0], maxlen=1)  # The caller's copy does not follow a deque.
+        self.cursor = collections.deque([0], maxlen=1)  # The caller's copy does not show a deque's changes.
 
     def __iter__(self):
         self.cursor.append(self.start)

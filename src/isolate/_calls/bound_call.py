@@ -14,7 +14,7 @@ from isolate._process.outcomes import Raised, Returned
 from isolate._state.rng_adapters import global_states
 from isolate._state.targets import Target
 from isolate._supervise.bad_samples import Bad, BadSamples, Case
-from isolate._supervise.call_handler import CALL, STATE
+from isolate._supervise.call_handler import CALL, OPEN, STATE
 from isolate._supervise.call_slot import CallSlot
 from isolate._supervise.recipe import Moment
 from isolate._supervise.recovery import Recovery, Split
@@ -102,6 +102,13 @@ class BoundCall:
             return Case(type(self.bad_samples.dataset).__name__, stage=name)
 
         return self.persist(lambda: self.try_once(STATE, (name, self.pickled((args, kwargs))), {}), describe)
+
+    def try_open(self, args: tuple[Any, ...], kwargs: Any, timeout: Any, resumes: bool) -> Returned | Attempt:
+        """Begins a pass over a stream, or takes one up from the dataset as it was at the start of that pass."""
+        if resumes and self._slot:
+            self._slot.stop()
+            self._slot.book.rewind()
+        return self.try_once(OPEN, args, kwargs, timeout)
 
     def pickled(self, value: Any) -> bytes:
         """For an argument that the sandbox may write to. Arrays that are sent as they are arrive read-only."""

@@ -19,7 +19,7 @@ from isolate._options import Options
 from isolate._process.outcomes import Returned
 from isolate._state.targets import Target
 from isolate._supervise.bad_samples import Case
-from isolate._supervise.call_handler import CLOSE, OPEN, RECORDED, SEND, STREAM_STATE, THROW
+from isolate._supervise.call_handler import CLOSE, RECORDED, SEND, STREAM_STATE, THROW
 from isolate._supervise.journal import Journal
 from isolate._supervise.recorder import has_method
 from isolate._supervise.retry import Attempt
@@ -163,7 +163,7 @@ class Stream:
         while not journal.why_not_resumable():
             replay = journal.replay()
             timeout_for_all = timeout and timeout * (1 + len(replay.digests if replay else ()))
-            result = call.try_once(OPEN, self._args, {**self._kwargs, RECORDED: replay}, timeout_for_all)
+            result = call.try_open(self._args, {**self._kwargs, RECORDED: replay}, timeout_for_all, bool(replay))
             if isinstance(result, Returned):
                 self._iterator_methods, has_loaded, records = result.value
                 self._is_open, self._may_serve_again = True, not has_loaded

@@ -29,6 +29,7 @@ from isolate._process.outcomes import Raised, Returned
 from isolate._process.protocol import POSITION, STAGE
 from isolate._state.targets import target_for
 from isolate._supervise.call_handler import CALL, OPEN, SEND
+from isolate._supervise.recorder import Replay
 from isolate._supervise.retry import Attempt
 from isolate._supervise.start_method import StartMethod
 from isolate._supervise.subsets import inner_datasets, parts_of, unwrap
@@ -120,9 +121,13 @@ class TrackedSlot:
             if self._call.is_due_for_renewal or self._has_loaded:
                 self._call.close()
 
-    def _try(self, action: int, task: Task, *args: Any, batches: int = 1) -> Returned | Attempt:
-        timeout = self._source.options.timeout
-        result = self._call.try_once(action, args, {}, timeout and timeout * batches * self._source.size_of(task))
+    def _try(self, action: int, task: Task, *args: Any, replay: Replay | None = None) -> Returned | Attempt:
+        timeout, batches = self._source.options.timeout, 1 + len(replay.digests if replay else ())
+        timeout = timeout and timeout * batches * self._source.size_of(task)
+        if action == OPEN:
+            result = self._call.try_open(args, {}, timeout, resumes=bool(replay))
+        else:
+            result = self._call.try_once(action, args, {}, timeout)
         # The tracker has applied the changes, so the queue need not keep them.
         if isinstance(result, Returned):
             return Returned(result.value) if result.changes else result
@@ -152,9 +157,8 @@ class TrackedSlot:
         if not self.is_running:
             self._is_open = False
             _, state = self.queue.for_successor()
-            replay = state and state.replay
-            batches = 1 + len(replay.digests if replay else ())
-            if isinstance(opened := self._try(OPEN, task, task, state, batches=batches), Attempt):
+            replay = state.replay if state else None
+            if isinstance(opened := self._try(OPEN, task, task, state, replay=replay), Attempt):
                 return opened
             self._is_open, self._has_loaded = True, bool(replay and replay.first)
         if isinstance(result := self._try(SEND, task), Attempt):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
@@ -94,7 +95,7 @@ class _Hook:
     def _replaced(self, instance: Any) -> Any:
         if self.original:
             return self.original.__get__(instance, type(instance))
-        return getattr(super(self.owner, instance), self.method)  # type: ignore[arg-type]
+        return getattr(super(self.owner, instance), self.method)
 
 
 class _Trap(_Hook):
@@ -106,14 +107,14 @@ class _Trap(_Hook):
     def __call__(self, instance: Any, name: str, value: Any) -> None:
         self._replaced(instance)(name, value)
         for listener in self.listeners:
-            listener(instance, name)
+            listener(instance, name, value)
 
 
 AssignmentHook = _Trap
 
 
 class CopyHook(_Hook):
-    """A pickle or a copy must not take along half of what a sandbox has changed. Stored pickles name this class."""
+    """A pickle or a copy must not take along half of what a sandbox has changed."""
 
     method = "__reduce_ex__"
     listeners: ClassVar = []
@@ -122,3 +123,7 @@ class CopyHook(_Hook):
         for listener in self.listeners:
             listener(instance)
         return self._replaced(instance)(protocol)
+
+    def __reduce__(self) -> Any:
+        """A class that is pickled by value takes along the method that this has replaced."""
+        return operator.getitem, ([self.original or super(self.owner, self.owner).__reduce_ex__], 0)  # type: ignore[arg-type]

@@ -20,8 +20,8 @@ from isolate._state import notices, targets
 from isolate._state.attributes import AssignmentHook, Attributes, CopyHook
 from isolate._state.carrying import CARRIED, GENERATOR, LOST, SHOWN, Change
 from isolate._state.checksum import checksum
-from isolate._state.nodes import UNBOUND, WHOLE, Node
-from isolate._state.tables import Table
+from isolate._state.nodes import UNBOUND, WHOLE, Node, is_scalar
+from isolate._state.tables import Dict, Table
 
 #: Books whose sandbox has ended hold on to parts of their datasets, so only this many are kept.
 _MAX_ENDED = 8
@@ -47,6 +47,8 @@ class Entry:
         #: The caller's own value, and what its object holds now unless the caller has changed that.
         self.own = self.expected = _known(node, key)
         self.change: Change = LOST, None, False, None
+        #: Its last change, if that was taken back for a resumed pass to make again.
+        self.rewound: Change | None = None
 
     @property
     def name(self) -> str:
@@ -59,6 +61,12 @@ class Entry:
     @property
     def was_overwritten(self) -> bool:
         return self.node.was_overwritten(self.key, self.expected)
+
+    def has_come_back(self, book: Book | None) -> bool:
+        if self.rewound is None or book is None:
+            return False
+        again = book.entries.get((id(self.node.live), self.key))
+        return again is not None and (self.rewound[0] != SHOWN or repr(again.change[1]) == repr(self.rewound[1]))
 
     def show(self, value: Any) -> None:
         self.expected = value
@@ -160,6 +168,21 @@ class Book:
             entries = [entry for entry in self.entries.values() if entry.part in self._unsettled]
             self._settle([entry for entry in entries if entry.part in parts or token in entry.tokens])
 
+    def begin_pass(self) -> None:
+        """The dataset takes on what it can, so that the caller's own values are those that the pass starts from."""
+        with lock:
+            self._settle(list(self.entries.values()), takes_back=False)
+
+    def rewind(self) -> None:
+        """For a pass that is resumed, which makes its changes again."""
+        with lock:
+            for entry in list(self.entries.values()):
+                if entry.key is WHOLE or not entry.was_overwritten:
+                    entry.rewound = entry.change
+                    self._take_back(entry, is_quiet=False)
+            self.entries.clear()
+            self._settle([])
+
     def renew(self, token: int | None) -> None:
         """For `refresh()`, which promises new sandboxes and so empty caches. None stands for every dataset."""
         with lock:
@@ -182,8 +205,7 @@ class Book:
             CopyHook.install(root)
             if isinstance(node, Attributes):
                 CopyHook.install(node.subject_class)
-                if change[0] != SHOWN:
-                    AssignmentHook.install(node.subject_class)
+                AssignmentHook.install(node.subject_class)
         self.entries[place], entry.change = entry, change
         entry.nodes.add(node)
         self._unsettled.add(entry.part)
@@ -204,7 +226,7 @@ class Book:
                 self.entries.pop((id(entry.node.live), entry.key), None)
         return spoiled
 
-    def _settle(self, first: list[Entry], is_refresh: bool = False) -> None:
+    def _settle(self, first: list[Entry], is_refresh: bool = False, takes_back: bool = True) -> None:
         """Settles these entries, and all that may depend on them: those of the same datasets."""
         rest = dict.fromkeys(self.entries.values())
         for start in first:
@@ -216,15 +238,18 @@ class Book:
                     group.append(entry)
                     tokens |= entry.tokens
             if group:
-                self._settle_together(group, tokens.isdisjoint(self._unproven | self._overlapped), is_refresh)
-        self._unsettled &= {entry.part for entry in rest}
+                self._settle_together(
+                    group, tokens.isdisjoint(self._unproven | self._overlapped), is_refresh, takes_back
+                )
+        self._unsettled &= {entry.part for entry in (rest if takes_back else self.entries.values())}
         if not (self._unsettled or self._unnamed):
             pending.discard(self)
 
-    def _settle_together(self, group: list[Entry], is_proven: bool, is_refresh: bool) -> None:
+    def _settle_together(self, group: list[Entry], is_proven: bool, is_refresh: bool, takes_back: bool) -> None:
         # Tallies that all stand at 1 would pass for a cache, and fill again with the same values.
-        cached = {entry.node for entry in group if entry.change[3] not in (None, _MARK_OF_ONE)}
-        named = {one: one.change[2] or (one.change[3] == _MARK_OF_ONE and one.node not in cached) for one in group}
+        tallies = {entry.node for entry in group if isinstance(entry.node, Dict)}
+        tallies -= {entry.node for entry in group if entry.change[3] not in (None, _MARK_OF_ONE)}
+        named = {one: one.change[2] or (one.change[3] == _MARK_OF_ONE and one.node in tallies) for one in group}
         self._drop_overwritten(group)
         group = [entry for entry in group if self.entries.get((id(entry.node.live), entry.key)) is entry]
         ways = {entry.change[0] for entry in group}
@@ -238,6 +263,8 @@ class Book:
                     is_complete = False
         for entry in group:
             is_adopted = is_complete or (entry in values and entry.change[0] == GENERATOR)
+            if not (is_adopted or takes_back):
+                continue
             if not is_adopted:
                 entry.change = (*entry.change[:2], named[entry], entry.change[3])
                 self._take_back(entry, is_quiet=is_refresh)
@@ -259,12 +286,13 @@ class Book:
         self.has_taken_back = True
         if not is_quiet and is_named:
             self._unnamed[id(entry.node.live), entry.key] = entry
+            pending.add(self)
         elif not is_quiet and mark is not None:
             self.expect_refill(entry.node, entry.key, mark, entry.token)
 
     def _forget_taken_back(self, token: int | None) -> None:
-        entries: dict[Place, Any]
-        for entries in (self._unnamed, self._marked):
+        tables: list[dict[Place, Any]] = [self._unnamed, self._marked]
+        for entries in tables:
             for place, entry in list(entries.items()):
                 if token is None or entry.token == token:
                     entries.pop(place, None)
@@ -299,7 +327,8 @@ def take_resets(parts: Collection[Any], user: Book | None = None, token: int | N
             for place, entry in list(book._unnamed.items()):
                 is_own = book is user and book.entries.get(place) is entry
                 if not is_own and (entry.part in parts or token in entry.tokens):
-                    names.add(book._unnamed.pop(place).name)
+                    del book._unnamed[place]
+                    names.update([] if entry.has_come_back(user) else [entry.name])
             if not (book._unsettled or book._unnamed):
                 pending.discard(book)
     return names
@@ -312,6 +341,13 @@ def hand_over(parts: Collection[Any], token: int | None = None, only_ended: bool
             if not (only_ended and book.is_open):
                 book.settle(parts, token)
     notices.warn(notices.RESET, take_resets(parts, None, token))
+
+
+def accept_overwritten() -> None:
+    """After load_state_dict(), which is meant to replace what the samples have changed."""
+    with lock:
+        for book in list(_kept):
+            book.entries = {place: entry for place, entry in book.entries.items() if not entry.was_overwritten}
 
 
 def parts_of(nodes: Iterable[Node]) -> set[Any]:
@@ -336,11 +372,12 @@ def check_caches(changes: dict[Node, dict[Any, Change]]) -> None:
                     notices.warn(notices.REFILLED, [node.name_of(key)])
 
 
-def _after_assignment(instance: Any, name: str) -> None:
+def _after_assignment(instance: Any, name: str, value: Any) -> None:
     place = id(getattr(instance, "__dict__", None)), name
     for book in list(_kept):
         book._unnamed.pop(place, None)
-        book._marked.pop(place, None)
+        if is_scalar(value):  # An object may be the very refill that is to be checked.
+            book._marked.pop(place, None)
         if entry := book.entries.pop(place, None):
             entry.node.mark_assigned(name)  # type: ignore[attr-defined]
 

@@ -83,7 +83,7 @@ class _Walk:
 
     def contents(self, things: list[Any], limit: int) -> list[Any] | None:
         level: list[Any] = []
-        kinds = dict.fromkeys(map(type, things))
+        kinds: dict[Any, None] = dict.fromkeys(map(type, things))
         for kind in kinds:
             alike = things if len(kinds) == 1 else [thing for thing in things if type(thing) is kind]
             if issubclass(kind, pathlib.PurePath):
@@ -93,7 +93,7 @@ class _Walk:
             places = range(len(self._held), len(self._held) + len(alike))
             self._held += alike
             level.append(numbers := list(map(self._numbers.setdefault, map(id, alike), places)))
-            new = list(itertools.compress(alike, map(operator.eq, numbers, places)))
+            new: list[Any] = list(itertools.compress(alike, map(operator.eq, numbers, places)))
             if any(map(self._watched.__contains__, map(id, new))):
                 self.leaves += [one for one in new if id(one) in self._watched and one is not self._root]
                 new = [one for one in new if id(one) not in self._watched or one is self._root]

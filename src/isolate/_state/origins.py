@@ -74,7 +74,7 @@ def is_opaque(thing: Any) -> bool:
         if isinstance(thing.__self__, types.ModuleType | None):
             return is_opaque_module(str(thing.__module__), [thing.__name__])
         return is_opaque(thing.__self__)
-    return _has_opaque_instances(kind)
+    return _has_opaque_instances(kind)  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -23,7 +23,7 @@ from isolate._state.graph import Graph
 from isolate._state.nodes import POLL, UNBOUND, WHOLE, Node, is_scalar
 from isolate._state.rng_adapters import state_of
 from isolate._state.rngs import Rng
-from isolate._state.tables import Container, Dict, List
+from isolate._state.tables import Container, Dict, List, Table
 from isolate._state.walk import Function, Opaque
 from isolate._state.watch import LIKELY, ROUTINE, Budget, Watch
 
@@ -102,11 +102,12 @@ class Reporter:
     def overwritten(self, node: Node, is_dropped: bool = False) -> None:
         """The caller's change has been made to this node, or the node has left the graph."""
         if node in self._made:
-            is_replaced = is_dropped or isinstance(node, Contents)
-            kept = {} if is_replaced else self._made[node]
+            made = self._made[node].items()
             self._made[node] = {
-                key: one for key, one in kept.items() if key is not WHOLE and node.get(key) is one.subject
-            }  # type: ignore[attr-defined]
+                key: one
+                for key, one in made
+                if key is not WHOLE and isinstance(node, Table) and node.get(key) is one.subject
+            }
             self._given_up.discard(node)
             self._plan_anew()
         if is_dropped:
@@ -234,7 +235,7 @@ class Reporter:
                 found = checksum(value, _MAX_MARKED_COST if made.is_in_cache else room, self._graph.addresses)
             found = found if found and found.digest is not None and not found.is_opaque else None
             made.cost = found.cost + 10 if found else 100
-            is_small = generator is not None or (found and made.cost <= room)
+            is_small = generator is not None or bool(found and made.cost <= room)
             pickled = self._pickle(made, lambda: value) if is_small else None
             if made.is_in_cache and value is not UNBOUND:
                 mark = found and found.digest

@@ -44,6 +44,18 @@ def hand_over(root: Any) -> None:
         graph.release()
 
 
+def for_resume(state: dict[Any, Any] | None, at_start: dict[Any, Any] | None) -> dict[Any, Any] | None:
+    """For a successor that loads a state_dict() next. That answers for what has changed since the start of the pass."""
+
+    def quiet(name: Any, saved: Any) -> Any:
+        if name == _MARKS or not isinstance(saved, dict):
+            return saved
+        earlier = (at_start or {}).get(name, {})
+        return {key: change if key in earlier else (*change[:2], False, None) for key, change in saved.items()}
+
+    return state and {name: quiet(name, saved) for name, saved in state.items()}
+
+
 class Snapshot:
     """Kept up to date in a worker, and restored in its successor."""
 
@@ -60,8 +72,7 @@ class Snapshot:
         self._state: dict[Any, Any] = {}
         self._is_restored = False
 
-    def restore(self, state: dict[Any, Any], is_quiet: bool = False) -> None:
-        """`is_quiet` says that the dataset restores itself afterwards, so a reset earns no warning."""
+    def restore(self, state: dict[Any, Any]) -> None:
         if not state:
             return
         # The restored values count as this worker's changes, so they are written through nodes of their own.
@@ -77,15 +88,13 @@ class Snapshot:
         is_proven = state.get(PROVEN, True) and state.keys() - nodes.keys() <= {PROVEN, _MARKS}
         book.record(changes, _TOKEN, None, is_proven)
         book.settle_all()
-        if is_quiet:
-            book.forget(_TOKEN)
         books.hand_over(self._parts)
         marks = dict(state.get(_MARKS, {}))
         for name in state.keys() & nodes.keys() if book.has_taken_back else ():
             if isinstance(state[name], dict):
                 new = {key: change[3] for key, change in state[name].items() if change[3] is not None}
                 marks[name] = dict([*marks.get(name, {}).items(), *new.items()][:MAX_FOLLOWED])
-        for name in marks.keys() & nodes.keys() if not is_quiet else ():
+        for name in marks.keys() & nodes.keys():
             for key, mark in marks[name].items():
                 book.expect_refill(nodes[name], key, mark, _TOKEN)
         self._state = {name: saved for name, saved in state.items() if isinstance(saved, bytes)} | {_MARKS: marks}

@@ -50,12 +50,16 @@ class View:
         self.late: list[Node] = []
         self._seen_indices: set[Any] | None = set() if self._watch.has_tiers(beyond=graph.periodic.values()) else None
 
-    def changed(self, index: Any, urgency: float = ROUTINE) -> list[Node] | None:
+    def follow(self, before: View) -> None:
+        if self._seen_indices is not None and before._seen_indices:
+            self._seen_indices = before._seen_indices
+
+    def changed(self, index: Any) -> list[Node] | None:
         """The periodic checks may run ahead of their share of the time when an index repeats, which is a new epoch,
         after a pause between calls, and when another node has changed.
         """
         nodes: list[Node] | None = _changed(self._frequent)
-        now, watch, seen = _clock(), self._watch, self._seen_indices
+        now, watch, seen, urgency = _clock(), self._watch, self._seen_indices, ROUTINE
         if seen is not None and type(index) is int:
             if index in seen:
                 seen.clear()
@@ -91,6 +95,7 @@ class StateTracker:
         self._any_own_stream = False
         #: Whether the call in flight is of a function that has run before and has never drawn a random number.
         self.expects_no_draws = False
+        self.may_owe_warnings = False
         _threads.add(threading.get_ident())
 
     def add(self, tokens: list[int]) -> None:
@@ -178,8 +183,8 @@ class StateTracker:
             book.in_flight = view.token
             if len(_threads) > 1:
                 book.note_overlap()
-            is_shared = books.pending and (len(books.pending) > 1 or book.may_be_behind())
-            if is_shared:
+            self.may_owe_warnings = bool(books.pending) and (len(books.pending) > 1 or book.may_be_behind())
+            if self.may_owe_warnings:
                 books.settle(view.parts, book)
             nodes = view.changed(index)
             if book.adopted:
@@ -191,10 +196,11 @@ class StateTracker:
             self._send_deltas(*taken)
             # A new walk drops the view. The dataset may now reach nodes that were last checked for another dataset.
             while tokens not in self.views:
-                view = self._new_view(tokens)
+                before, view = view, self._new_view(tokens)
+                view.follow(before)
                 with books.lock:
                     books.settle(view.parts, book)
-                    nodes = self._with_adopted(view.changed(None, LIKELY), view)
+                    nodes = self._with_adopted(_changes_in(set(view.nodes).difference(before.nodes)), view)
                     taken = self._take_deltas(nodes, view)
                 self._send_rngs(view, nodes, self._claim_rngs(view))
                 if taken:
@@ -205,9 +211,11 @@ class StateTracker:
             is_whole = self.graph.beyond_limit.keys().isdisjoint(tokens)
             self.updates.append(("set_view", tokens, list(dict.fromkeys(numbers)), is_whole))
             self._warn_of_unwatched(view, tokens)
-        if is_shared:
-            notices.warn(notices.RESET, books.take_resets(view.parts, book))
         return view
+
+    def warn_of_resets(self, view: View) -> None:
+        """After a call, by when a resumed stream has made its changes again."""
+        notices.warn(notices.RESET, books.take_resets(view.parts, self._book))
 
     def end(self, view: View | None, reports: dict[Any, Any] | None) -> None:
         try:

@@ -31,6 +31,9 @@ class Opaque(Node):
 
     is_opaque = True
 
+    def drop_subject(self) -> None:
+        self.subject = self.live = None
+
 
 class Tuple(Node):
     def children(self) -> Iterable[tuple[Any, Any]]:

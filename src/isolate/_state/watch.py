@@ -106,7 +106,8 @@ class Watch:
                 continue
             found = probes.changed(tier.probes) or []
             tier.seconds = min(_clock() - now, 4 * seconds)  # The thread may have been preempted.
-            budget.paid_at[level] = paid_at + tier.seconds / _SHARE
+            if not found:  # Otherwise it is part of sending a change.
+                budget.paid_at[level] = paid_at + tier.seconds / _SHARE
             changed += found
             late += filter(budget.was_skipped, found)
             budget.skipped.pop((self._name, level), None)

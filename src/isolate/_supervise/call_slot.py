@@ -51,7 +51,7 @@ class CallSlot(SandboxSlot):
         self._users: set[int] = set()
         self._prepared: set[tuple[int, ...]] = set()
         self._gone: list[int] = []
-        self._book = Book()
+        self.book = Book()
         self._admit(targets)
 
     def call(
@@ -102,7 +102,7 @@ class CallSlot(SandboxSlot):
         """Has the next call start a new sandbox. Any thread may call this."""
         self._gone.append(_EVERYTHING)
         if token not in self._targets:  # It is a part of the dataset.
-            self._book.renew(None)
+            self.book.renew(None)
 
     def forget(self, token: int) -> None:
         """A target is gone. Any thread may call this, at any time."""
@@ -116,7 +116,7 @@ class CallSlot(SandboxSlot):
 
     def stop(self, grace: float = 0.0) -> None:
         self._prepared.clear()
-        self._book.close()
+        self.book.close()
         super().stop(grace)
 
     def close(self) -> None:
@@ -135,12 +135,14 @@ class CallSlot(SandboxSlot):
         for target in targets:
             self._targets[target.token] = target
             target.add_slot(self)
-            target.add_slot(self._book)
+            target.add_slot(self.book)
 
     def _try(
         self, action: int, tokens: tuple[int, ...], args: Any, kwargs: Any, timeout: float | None, name: Name
     ) -> Returned | Attempt | RequestUnreadable:
         sandbox = self.sandbox
+        if action == OPEN:
+            self.book.begin_pass()
         is_ready = sandbox and sandbox.is_open and tokens in self._prepared
         if not is_ready or self._gone or ("torch" in sys.modules) != self._has_torch:
             self._catch_up(may_restart=action <= OPEN)
@@ -168,6 +170,8 @@ class CallSlot(SandboxSlot):
         finally:
             tracker.end(view, changes)
         self._served += 1
+        if tracker.may_owe_warnings and (action != OPEN or isinstance(outcome, Returned)):
+            tracker.warn_of_resets(begun)
         if changes:
             hazards.warn_of_copied_generators(tracker.graph, changes)
         if action == CALL and sandbox.needs_renewal:
@@ -195,7 +199,7 @@ class CallSlot(SandboxSlot):
         try:
             if not self.is_running:
                 (self._start_fresh if self.is_fresh else self._fork)()
-                self._book.is_open = True
+                self.book.is_open = True
                 self.first_random_states = global_states()
             if tokens in self._prepared:
                 return None
@@ -225,7 +229,7 @@ class CallSlot(SandboxSlot):
 
     def _fork(self) -> None:
         self.stop()
-        self._book.settle_all()
+        self.book.settle_all()
         if self._tracker is None:
             self._tracker = self._new_tracker(Side(is_caller=True, forked=True))
             self._tracker.add(list(self._targets))
@@ -237,7 +241,7 @@ class CallSlot(SandboxSlot):
 
     def _start_fresh(self) -> None:
         self.close()
-        self._book.settle_all()
+        self.book.settle_all()
         self._tracker = self._new_tracker(self._start(functools.partial(fresh_handler, self._has_torch)).side)
         self._tracker.send_settings()
 
@@ -248,7 +252,7 @@ class CallSlot(SandboxSlot):
             return targets[token].get() if token in targets else None
 
         return StateTracker(
-            self._book, find, lambda deltas, known: TransferPickler(side, known).dumps(deltas, "a change")
+            self.book, find, lambda deltas, known: TransferPickler(side, known).dumps(deltas, "a change")
         )
 
     def _transfer(self, token: int, is_dataset: bool) -> None:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from isolate._process.outcomes import Died
 from isolate._process.protocol import STAGE
 from isolate._state.nodes import is_scalar
+from isolate._state.snapshot import for_resume
 from isolate._supervise.recorder import MAX_REPLAY, REPLAY, Checkpoint, Load, NotResumed, Record, Replay
 from isolate._supervise.retry import Attempt, is_blameless
-from isolate._supervise.rewind import Change, Path, RngStates, own_attributes, scalars_of
+from isolate._supervise.rewind import RngStates, own_attributes
 
 #: The most that is kept of the states in which the caller has left generators that the stream also draws from.
 _MAX_RNG_BYTES = 64 << 20
@@ -32,8 +33,9 @@ class Journal:
         self.steps = 0
         self._size = size
         self._dataset = dataset
-        self._scalars_at_start = scalars_of(dataset())
-        self._attributes_after_step = own_attributes(dataset())
+        self._attributes_at_start = self._attributes_after_step = own_attributes(dataset())
+        #: The numbers and strings that the caller had assigned since the last step, when that proved to be the last.
+        self._assigned: dict[str, Any] | None = None
         self._start = _Origin((None, {}), 0, snapshot)
         self._has_started = False
         self._checkpoints: list[_Origin] = []
@@ -50,7 +52,7 @@ class Journal:
 
     def add(self, records: Iterable[Record], snapshot: Any = None) -> None:
         """`snapshot` is the worker's, after those steps."""
-        self._attributes_after_step = own_attributes(self._dataset())
+        self._attributes_after_step, self._assigned = own_attributes(self._dataset()), None
         for digest, rng_states, checkpoint in records:
             if digest is not None:
                 self._add_step(digest, rng_states)
@@ -81,7 +83,7 @@ class Journal:
     @property
     def snapshot(self) -> Any:
         """The one that goes with `replay()`."""
-        return (self._origin() or self._start).snapshot
+        return for_resume((self._origin() or self._start).snapshot, self._start.snapshot)
 
     def replay(self) -> Replay | None:
         """For the next successor. None if the pass has not begun."""
@@ -116,14 +118,14 @@ class Journal:
         origins = self._checkpoints[:-1] + [self._start] * (not (self._no_start and self.steps))
         return next((origin for origin in origins if origin.steps not in self._failures), None)
 
-    def _changes_since(self, origin: _Origin) -> dict[Path, Change]:
-        """From a checkpoint, it is for load_state_dict() to undo what the stream has changed."""
-        last = {(name,): value for name, value in self._attributes_after_step.items() if is_scalar(value)}
-        before = self._scalars_at_start if origin is self._start else last
+    def _changes_since(self, origin: _Origin) -> dict[str, tuple[Any, Any]]:
+        last = self._attributes_after_step
+        if self._assigned is None:
+            now = own_attributes(self._dataset()).items()
+            self._assigned = {name: value for name, value in now if is_scalar(value) and last.get(name) is not value}
+        before = self._attributes_at_start if origin is self._start else last
         return {
-            path: Change(before[path], now, is_callers)
-            for path, now in scalars_of(self._dataset()).items()
-            if path in before and ((is_callers := last.get(path, now) != now) or before[path] != now)
+            name: (before[name], value) for name, value in self._assigned.items() if is_scalar(before.get(name, last))
         }
 
     def _add_step(self, digest: int, rng_states: RngStates | None) -> None:

@@ -16,7 +16,7 @@ import cloudpickle
 from isolate._process import server
 from isolate._process.protocol import POSITION, STAGE
 from isolate._supervise.digest import UNKNOWN, Digester
-from isolate._supervise.rewind import Change, Path, RngStates, SharedRngs, scalars_rewound, watch_resume
+from isolate._supervise.rewind import RngStates, SharedRngs, scalars_rewound, watch_resume
 
 STATE_METHODS = ("state_dict", "load_state_dict")
 #: The most samples that are made again to resume a stream.
@@ -49,7 +49,8 @@ class Replay(NamedTuple):
     #: What the caller has done, by the number of the step that it came before.
     rng_states: Mapping[int, RngStates]
     loads: Mapping[int, list[Load]]
-    scalars: dict[Path, Change]
+    #: The attributes that it has assigned since the last step: their values for the replay, and after it.
+    scalars: dict[str, tuple[Any, Any]]
 
 
 class NotResumed(Exception):
@@ -152,15 +153,15 @@ class Recorder:
         rngs_rewound = self._rngs.rewound(rng_states) if self._rngs else contextlib.nullcontext()
         try:
             with rngs_rewound, scalars_rewound(self._owner, replay.scalars):
-                # A generator runs the first lines of __iter__ in its first step.
                 note_resume = watch_resume(None if states is None else self._dataset)
-                self._begin_from(begin, states)
+                self._begin_from(begin, states, note_resume)
                 self._steps = replay.first
                 self._load_again(replay)
                 for digest in replay.digests:
                     progress[POSITION] = self._steps  # Each step has its own time limit in a worker.
                     self._make_again(step, digest, replay)
-                    if self._steps == replay.first + 1:
+                    # A worker's dataset is that of the checkpoint, so what __iter__ sets first is set a second time.
+                    if self._steps == replay.first + 1 and not self._rngs:
                         note_resume()
         except Exception as error:
             if not replay.digests or isinstance(error, NotResumed):
@@ -169,11 +170,14 @@ class Recorder:
         finally:
             progress[STAGE] = stage
 
-    def _begin_from(self, begin: Callable[[], Iterator[Any]], states: bytes | str | None) -> None:
+    def _begin_from(
+        self, begin: Callable[[], Iterator[Any]], states: bytes | str | None, note: Callable[[], None]
+    ) -> None:
         of_dataset, of_iterator = pickle.loads(states) if isinstance(states, bytes) else ((), ())
         for state in of_dataset:
             self.has_loaded = True
             self._dataset.load_state_dict(state)
+        note()
         self.iterator = begin()
         for state in of_iterator:
             self.iterator.load_state_dict(state)

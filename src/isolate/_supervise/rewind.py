@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from isolate._native import probes
 from isolate._state.nodes import is_scalar
@@ -19,7 +19,6 @@ from isolate._supervise.subsets import unwrap
 
 #: The states of some generators, by their places in SharedRngs' list. The global ones come first.
 RngStates = dict[int, bytes]
-Path = tuple[Any, ...]
 
 #: Scalars are looked for in this many of the nearest objects, dicts and lists, of at most this many entries.
 _MAX_CONTAINERS = 64
@@ -29,15 +28,6 @@ _ABSENT = object()
 #: In a sandbox that has resumed from a state_dict(): each scalar that this has set, as (its dict, its key, the value
 #: before, the value after).
 set_by_resume: list[tuple[Any, Any, Any, Any]] = []
-
-
-class Change(NamedTuple):
-    """Of a scalar in the caller's dataset, since the step that a replay starts from."""
-
-    before: Any
-    now: Any
-    #: Whether the caller has assigned it since the last step.
-    is_callers: bool
 
 
 class SharedRngs:
@@ -79,34 +69,22 @@ class SharedRngs:
         self._set_by_caller = dict(zip(self._rngs, now.values(), strict=True))
 
 
-def scalars_of(dataset: Any) -> dict[Path, Any]:
-    return {path: value for path, value, _ in _scalars(dataset)}
-
-
 def own_attributes(dataset: Any) -> dict[Any, Any]:
     """A copy, which is cheap enough to take after every step."""
     return found.copy() if type(found := _container(dataset)) is dict else {}
 
 
 @contextlib.contextmanager
-def scalars_rewound(dataset: Any, changes: dict[Path, Change]) -> Iterator[None]:
-    """A value that this sandbox has not inherited is left alone: it may describe something that the sandbox lacks."""
-    inherited = set()
-    for path, value, container in _scalars(dataset):
-        if path in changes and value == changes[path].now:
-            inherited.add(path)
-            container[path[-1]] = changes[path].before
+def scalars_rewound(dataset: Any, changes: dict[str, tuple[Any, Any]]) -> Iterator[None]:
+    attributes = _container(dataset) if changes else {}
+    attributes.update({name: before for name, (before, _) in changes.items()})
     yield
-    for path, value, container in _scalars(dataset):
-        # What the stream itself changes must stay as the replay, which has been checked, leaves it.
-        if path in inherited and (changes[path].is_callers or value is changes[path].before):
-            container[path[-1]] = changes[path].now
+    attributes.update({name: now for name, (_, now) in changes.items()})
 
 
 def watch_resume(dataset: Any) -> Callable[[], None]:
     """Returns a function that notes, in `set_by_resume`, the scalars that have been set since."""
-    dicts = {id(container): container for _, _, container in _scalars(dataset) if type(container) is dict}
-    copies = [(container, container.copy()) for container in dicts.values()]
+    copies = [(container, container.copy()) for container in _containers(dataset) if type(container) is dict]
 
     def note() -> None:
         set_by_resume[:] = [
@@ -136,19 +114,15 @@ def hiding_resume(report: Callable[[], Any]) -> Any:
             container[key] = after
 
 
-def _scalars(dataset: Any) -> Iterator[tuple[Path, Any, Any]]:
-    """The path of each scalar, its value, and the dict or list that holds it."""
-    found: list[tuple[Path, Any]] = [((), _container(dataset) or ())]
-    seen = {id(found[0][1])}
-    for path, container in found:
-        for key, value in list(container.items() if type(container) is dict else enumerate(container)):
-            if not is_scalar(key):
-                continue
-            if is_scalar(value):
-                yield (*path, key), value, container
-            elif len(found) < _MAX_CONTAINERS and (inner := _container(value)) and id(inner) not in seen:
-                seen.add(id(inner))
-                found.append(((*path, key), inner))
+def _containers(dataset: Any) -> list[Any]:
+    """The nearest dicts and lists, and the dicts of the nearest objects' attributes."""
+    found = [_container(dataset) or ()]
+    for container in found:
+        for value in list(container.values() if type(container) is dict else container):
+            inner = len(found) < _MAX_CONTAINERS and not is_scalar(value) and _container(value)
+            if inner and not any(inner is other for other in found):
+                found.append(inner)
+    return found
 
 
 def _container(thing: Any) -> Any:
