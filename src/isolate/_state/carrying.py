@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import inspect
+import functools
 import io
 import pickle
 from collections.abc import Container, Sequence
@@ -50,6 +50,13 @@ def pickle_alone(value: Any, others: Sequence[Container[int]]) -> tuple[bytes, d
     return file.getvalue(), pickler.members
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_mutable(kind: type) -> bool:
+    is_routine = hasattr(kind, "__get__") and "__call__" in vars(kind)
+    is_container = issubclass(kind, list | dict | set | collections.deque) or arrays.is_array(kind)
+    return is_container or (origins.is_user_class(kind) and not (is_routine or issubclass(kind, tuple | type)))
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, others: Sequence[Container[int]]) -> None:
         super().__init__(file, protocol=4)  # With 5, a read-only view would come back as one.
@@ -58,11 +65,7 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, thing: Any) -> None:
         kind = type(thing)
-        if is_scalar(thing) or issubclass(kind, tuple | type) or inspect.isroutine(thing):
-            return
-        is_users = origins.is_user_class(kind)
-        is_container = issubclass(kind, list | dict | set | collections.deque) or arrays.is_array(kind)
-        if not (is_users or is_container or adapter_for(thing)):
+        if not _is_mutable(kind) and (is_scalar(thing) or not adapter_for(thing)):  # type: ignore[arg-type]
             return
         owner = arrays.owner_of(thing)
         if any(id(one) in other for one in (thing, owner) for other in self._others):
@@ -72,6 +75,8 @@ class _Pickler(pickle.Pickler):
             if is_view or arrays.memory_of(thing, arrays.values_of(thing)) is not arrays.Memory.PRIVATE:
                 raise pickle.PicklingError("its memory is shared")
         own_ways = ("__del__", "__getstate__", "__reduce__")
-        if is_users and any(getattr(kind, name, None) is not getattr(object, name, None) for name in own_ways):
+        if origins.is_user_class(kind) and any(
+            getattr(kind, name, None) is not getattr(object, name, None) for name in own_ways
+        ):
             raise pickle.PicklingError("its class may leave a handle out, or close one")
         self.members[id(owner)] = owner

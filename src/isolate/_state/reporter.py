@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import pickle
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -150,12 +151,13 @@ class Reporter:
     def _plan(self, tokens: tuple[int, ...], view: _View) -> Watch:
         nodes = [node for node in view.nodes if node not in self._given_up]
         always = dict.fromkeys(node for node in nodes if node in self._active)
+        seldom: list[Node] = []
         for owner in view.nodes:
             made = self._made.get(owner, {}).values()
             is_lost = any(one.how == LOST for one in made)
             always.update((one, None) for one in made if one.how == GENERATOR or (one.how == CARRIED and not is_lost))
-            nodes += made
-        view.watch = Watch(tokens, self._budget, always, nodes)
+            seldom += made
+        view.watch = Watch(tokens, self._budget, always, nodes, seldom)
         return view.watch
 
     def _plan_anew(self) -> None:
@@ -222,6 +224,9 @@ class Reporter:
     def _describe(self, made: _Made, value: Any, view: _View) -> Change:
         owner, key = made.owner, made.key
         before, is_first = (made.how, bool(made.probes)), made.subject is _Made
+        if made.how == GENERATOR and value is made.subject:  # It has only drawn.
+            made.probes[0][3] = made.probes[0][1]()
+            return GENERATOR, pickle.dumps(value), True, None
         made.subject, made.members = value, {}
         generator = generator_in(value)
         room = self._room_for(made, view)

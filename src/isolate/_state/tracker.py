@@ -38,7 +38,7 @@ class View:
         self.nodes = list(dict.fromkeys(node for layer in layers for node in layer if node))
         self.parts = books.parts_of(self.nodes)
         always = dict.fromkeys(graph.every_call.values())
-        self._watch = Watch(tokens, budget, always, [*self.nodes, *graph.periodic.values()])
+        self._watch = Watch(tokens, budget, always, self.nodes, graph.periodic.values())
         self._frequent = self._watch.frequent
         self.rngs = {id(node.subject): node for node in (*always, *self.nodes) if isinstance(node, Rng)}
         #: None until a call has shown whether it draws random numbers.
@@ -54,7 +54,7 @@ class View:
         if self._seen_indices is not None and before._seen_indices:
             self._seen_indices = before._seen_indices
 
-    def changed(self, index: Any) -> list[Node] | None:
+    def changed(self, index: Any, is_new: bool) -> list[Node] | None:
         """The periodic checks may run ahead of their share of the time when an index repeats, which is a new epoch,
         after a pause between calls, and when another node has changed.
         """
@@ -68,7 +68,8 @@ class View:
                 seen.add(index)
         if nodes and not all(isinstance(node, Rng) for node in nodes):
             urgency = urgency or LIKELY
-        if urgency or now >= watch.due_at or now - self.last_call > watch.short_pause:
+        # Everything was compared as the sandbox started.
+        if (urgency or now >= watch.due_at or now - self.last_call > watch.short_pause) and not is_new:
             periodic, late = watch.check_periodic(urgency, now - self.last_call)
             if periodic:
                 self.late = [node for node in late if node not in (nodes or ())]
@@ -173,7 +174,7 @@ class StateTracker:
         """A fresh interpreter inherits neither the caller's settings nor the states of its global generators."""
         self.updates.append(("apply", self.graph.settings()))
 
-    def begin(self, tokens: tuple[int, ...], index: Any) -> View:
+    def begin(self, tokens: tuple[int, ...], index: Any, is_new: bool) -> View:
         """Adds the updates for a call. It must be followed by `end()`."""
         view = self.views.get(tokens) or self._new_view(tokens)
         # The generators are claimed before their states are read, or another thread's draw could land in between.
@@ -186,7 +187,7 @@ class StateTracker:
             self.may_owe_warnings = bool(books.pending) and (len(books.pending) > 1 or book.may_be_behind())
             if self.may_owe_warnings:
                 books.settle(view.parts, book)
-            nodes = view.changed(index)
+            nodes = view.changed(index, is_new)
             if book.adopted:
                 nodes = self._with_adopted(nodes, view)
             taken = self._take_deltas(nodes, view) if nodes else None

@@ -18,6 +18,8 @@ _MAX_HINTS = 64
 _TIER_LIMITS = (5000, 1 << 18, math.inf)
 #: Each tier's share of the time.
 _SHARE = 0.003
+#: A tier that is quicker than this may save up its share for many checks in a row, and a slower one for one.
+_QUICK_SECONDS = 0.001
 _clock = time.monotonic
 
 #: How far a check may run ahead of its share, in bursts.
@@ -44,21 +46,22 @@ class _Tier:
         self.nodes = frozenset(nodes)
         self.probes = tuple(probe for node in nodes for probe in node.probes)
         self.seconds = 1e-8 * sum(node.cost for node in nodes) + 1e-7
-        #: The time that it may spend at once, beyond its share.
+        #: The time by which it may run ahead of its share.
         self.burst = min(2500 * self.seconds, 0.01 if is_in_worker else 0.05)
 
 
 class Watch:
     """The generators, `always` and the first of `nodes` are checked on every call, and the rest when there is time."""
 
-    def __init__(self, name: Any, budget: Budget, always: Collection[Node], nodes: Iterable[Node]) -> None:
+    def __init__(
+        self, name: Any, budget: Budget, always: Collection[Node], nodes: Iterable[Node], seldom: Iterable[Node]
+    ) -> None:
         frequent = list(always)
-        rest, spent = [], 0
+        rest, spent = [node for node in seldom if node not in always], 0
         for node in nodes:
             if node in always:
                 continue
-            # Settings have names for numbers. Each costs a call into Python, and seldom changes.
-            is_cheap = node.probes and type(node.number) is not str and spent + node.cost <= _COST_PER_CALL
+            is_cheap = node.probes and spent + node.cost <= _COST_PER_CALL
             if is_cheap or isinstance(node, Rng):
                 spent += node.cost
                 frequent.append(node)
@@ -93,12 +96,12 @@ class Watch:
         self.is_current = True
         for tier in self._tiers:
             now, level, seconds = _clock(), tier.level, tier.seconds
-            burst = max(seconds, tier.burst)
-            paid_at = max(budget.paid_at[level], now - burst / _SHARE)
+            saved = seconds if seconds > _QUICK_SECONDS else max(seconds, tier.burst / 4)
+            paid_at = max(budget.paid_at[level], now - saved / _SHARE)
             ahead = max(urgency, LIKELY if pause > 10 * seconds else ROUTINE)
             if budget.is_in_worker and level == 2 and ahead < math.inf:
                 ahead = ROUTINE
-            if (now - paid_at) * _SHARE + ahead * burst < 0.999 * seconds:
+            if (now - paid_at) * _SHARE + ahead * max(seconds, tier.burst) < 0.999 * seconds:
                 budget.skipped[self._name, level] = tier.nodes
                 self.due_at = min(self.due_at, paid_at + seconds / _SHARE)
                 self.short_pause = min(self.short_pause, 10 * seconds)

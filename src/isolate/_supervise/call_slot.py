@@ -140,12 +140,13 @@ class CallSlot(SandboxSlot):
     def _try(
         self, action: int, tokens: tuple[int, ...], args: Any, kwargs: Any, timeout: float | None, name: Name
     ) -> Returned | Attempt | RequestUnreadable:
-        sandbox = self.sandbox
+        sandbox, is_new = self.sandbox, False
         if action == OPEN:
             self.book.begin_pass()
         is_ready = sandbox and sandbox.is_open and tokens in self._prepared
         if not is_ready or self._gone or ("torch" in sys.modules) != self._has_torch:
             self._catch_up(may_restart=action <= OPEN)
+            is_new = not self.is_running
             if failed := self._prepare(tokens, name):
                 return failed
         sandbox, tracker = self.sandbox, self._tracker
@@ -153,7 +154,7 @@ class CallSlot(SandboxSlot):
         view = changes = None
         try:
             try:
-                begun = tracker.begin(tokens, args[0] if args else None)
+                begun = tracker.begin(tokens, args[0] if args else None, is_new)
             except CannotTransfer as error:
                 return RequestUnreadable(str(error))
             try:
