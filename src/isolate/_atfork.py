@@ -25,7 +25,7 @@ ORDER = (
     "streams",
     "run_log",
     "tracker",
-    "books",
+    "change_logs",
     # These close what the child has of its parent's sandboxes, before the hooks above drop any reference to a sandbox.
     "sandboxes",
     "children",

@@ -16,7 +16,10 @@ from marks import both_starts
 from same_support import assert_same, one_fresh_sandbox
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.xdist_group("habits")  # One process runs them all, so that they share one fresh sandbox.
+pytestmark = [
+    pytest.mark.xdist_group("habits"),  # One process runs them all, so that they share one fresh sandbox.
+    pytest.mark.filterwarnings("error:isolate. Data"),
+]
 
 LEVEL = 0
 CONFIG = types.SimpleNamespace(gain=1)

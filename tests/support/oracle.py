@@ -35,6 +35,8 @@ def compare(scenario, plain, protected):
         verdict.counts["typical examples"] += 1
         if warned:
             verdict.faults["needless warning"] = warned[0]
+    elif not warned:
+        verdict.counts["other examples that needed no warning"] += 1
 
     excused = {name for name, part in parts.items() if not part.is_exact and _is_named(part, warned)}
     # After an error, the protected run has fewer steps.

@@ -69,7 +69,10 @@ class Outcome:
 
 class Records(torch.utils.data.Dataset):
     def __init__(self, scenario, folder, may_crash):
-        self.order_name, self.habit_names, self.bad_records = scenario.order, scenario.habits, scenario.bad_records
+        # Code that named the table of all habits would reach native libraries, and isolate would then keep no state.
+        self.read_order, self.bad_records = ORDERS[scenario.order].mixin.read, scenario.bad_records
+        self.reads = {name: HABITS[name].mixin.read for name in scenario.habits}
+        self.reseeds = [HABITS[name].mixin.reseed for name in scenario.habits if "reseed" in HABITS[name].changes]
         self.folder, self.path = str(folder), str(folder / "records")
         self.trainer_pid = os.getpid() if may_crash else None
         for part in scenario.parts().values():
@@ -79,7 +82,7 @@ class Records(torch.utils.data.Dataset):
         return RECORDS
 
     def __getitem__(self, index):
-        record = ORDERS[self.order_name].mixin.read(self, index)
+        record = self.read_order(self, index)
         is_sandboxed = self.trainer_pid not in (None, os.getpid())
         if record in self.bad_records and not is_sandboxed:
             return SKIPPED
@@ -87,9 +90,9 @@ class Records(torch.utils.data.Dataset):
         if crash and crash[0] == "before":
             os.kill(os.getpid(), signal.Signals[crash[1]])
         sample = {"record": record, "pid": os.getpid()}
-        for name in self.habit_names:
+        for name, read in self.reads.items():
             try:
-                sample[name] = HABITS[name].mixin.read(self, record)
+                sample[name] = read(self, record)
             except Exception as error:  # Half of a state may raise. That is a wrong value of this field only.
                 if self.trainer_pid is None:
                     raise
@@ -115,9 +118,8 @@ def skip(failure):
 
 def reseed_worker(number):
     dataset = torch.utils.data.get_worker_info().dataset
-    for name in dataset.habit_names:
-        if "reseed" in HABITS[name].changes:
-            HABITS[name].mixin.reseed(dataset, worker_seed())
+    for reseed in dataset.reseeds:
+        reseed(dataset, worker_seed())
 
 
 class Trainer:

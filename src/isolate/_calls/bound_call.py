@@ -107,7 +107,7 @@ class BoundCall:
         """Begins a pass over a stream, or takes one up from the dataset as it was at the start of that pass."""
         if resumes and self._slot:
             self._slot.stop()
-            self._slot.book.rewind()
+            self._slot.change_log.rewind()
         return self.try_once(OPEN, args, kwargs, timeout)
 
     def pickled(self, value: Any) -> bytes:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from isolate._calls.streams import latest_pass
-from isolate._state import books
+from isolate._state import handover
 from isolate._state.targets import by_address
 from isolate._state.walk import declare_wrapper
 from isolate._supervise.recorder import STATE_METHODS
@@ -36,7 +36,7 @@ def call_state_method(dataset: Any, name: str, own: Callable[..., Any], /, *args
     # A load_state_dict() may take its argument apart.
     given: Any = copy.deepcopy((args, kwargs)) if stream or running else None
     result = own(*args, **kwargs)
-    books.accept_overwritten()
+    handover.accept_overwritten()
     if stream:
         stream.load_state_dict(*given)
     if running:

@@ -23,7 +23,7 @@ from isolate._process.sandbox import Sandbox
 from isolate._process.template import Template
 from isolate._process.watchdog import TICK, Watchdog
 from isolate._state.graph import Graph
-from isolate._state.snapshot import hand_over
+from isolate._state.snapshot import hand_over_root
 from isolate._state.targets import target_for
 from isolate._supervise import hazards
 from isolate._supervise.recorder import REPLAY, NotResumed
@@ -257,7 +257,7 @@ class WorkerSlot(SandboxSlot):
         return f"{self.queue.name} of {name}"
 
     def _pickle_source(self) -> PickledSource:
-        hand_over(self._source)
+        hand_over_root(self._source)
         parts, graph = parts_of(self._source.dataset), Graph(contents=False)
         graph.walk(0, self._source)
         try:

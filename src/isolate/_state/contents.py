@@ -126,6 +126,8 @@ class Collection(Contents):
         self.may_change_unseen = not (isinstance(subject, tuple) and all(map(is_scalar, entries)))
 
     def read(self) -> Any:
+        if isinstance(self.subject, tuple):
+            raise CannotTransfer(f"{self.path} cannot be filled again")
         return dict(self.subject) if isinstance(self.subject, dict) else list(self.subject)
 
     def put(self, key: Any, value: Any) -> None:
@@ -167,6 +169,7 @@ class Array(Contents):
             raise TypeError("it has no plain memory")
         super().__init__(subject, 10 + cost_of(values))
         self.holds_objects = values.dtype.hasobject
+        self._layout = values.shape, values.dtype
         self._memory = arrays.memory_of(subject, values)
         self._is_tensor = arrays.is_tensor(type(subject))
         self.may_change_unseen = self._memory is arrays.Memory.PRIVATE or (
@@ -186,14 +189,15 @@ class Array(Contents):
 
     def read(self) -> Any:
         values = arrays.values_of(self.subject)
-        if values.nbytes > _MAX_SENT_BYTES or isinstance(self.subject, np.ma.MaskedArray):
+        is_plain = values.flags.writeable and not isinstance(self.subject, np.ma.MaskedArray)
+        if (values.shape, values.dtype) != self._layout or values.nbytes > _MAX_SENT_BYTES or not is_plain:
             raise CannotTransfer(f"{self.path} is not copied to a running sandbox")
         return np.array(values)
 
     def put(self, key: Any, value: Any) -> None:
         values = arrays.values_of(self.subject)
-        if (values.shape, values.dtype) != (value.shape, value.dtype):
-            raise ValueError("an array has changed its shape or type")
+        if values.shape != value.shape:
+            raise ValueError("an array has changed its shape")
         values[...] = value
 
     def _checksummer(self, limit: int = MAX_COST) -> Callable[[], Any]:

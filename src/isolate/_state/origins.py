@@ -43,7 +43,7 @@ def is_library_module(variables: dict[str, Any]) -> bool:
         return False
     path = variables.get("__file__")
     if not isinstance(path, str):
-        return variables.get("__name__") in sys.builtin_module_names
+        return getattr(variables.get("__spec__"), "origin", None) in ("built-in", "frozen")
     is_installed = path.startswith(_LIBRARY_FOLDERS) or "/site-packages/" in path or "/dist-packages/" in path
     return is_installed or path.endswith(".so")
 
@@ -90,8 +90,10 @@ def _has_opaque_instances(kind: type) -> bool:
     return False
 
 
-def is_cursor(thing: Any, seeks: bool = True) -> bool:
-    """Whether it is a native iterator, which gives something else after each use. So does a file, unless code seeks."""
+def is_cursor(thing: Any, reads_on: bool = False) -> bool:
+    """Whether it is a native iterator, which gives something else after each use. So does a file that code `reads_on`
+    from where it is.
+    """
     if issubclass(type(thing), io.IOBase):
-        return not (seeks or thing.closed) and thing.readable()
+        return reads_on and not thing.closed and thing.readable()
     return hasattr(type(thing), "__next__") and not hasattr(thing, "__dict__")

@@ -1,4 +1,4 @@
-"""The sandbox's account of what its calls change, from which the caller's Book decides what a successor gets.
+"""The sandbox's account of what its calls change, from which the caller's ChangeLog decides what a successor gets.
 
 A report maps a node's number to its changes by key, or to a generator's state. Under PROVEN it says whether it can
 vouch that nothing else has changed.
@@ -24,28 +24,28 @@ from isolate._state.graph import Graph
 from isolate._state.nodes import POLL, UNBOUND, WHOLE, Node, is_scalar
 from isolate._state.rng_adapters import state_of
 from isolate._state.rngs import Rng
+from isolate._state.schedule import LIKELY, ROUTINE, Budget, Schedule
 from isolate._state.tables import Container, Dict, List, Table
 from isolate._state.walk import Function, Opaque
-from isolate._state.watch import LIKELY, ROUTINE, Budget, Watch
 
 #: What is carried is compared after every call, so each node may carry only this much, in units of Node.cost.
 _MAX_CARRIED_COST = 4000
 #: A larger entry of a cache gets no checksum. This is 4 MiB.
-_MAX_MARKED_COST = 1 << 15
+_MAX_DIGEST_COST = 1 << 15
 _changed = probes.changed
 _clock = time.monotonic
 
 
-class _Made(Node):
+class _NewValue(Node):
     """The value that a call has put under a key, which only this sandbox has."""
 
     def __init__(self, owner: Node, key: Any, is_in_cache: bool) -> None:
-        super().__init__(_Made)
+        super().__init__(_NewValue)
         self.owner, self.key = owner, key
         #: A cache is expected to fill again with the same values. An entry that changes is no longer taken for one.
         self.is_in_cache = is_in_cache
         self.how = LOST
-        self.mark: int | None = None
+        self.digest: int | None = None
         #: By id(), the mutable objects in it.
         self.members: dict[int, Any] = {}
 
@@ -55,7 +55,7 @@ class _View:
 
     def __init__(self, nodes: list[Node], is_whole: bool) -> None:
         self.nodes = nodes
-        self.watch: Watch | None = None
+        self.schedule: Schedule | None = None
         functions = [node for node in nodes if isinstance(node, Function)]
         self.is_opaque = not is_whole or any(node.is_opaque for node in nodes)
         self.has_unwatched = any(isinstance(one, Contents) and one.may_change_unseen > one.is_watched for one in nodes)
@@ -64,9 +64,12 @@ class _View:
         self.may_own_handles = any(node.uses_descriptors for node in functions) or (
             self.is_opaque and any(hasattr(kind, name) for kind in classes for name in ("__del__", "close", "__exit__"))
         )
-        seeks = any("seek" in node.names.all for node in functions)
+        names = {name for node in functions for name in node.names.all}
+        reads_on = "seek" not in names and not names.isdisjoint(("read", "readline", "readinto", "next", "fromfile"))
         #: They are reported once, since their moves cannot be seen.
-        self.cursors = [node for node in nodes if isinstance(node, Opaque) and origins.is_cursor(node.subject, seeks)]
+        self.cursors = [
+            node for node in nodes if isinstance(node, Opaque) and origins.is_cursor(node.subject, reads_on)
+        ]
         #: Whether a report of changes has left some nodes unchecked, and they have not been checked since.
         self.is_in_doubt = False
 
@@ -79,7 +82,7 @@ class Reporter:
         self._started: set[Node] = set()
         self._settings = [node for node in graph.nodes.values() if type(node.number) is str and node.path]
         self._has_changed_settings = False
-        self._made: dict[Node, dict[Any, _Made]] = {}
+        self._made: dict[Node, dict[Any, _NewValue]] = {}
         #: Nodes that have changed: those that are now checked on every call, and those of which all is lost.
         self._active: set[Node] = set()
         self._given_up: set[Node] = set()
@@ -125,9 +128,9 @@ class Reporter:
     def report(self, tokens: tuple[int, ...], is_thorough: bool = False) -> dict[Any, Any] | None:
         if (view := self._views.get(tokens)) is None:
             return None
-        watch = view.watch or self._plan(tokens, view)
-        nodes = _changed(watch.frequent)
-        is_due = is_thorough or view.is_in_doubt or view.cursors or _clock() >= watch.due_at
+        schedule = view.schedule or self._plan(tokens, view)
+        nodes = _changed(schedule.frequent)
+        is_due = is_thorough or view.is_in_doubt or view.cursors or _clock() >= schedule.due_at
         if not (nodes or is_due):
             return None
         rngs = dict.fromkeys(node for node in nodes or () if isinstance(node, Rng))
@@ -140,15 +143,15 @@ class Reporter:
         may_be_kept = bool(changes or view.is_in_doubt) and not (view.is_opaque or view.has_unwatched)
         is_last = may_be_kept and server.current is not None and server.current.needs_renewal()
         urgency = math.inf if is_last or is_thorough else LIKELY if may_be_kept else ROUTINE
-        self._add_changes(changes, watch.check_periodic(urgency)[0], view)
-        if changes or (view.is_in_doubt and watch.is_current):
+        self._add_changes(changes, schedule.check_periodic(urgency)[0], view)
+        if changes or (view.is_in_doubt and schedule.is_current):
             self._has_changed_settings |= bool(_changed(tuple(one for node in self._settings for one in node.probes)))
             could_prove = not (view.is_opaque or view.has_unwatched or self._has_changed_settings)
-            changes[PROVEN] = could_prove and watch.is_current
-            view.is_in_doubt = could_prove and not watch.is_current
+            changes[PROVEN] = could_prove and schedule.is_current
+            view.is_in_doubt = could_prove and not schedule.is_current
         return {**states, **changes} or None
 
-    def _plan(self, tokens: tuple[int, ...], view: _View) -> Watch:
+    def _plan(self, tokens: tuple[int, ...], view: _View) -> Schedule:
         nodes = [node for node in view.nodes if node not in self._given_up]
         always = dict.fromkeys(node for node in nodes if node in self._active)
         seldom: list[Node] = []
@@ -157,16 +160,16 @@ class Reporter:
             is_lost = any(one.how == LOST for one in made)
             always.update((one, None) for one in made if one.how == GENERATOR or (one.how == CARRIED and not is_lost))
             seldom += made
-        view.watch = Watch(tokens, self._budget, always, nodes, seldom)
-        return view.watch
+        view.schedule = Schedule(tokens, self._budget, always, nodes, seldom)
+        return view.schedule
 
     def _plan_anew(self) -> None:
         for view in self._views.values():
-            view.watch = None
+            view.schedule = None
 
     def _add_changes(self, report: dict[Any, Any], nodes: Iterable[Node], view: _View) -> None:
         for node in dict.fromkeys(nodes):
-            if isinstance(node, _Made):
+            if isinstance(node, _NewValue):
                 owner, changes = node.owner, {node.key: self._describe(node, node.subject, view)}
             elif not isinstance(node, Rng) and node not in self._given_up:
                 owner, changes = node, self._changes_of(node, view)
@@ -193,11 +196,11 @@ class Reporter:
                 else:
                     unfollowed.append(key if old is UNBOUND else UNBOUND)
             else:
-                made[key] = one = _Made(node, key, is_fill and key not in made)
+                made[key] = one = _NewValue(node, key, is_fill and key not in made)
                 one.how = SHOWN if self._shows(node, key, old, new, view) else LOST
                 changes[key] = self._describe(one, new, view)
         if unfollowed:
-            made[WHOLE] = _Made(node, WHOLE, is_in_cache=True)
+            made[WHOLE] = _NewValue(node, WHOLE, is_in_cache=True)
             changes[WHOLE] = LOST, None, False, None
             if isinstance(node, Dict):
                 node.ignore_new_keys(unfollowed)
@@ -221,9 +224,9 @@ class Reporter:
             return not (type(new) is int and view.may_own_handles)
         return is_scalar(old)
 
-    def _describe(self, made: _Made, value: Any, view: _View) -> Change:
+    def _describe(self, made: _NewValue, value: Any, view: _View) -> Change:
         owner, key = made.owner, made.key
-        before, is_first = (made.how, bool(made.probes)), made.subject is _Made
+        before, is_first = (made.how, bool(made.probes)), made.subject is _NewValue
         if made.how == GENERATOR and value is made.subject:  # It has only drawn.
             made.probes[0][3] = made.probes[0][1]()
             return GENERATOR, pickle.dumps(value), True, None
@@ -235,21 +238,23 @@ class Reporter:
             made.cost = owner.cost + len(getattr(owner, "known", ())) * 10
             is_small = made.cost <= room and not isinstance(owner, Dict) and not owner.is_opaque
             pickled = self._pickle(made, owner.read) if is_small else None
+            if len(made.members) > 1:  # The objects in it are not followed, and may be held elsewhere too.
+                pickled, made.members = None, {}
         else:
             if generator is None and (made.is_in_cache or room):
-                found = checksum(value, _MAX_MARKED_COST if made.is_in_cache else room, self._graph.addresses)
+                found = checksum(value, _MAX_DIGEST_COST if made.is_in_cache else room, self._graph.addresses)
             found = found if found and found.digest is not None and not found.is_opaque else None
             made.cost = found.cost + 10 if found else 100
             is_small = generator is not None or bool(found and made.cost <= room)
             pickled = self._pickle(made, lambda: value) if is_small else None
             if made.is_in_cache and value is not UNBOUND:
-                mark = found and found.digest
-                is_altered = None not in (mark, made.mark) and mark != made.mark
+                digest = found and found.digest
+                is_altered = None not in (digest, made.digest) and digest != made.digest
                 # An attribute that cannot be compared may be a reader with a position. A dict of those is a pool.
-                is_in_doubt = origins.is_cursor(value) if isinstance(owner, Container | Contents) else mark is None
-                made.is_in_cache, made.mark = not (is_altered or is_in_doubt), mark
+                is_in_doubt = origins.is_cursor(value) if isinstance(owner, Container | Contents) else digest is None
+                made.is_in_cache, made.digest = not (is_altered or is_in_doubt), digest
         if made.how == SHOWN and is_scalar(value):
-            return SHOWN, value, not made.is_in_cache, made.mark
+            return SHOWN, value, not made.is_in_cache, made.digest
         made.how = LOST if pickled is None else CARRIED if generator is None else GENERATOR
         probe: Any = None
         if made.how == GENERATOR:
@@ -257,7 +262,7 @@ class Reporter:
         elif found and not is_scalar(value) and (made.how == CARRIED or made.is_in_cache):
             probe = [POLL, functools.partial(checksum, value, found.cost, self._graph.addresses), None, found, made]
         if probe and made.probes:
-            made.probes[0][:] = probe  # A Watch holds this very list.
+            made.probes[0][:] = probe  # A Schedule holds this very list.
         else:
             made.probes = [probe] if probe else []
         if before != (made.how, bool(made.probes)) or is_first:
@@ -265,9 +270,9 @@ class Reporter:
         # A library's private objects are its caches and handles.
         is_private = not owner.writes_back and str(key).startswith("_") and not is_scalar(value)
         is_named = not (made.is_in_cache or is_private) or generator is not None
-        return made.how, pickled, is_named, made.mark if made.is_in_cache else None
+        return made.how, pickled, is_named, made.digest if made.is_in_cache else None
 
-    def _room_for(self, made: _Made, view: _View) -> int:
+    def _room_for(self, made: _NewValue, view: _View) -> int:
         """What this value may cost to be carried. Carrying is of no use if something else is lost."""
         owner = made.owner
         others = [one for one in self._made[owner].values() if one is not made]
@@ -277,7 +282,7 @@ class Reporter:
             return 0
         return max(0, _MAX_CARRIED_COST - sum(one.cost for one in others))
 
-    def _pickle(self, made: _Made, read: Any) -> bytes | None:
+    def _pickle(self, made: _NewValue, read: Any) -> bytes | None:
         others = [one.members for made_in in self._made.values() for one in made_in.values() if one.members]
         try:
             pickled, made.members = pickle_alone(read(), [self._graph.addresses, *others])

@@ -1,6 +1,6 @@
 """What a loader's worker has changed, kept by the trainer, so that a successor gives the batches that it would have.
 
-The successor follows the same rule as a new sandbox does, in books.py.
+The successor follows the same rule as a new sandbox does, in change_log.py.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from isolate._state import books
+from isolate._state import change_log, handover
 from isolate._state.carrying import GENERATOR, LOST, PROVEN
 from isolate._state.contents import MAX_FOLLOWED
 from isolate._state.graph import Graph
@@ -18,7 +18,7 @@ from isolate._state.rngs import Rng
 
 _TOKEN = -1  # No target has this token.
 #: The state's key for the checksums of what earlier workers had cached.
-_MARKS = "marks"
+_DIGESTS = "digests"
 
 
 def rngs_of(root: Any) -> list[Rng]:
@@ -36,11 +36,11 @@ def nodes_of(graph: Graph) -> list[Node]:
     return graph.nodes_by_root[_TOKEN]
 
 
-def hand_over(root: Any) -> None:
+def hand_over_root(root: Any) -> None:
     """Call it before a worker, or its pickle, takes the dataset from a process whose sandboxes may have changed it."""
-    if books.pending:
+    if change_log.pending:
         graph = graph_of(root, contents=False)
-        books.hand_over(books.parts_of(nodes_of(graph)))
+        handover.hand_over(handover.parts_of(nodes_of(graph)))
         graph.release()
 
 
@@ -48,7 +48,7 @@ def for_resume(state: dict[Any, Any] | None, at_start: dict[Any, Any] | None) ->
     """For a successor that loads a state_dict() next. That answers for what has changed since the start of the pass."""
 
     def quiet(name: Any, saved: Any) -> Any:
-        if name == _MARKS or not isinstance(saved, dict):
+        if name == _DIGESTS or not isinstance(saved, dict):
             return saved
         earlier = (at_start or {}).get(name, {})
         return {key: change if key in earlier else (*change[:2], False, None) for key, change in saved.items()}
@@ -60,13 +60,13 @@ class Snapshot:
     """Kept up to date in a worker, and restored in its successor."""
 
     def __init__(self, root: Any) -> None:
-        hand_over(root)
+        hand_over_root(root)
         self._root = root
         self._graph = graph = graph_of(root, contents=True)
         #: As from rngs_of().
         self.rngs = [node for node in nodes_of(graph) if isinstance(node, Rng)]
         self._names = _names_in(graph)
-        self._parts = books.parts_of(nodes_of(graph))
+        self._parts = handover.parts_of(nodes_of(graph))
         self._reporter = Reporter(graph)
         self._reporter.set_view((), list(self._names), _TOKEN not in graph.beyond_limit)
         self._state: dict[Any, Any] = {}
@@ -84,25 +84,25 @@ class Snapshot:
                 nodes[name].apply(saved)
             elif name in nodes:
                 changes[nodes[name]] = saved
-        book = books.Book()
-        is_proven = state.get(PROVEN, True) and state.keys() - nodes.keys() <= {PROVEN, _MARKS}
-        book.record(changes, _TOKEN, None, is_proven)
-        book.settle_all()
-        books.hand_over(self._parts)
-        marks = dict(state.get(_MARKS, {}))
-        for name in state.keys() & nodes.keys() if book.has_taken_back else ():
+        log = change_log.ChangeLog()
+        is_proven = state.get(PROVEN, True) and state.keys() - nodes.keys() <= {PROVEN, _DIGESTS}
+        log.record(changes, _TOKEN, None, is_proven)
+        log.settle_all()
+        handover.hand_over(self._parts)
+        digests = dict(state.get(_DIGESTS, {}))
+        for name in state.keys() & nodes.keys() if log.has_taken_back else ():
             if isinstance(state[name], dict):
                 new = {key: change[3] for key, change in state[name].items() if change[3] is not None}
-                marks[name] = dict([*marks.get(name, {}).items(), *new.items()][:MAX_FOLLOWED])
-        for name in marks.keys() & nodes.keys():
-            for key, mark in marks[name].items():
-                book.expect_refill(nodes[name], key, mark, _TOKEN)
-        self._state = {name: saved for name, saved in state.items() if isinstance(saved, bytes)} | {_MARKS: marks}
+                digests[name] = dict([*digests.get(name, {}).items(), *new.items()][:MAX_FOLLOWED])
+        for name in digests.keys() & nodes.keys():
+            for key, digest in digests[name].items():
+                log.expect_refill(nodes[name], key, digest, _TOKEN)
+        self._state = {name: saved for name, saved in state.items() if isinstance(saved, bytes)} | {_DIGESTS: digests}
         self._is_restored = True
 
     def update(self) -> dict[Any, Any] | None:
         """The whole state, or None if it has not changed since the last call. A state is never altered afterwards."""
-        inner = self._take_in_sandboxes() if books.pending else {}
+        inner = self._take_in_sandboxes() if change_log.pending else {}
         report = self._reporter.report((), is_thorough=self._is_restored)
         self._is_restored = False
         if not (report or inner):
@@ -111,7 +111,7 @@ class Snapshot:
         for number, news in (report or {}).items():
             name = self._names.get(number, number)
             if isinstance(news, dict):
-                books.check_caches({self._graph.nodes[number]: news})
+                handover.check_caches({self._graph.nodes[number]: news})
                 news = {**state.get(name, {}), **news}
             if news is not None:
                 state[name] = news
@@ -121,14 +121,14 @@ class Snapshot:
 
     def _take_in_sandboxes(self) -> dict[str, Any]:
         """The worker goes on from what its ended sandboxes have left. What the others hold would die with it."""
-        books.hand_over(self._parts, only_ended=True)
-        if not (entries := books.entries_for(self._parts)):
+        handover.hand_over(self._parts, only_ended=True)
+        if not (entries := handover.entries_for(self._parts)):
             return {}
         names = {id(self._graph.nodes[number].live): name for number, name in self._names.items()}
         held: dict[str, Any] = collections.defaultdict(dict)
         for entry in entries:
-            change = entry.change if entry.change[0] == GENERATOR else (LOST, None, *entry.change[2:])
-            held[names.get(id(entry.node.live), "")][entry.key] = change
+            how, value = (GENERATOR, entry.value) if entry.how == GENERATOR else (LOST, None)
+            held[names.get(id(entry.node.live), "")][entry.key] = how, value, entry.is_named, entry.digest
         return held
 
 

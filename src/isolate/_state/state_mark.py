@@ -9,7 +9,7 @@ import types
 from collections.abc import Collection
 from typing import Any
 
-from isolate._state import books
+from isolate._state import handover
 from isolate._state.carrying import GENERATOR, SHOWN, generator_in
 from isolate._state.checksum import checksum
 from isolate._state.contents import Contents
@@ -29,12 +29,9 @@ def state_mark(dataset: Any, caches: Collection[str]) -> int | None:
     try:
         in_cache = re.compile("|".join(rf"{re.escape(path)}(?!\w)" for path in caches) or "$.").match
         nodes = [node for node in nodes_of(graph) if not in_cache(node.path)]
-        held = [entry.change for entry in books.entries_for(books.parts_of(nodes))]
-        if (
-            graph.beyond_limit
-            or any(map(_hides_data, nodes))
-            or any(how not in (SHOWN, GENERATOR) and is_named for how, _, is_named, _ in held)
-        ):
+        held = handover.entries_for(handover.parts_of(nodes))
+        is_in_sandbox = any(entry.is_named and entry.how not in (SHOWN, GENERATOR) for entry in held)
+        if graph.beyond_limit or is_in_sandbox or any(map(_hides_data, nodes)):
             return None
         values = [(node.path, _values_of(node, graph, in_cache)) for node in sorted(nodes, key=lambda node: node.path)]
         found = checksum([pair for pair in values if pair[1] is not None], _MAX_COST, reads_shared=True)
@@ -44,8 +41,10 @@ def state_mark(dataset: Any, caches: Collection[str]) -> int | None:
 
 
 def _hides_data(node: Node) -> bool:
-    is_code = callable(node.subject) or isinstance(node.subject, types.ModuleType | ctypes.CDLL | ctypes.LibraryLoader)
-    return isinstance(node, Opaque) and not (is_code or isinstance(node.subject, io.IOBase))
+    """What a file holds is left out, whether it is open or a sample opens it."""
+    thing = node.subject
+    is_code = callable(thing) or isinstance(thing, types.ModuleType | ctypes.CDLL | ctypes.LibraryLoader)
+    return isinstance(node, Opaque) and not (is_code or (isinstance(thing, io.IOBase) and hasattr(thing, "name")))
 
 
 def _values_of(node: Node, graph: Graph, in_cache: Any) -> Any:

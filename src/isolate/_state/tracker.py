@@ -10,15 +10,15 @@ from typing import Any
 
 from isolate import _atfork
 from isolate._native import probes
-from isolate._state import books, notices
+from isolate._state import change_log, handover, notices
 from isolate._state.carrying import PROVEN
 from isolate._state.contents import Contents
 from isolate._state.graph import Graph, NodeLink
 from isolate._state.nodes import WHOLE, Node, is_scalar
 from isolate._state.rngs import Rng
+from isolate._state.schedule import LIKELY, NEW_EPOCH, ROUTINE, Budget, Schedule
 from isolate._state.tables import ClassAttributes, Globals, Table
 from isolate._state.walk import Opaque
-from isolate._state.watch import LIKELY, NEW_EPOCH, ROUTINE, Budget, Watch
 
 #: An instruction for the sandbox's StateApplier: the name of its method, and the arguments.
 Update = tuple[Any, ...]
@@ -36,10 +36,10 @@ class View:
         self.token = tokens[-1]
         layers = itertools.zip_longest(*(graph.nodes_by_root.get(token, ()) for token in tokens))
         self.nodes = list(dict.fromkeys(node for layer in layers for node in layer if node))
-        self.parts = books.parts_of(self.nodes)
+        self.parts = handover.parts_of(self.nodes)
         always = dict.fromkeys(graph.every_call.values())
-        self._watch = Watch(tokens, budget, always, self.nodes, graph.periodic.values())
-        self._frequent = self._watch.frequent
+        self._schedule = Schedule(tokens, budget, always, self.nodes, graph.periodic.values())
+        self._frequent = self._schedule.frequent
         self.rngs = {id(node.subject): node for node in (*always, *self.nodes) if isinstance(node, Rng)}
         #: None until a call has shown whether it draws random numbers.
         self.uses_rngs: bool | None = None
@@ -48,7 +48,9 @@ class View:
         self.last_call = 0.0
         #: The nodes whose changes, as found by the last `changed()`, may have been made before earlier calls.
         self.late: list[Node] = []
-        self._seen_indices: set[Any] | None = set() if self._watch.has_tiers(beyond=graph.periodic.values()) else None
+        self._seen_indices: set[Any] | None = (
+            set() if self._schedule.has_tiers(beyond=graph.periodic.values()) else None
+        )
 
     def follow(self, before: View) -> None:
         if self._seen_indices is not None and before._seen_indices:
@@ -59,7 +61,7 @@ class View:
         after a pause between calls, and when another node has changed.
         """
         nodes: list[Node] | None = _changed(self._frequent)
-        now, watch, seen, urgency = _clock(), self._watch, self._seen_indices, ROUTINE
+        now, schedule, seen, urgency = _clock(), self._schedule, self._seen_indices, ROUTINE
         if seen is not None and type(index) is int:
             if index in seen:
                 seen.clear()
@@ -69,8 +71,8 @@ class View:
         if nodes and not all(isinstance(node, Rng) for node in nodes):
             urgency = urgency or LIKELY
         # Everything was compared as the sandbox started.
-        if (urgency or now >= watch.due_at or now - self.last_call > watch.short_pause) and not is_new:
-            periodic, late = watch.check_periodic(urgency, now - self.last_call)
+        if (urgency or now >= schedule.due_at or now - self.last_call > schedule.short_pause) and not is_new:
+            periodic, late = schedule.check_periodic(urgency, now - self.last_call)
             if periodic:
                 self.late = [node for node in late if node not in (nodes or ())]
                 return (nodes or []) + periodic
@@ -81,13 +83,16 @@ class StateTracker:
     """Collects the updates for one sandbox. `pickle_deltas(deltas, known_objects)` pickles deltas that hold objects."""
 
     def __init__(
-        self, book: books.Book, find_root: Callable[[int], Any], pickle_deltas: Callable[[Any, dict[int, Any]], bytes]
+        self,
+        log: change_log.ChangeLog,
+        find_root: Callable[[int], Any],
+        pickle_deltas: Callable[[Any, dict[int, Any]], bytes],
     ) -> None:
         self.graph = Graph()
         self.views: dict[tuple[int, ...], View] = {}
         #: The updates that go to the sandbox with the next call.
         self.updates: list[Update] = []
-        self._book = book
+        self._log = log
         self._budget = Budget(self.graph.is_in_worker)
         self._find_root = find_root
         self._pickle_deltas = pickle_deltas
@@ -107,7 +112,7 @@ class StateTracker:
     def adopt(self, token: int, pack: Callable[[list[Node], dict[int, Any]], bytes]) -> None:
         """Has a fresh sandbox take in a root that it lacks. `pack(its new nodes, known_objects())` pickles the root."""
         if token not in self.graph.nodes_by_root:
-            books.settle((), self._book, token)
+            handover.settle((), self._log, token)
             place, earlier, known = len(self.updates), set(self.graph.nodes), self.known_objects()
             self.add([token])
             nodes = [node for node in self.graph.nodes_by_root[token] if node.number not in earlier]
@@ -145,16 +150,16 @@ class StateTracker:
         for node in self.graph.nodes.values():
             if isinstance(node, Rng):
                 node.has_own_stream = False
-        with books.lock:
-            books.settle(books.parts_of(self.graph.nodes.values()) if books.pending else (), self._book)
+        with change_log.lock:
+            handover.settle(handover.parts_of(self.graph.nodes.values()) if change_log.pending else (), self._log)
             # A new graph's checksums, which are dear, were taken a moment ago.
-            is_new = self._is_just_walked and not self._book.adopted
+            is_new = self._is_just_walked and not self._log.adopted
             changed = _changes_in(node for node in self.graph.nodes.values() if not is_new or node.cost < 1000)
             late = self._names_of_late(changed)
-            self._book.drop_overwritten(changed)
+            self._log.drop_overwritten(changed)
             for node in changed:
                 node.remember() if isinstance(node, Contents) else node.delta()
-            self._book.adopted.clear()
+            self._log.adopted.clear()
         self._is_just_walked = False
         self._budget.skipped.clear()
         self._walk({token for node in changed if node.holds_objects for token in node.roots})
@@ -179,16 +184,16 @@ class StateTracker:
         view = self.views.get(tokens) or self._new_view(tokens)
         # The generators are claimed before their states are read, or another thread's draw could land in between.
         contested = self._claim_rngs(view) if view.uses_rngs is not False or len(_threads) > 1 else ()
-        book = self._book
-        with books.lock:
-            book.in_flight = view.token
+        log = self._log
+        with change_log.lock:
+            log.in_flight = view.token
             if len(_threads) > 1:
-                book.note_overlap()
-            self.may_owe_warnings = bool(books.pending) and (len(books.pending) > 1 or book.may_be_behind())
+                log.note_overlap()
+            self.may_owe_warnings = bool(change_log.pending) and (change_log.pending != {log} or log.has_resets)
             if self.may_owe_warnings:
-                books.settle(view.parts, book)
+                handover.settle(view.parts, log)
             nodes = view.changed(index, is_new)
-            if book.adopted:
+            if log.adopted:
                 nodes = self._with_adopted(nodes, view)
             taken = self._take_deltas(nodes, view) if nodes else None
         if nodes or self._any_own_stream:
@@ -199,8 +204,8 @@ class StateTracker:
             while tokens not in self.views:
                 before, view = view, self._new_view(tokens)
                 view.follow(before)
-                with books.lock:
-                    books.settle(view.parts, book)
+                with change_log.lock:
+                    handover.settle(view.parts, log)
                     nodes = self._with_adopted(_changes_in(set(view.nodes).difference(before.nodes)), view)
                     taken = self._take_deltas(nodes, view)
                 self._send_rngs(view, nodes, self._claim_rngs(view))
@@ -216,7 +221,7 @@ class StateTracker:
 
     def warn_of_resets(self, view: View) -> None:
         """After a call, by when a resumed stream has made its changes again."""
-        notices.warn(notices.RESET, books.take_resets(view.parts, self._book))
+        handover.warn_of_resets(view.parts, self._log)
 
     def end(self, view: View | None, reports: dict[Any, Any] | None) -> None:
         try:
@@ -226,7 +231,7 @@ class StateTracker:
                 view.uses_rngs = view.uses_rngs or False
                 view.last_call = _clock()
         finally:
-            self._book.in_flight = None
+            self._log.in_flight = None
             _claims.pop(self, None)
 
     def _apply_reports(self, view: View, reports: dict[Any, Any]) -> None:
@@ -238,7 +243,8 @@ class StateTracker:
             elif node:
                 changes[node] = report
         if PROVEN in reports:
-            self._book.record(changes, view.token, type(self._find_root(view.token)), reports[PROVEN])
+            self._log.record(changes, view.token, type(self._find_root(view.token)), reports[PROVEN])
+            handover.check_caches(changes)
 
     def _new_view(self, tokens: tuple[int, ...]) -> View:
         view = self.views[tokens] = View(self.graph, tokens, self._budget)
@@ -246,18 +252,18 @@ class StateTracker:
 
     def _with_adopted(self, nodes: list[Node] | None, view: View) -> list[Node]:
         """What another sandbox has left to the dataset is sent at once, however seldom its node is checked."""
-        adopted, self._book.adopted = self._book.adopted, set()
+        adopted, self._log.adopted = self._log.adopted, set()
         more = _changes_in(node for node in self.graph.nodes.values() if not adopted.isdisjoint(node.parts()))
         view.late = [node for node in view.late if node not in more]
         return (nodes or []) + [node for node in more if not isinstance(node, Rng)]
 
     def _take_deltas(self, nodes: list[Node], view: View) -> tuple[Any, ...] | None:
-        """The arguments for `_send_deltas`, which runs the user's code and so must not hold the books' lock."""
+        """The arguments for `_send_deltas`, which runs the user's code and so must not hold the logs' lock."""
         changed = dict.fromkeys(node for node in nodes if not isinstance(node, Rng))
         if not changed:
             return None
         late, view.late = _names_of_changes(view.late), []
-        spoiled = self._book.drop_overwritten(changed)
+        spoiled = self._log.drop_overwritten(changed)
         plain, with_objects = {}, {}
         for node in changed:
             before = node.known if isinstance(node, Table) else {}
@@ -302,7 +308,7 @@ class StateTracker:
                 self.updates.append(("update_graph", links, dropped))
                 found += links
         self._drop_views(tokens)
-        self._book.drop_unreachable()
+        self._log.drop_unreachable()
         return found
 
     def _compare_variables(self, links: list[NodeLink]) -> None:

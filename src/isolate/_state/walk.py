@@ -64,13 +64,15 @@ class Function(Node):
     def __init__(self, subject: Any) -> None:
         super().__init__(subject)
         is_users = not is_library_module(subject.__globals__)
-        self.names = _names_in(subject.__code__) if is_users else _Names((), (), ())
-        used = [module.__name__ for module in self._modules().values() if is_library_module(vars(module))]
-        used += self.names.imports
-        self.uses_descriptors = any(origins.uses_descriptors(module, self.names.all) for module in used)
-        self.is_opaque = origins.is_opaque(subject) or any(
-            origins.is_opaque_module(module, self.names.all) for module in used
-        )
+        self.names = _names_in(subject.__code__) if is_users else _Names((), (), (), ())
+        libraries = {name: one.__name__ for name, one in self._modules().items() if is_library_module(vars(one))}
+        libraries.update({name: name for name in self.names.imports})
+        used = {
+            module: [member for owner, member in self.names.members if owner == name]
+            for name, module in libraries.items()
+        }
+        self.uses_descriptors = any(itertools.starmap(origins.uses_descriptors, used.items()))
+        self.is_opaque = origins.is_opaque(subject) or any(itertools.starmap(origins.is_opaque_module, used.items()))
 
     def children(self) -> Iterable[tuple[Any, Any]]:
         function = self.subject
@@ -177,15 +179,22 @@ class _Names(NamedTuple):
     globals: tuple[str, ...]
     all: tuple[str, ...]
     imports: tuple[str, ...]
+    #: Such as ("os", "open").
+    members: tuple[tuple[str, str], ...]
 
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> _Names:
     steps = list(dis.get_instructions(code))
-    found = (
+    found: tuple[set[Any], ...] = (
         {step.argval for step in steps if step.opname.endswith("_GLOBAL")},
         set(code.co_names),
         {step.argval for step in steps if step.opname == "IMPORT_NAME"},
+        {
+            (owner.argval, member.argval)
+            for owner, member in itertools.pairwise(steps)
+            if member.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") and isinstance(owner.argval, str)
+        },
     )
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

@@ -16,7 +16,7 @@ from isolate._errors import SandboxError, error_for
 from isolate._options import Options
 from isolate._process.child import reap_the_dying
 from isolate._process.outcomes import Raised
-from isolate._state import books
+from isolate._state import handover
 from isolate._state.state_mark import state_mark
 from isolate._state.targets import Target
 from isolate._supervise import fingerprint
@@ -118,7 +118,7 @@ class BadSamples:
             failure = dataclasses.replace(failure, report=earlier[sample].failure.report)
         else:
             failure = self._save(failure, case)
-        caches = sorted(books.caches)
+        caches = sorted(handover.caches)
         run_log().add_bad(self._key, sample, failure, (state_mark(self.dataset, caches), caches))
         if self._options.on_crash != "raise":
             count, limit = len(run_log().bad_in(self._key)), self._options.max_failures

@@ -15,7 +15,7 @@ from isolate._errors import SandboxError
 from isolate._options import Options
 from isolate._process.child import reap_the_dying
 from isolate._process.outcomes import Raised, RequestUnreadable, Returned
-from isolate._state.books import Book
+from isolate._state.change_log import ChangeLog, forget_oldest
 from isolate._state.contents import CannotTransfer
 from isolate._state.pickling import TransferPickler
 from isolate._state.rng_adapters import global_states
@@ -51,7 +51,7 @@ class CallSlot(SandboxSlot):
         self._users: set[int] = set()
         self._prepared: set[tuple[int, ...]] = set()
         self._gone: list[int] = []
-        self.book = Book()
+        self.change_log = ChangeLog()
         self._admit(targets)
 
     def call(
@@ -63,7 +63,7 @@ class CallSlot(SandboxSlot):
             if type(result) is not RequestUnreadable:
                 return result  # type: ignore[return-value]
             # The sandbox cannot be told what the caller now has. A new one has it from the start.
-            self.stop()
+            self.close()
             complaint = f"{name()} was changed in a way that its stream cannot follow"
             if action <= OPEN:
                 result = self._try(action, tokens, args, kwargs, timeout, name)
@@ -102,7 +102,7 @@ class CallSlot(SandboxSlot):
         """Has the next call start a new sandbox. Any thread may call this."""
         self._gone.append(_EVERYTHING)
         if token not in self._targets:  # It is a part of the dataset.
-            self.book.renew(None)
+            self.change_log.renew(None)
 
     def forget(self, token: int) -> None:
         """A target is gone. Any thread may call this, at any time."""
@@ -116,7 +116,7 @@ class CallSlot(SandboxSlot):
 
     def stop(self, grace: float = 0.0) -> None:
         self._prepared.clear()
-        self.book.close()
+        self.change_log.is_open = False
         super().stop(grace)
 
     def close(self) -> None:
@@ -135,14 +135,14 @@ class CallSlot(SandboxSlot):
         for target in targets:
             self._targets[target.token] = target
             target.add_slot(self)
-            target.add_slot(self.book)
+            target.add_slot(self.change_log)
 
     def _try(
         self, action: int, tokens: tuple[int, ...], args: Any, kwargs: Any, timeout: float | None, name: Name
     ) -> Returned | Attempt | RequestUnreadable:
         sandbox, is_new = self.sandbox, False
         if action == OPEN:
-            self.book.begin_pass()
+            self.change_log.begin_pass()
         is_ready = sandbox and sandbox.is_open and tokens in self._prepared
         if not is_ready or self._gone or ("torch" in sys.modules) != self._has_torch:
             self._catch_up(may_restart=action <= OPEN)
@@ -199,8 +199,11 @@ class CallSlot(SandboxSlot):
         self._users.add(tokens[-1])
         try:
             if not self.is_running:
+                self.stop()
+                self.change_log.settle_all()
+                forget_oldest()
                 (self._start_fresh if self.is_fresh else self._fork)()
-                self.book.is_open = True
+                self.change_log.is_open = True
                 self.first_random_states = global_states()
             if tokens in self._prepared:
                 return None
@@ -229,8 +232,6 @@ class CallSlot(SandboxSlot):
         return None
 
     def _fork(self) -> None:
-        self.stop()
-        self.book.settle_all()
         if self._tracker is None:
             self._tracker = self._new_tracker(Side(is_caller=True, forked=True))
             self._tracker.add(list(self._targets))
@@ -242,7 +243,6 @@ class CallSlot(SandboxSlot):
 
     def _start_fresh(self) -> None:
         self.close()
-        self.book.settle_all()
         self._tracker = self._new_tracker(self._start(functools.partial(fresh_handler, self._has_torch)).side)
         self._tracker.send_settings()
 
@@ -253,7 +253,7 @@ class CallSlot(SandboxSlot):
             return targets[token].get() if token in targets else None
 
         return StateTracker(
-            self.book, find, lambda deltas, known: TransferPickler(side, known).dumps(deltas, "a change")
+            self.change_log, find, lambda deltas, known: TransferPickler(side, known).dumps(deltas, "a change")
         )
 
     def _transfer(self, token: int, is_dataset: bool) -> None:

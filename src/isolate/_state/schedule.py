@@ -27,13 +27,13 @@ ROUTINE, LIKELY, NEW_EPOCH = range(3)
 
 
 class Budget:
-    """The time that all watches of one sandbox have spent."""
+    """The time that all schedules of one sandbox have spent."""
 
     def __init__(self, is_in_worker: bool) -> None:
         self.is_in_worker = is_in_worker
         #: For each tier: the moment by which its checks so far will have been no more than its share.
         self.paid_at = [-math.inf, -math.inf, _clock() if is_in_worker else -math.inf]
-        #: By a watch's name and a tier: the nodes that a call has gone without since their last check.
+        #: By a schedule's name and a tier: the nodes that a call has gone without since their last check.
         self.skipped: dict[tuple[Any, int], frozenset[Node]] = {}
 
     def was_skipped(self, node: Node) -> bool:
@@ -50,7 +50,7 @@ class _Tier:
         self.burst = min(2500 * self.seconds, 0.01 if is_in_worker else 0.05)
 
 
-class Watch:
+class Schedule:
     """The generators, `always` and the first of `nodes` are checked on every call, and the rest when there is time."""
 
     def __init__(
