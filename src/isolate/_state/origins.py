@@ -91,9 +91,11 @@ def _has_opaque_instances(kind: type) -> bool:
 
 
 def is_cursor(thing: Any, reads_on: bool = False) -> bool:
-    """Whether it is a native iterator, which gives something else after each use. So does a file that code `reads_on`
-    from where it is.
+    """Whether it is a native iterator, which gives something else after each use.
+
+    So does a file or a video reader, if the code `reads_on` from where that is.
     """
     if issubclass(type(thing), io.IOBase):
         return reads_on and not thing.closed and thing.readable()
-    return hasattr(type(thing), "__next__") and not hasattr(thing, "__dict__")
+    is_reader = reads_on and hasattr(type(thing), "read")
+    return (is_reader or hasattr(type(thing), "__next__")) and not type(thing).__dictoffset__

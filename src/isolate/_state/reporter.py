@@ -65,7 +65,9 @@ class _View:
             self.is_opaque and any(hasattr(kind, name) for kind in classes for name in ("__del__", "close", "__exit__"))
         )
         names = {name for node in functions for name in node.names.all}
-        reads_on = "seek" not in names and not names.isdisjoint(("read", "readline", "readinto", "next", "fromfile"))
+        reads_on = names.isdisjoint(("seek", "set")) and not names.isdisjoint(
+            ("read", "readline", "readinto", "next", "fromfile")
+        )
         #: They are reported once, since their moves cannot be seen.
         self.cursors = [
             node for node in nodes if isinstance(node, Opaque) and origins.is_cursor(node.subject, reads_on)
