@@ -204,7 +204,7 @@ static PyObject *of_buffer_method(PyObject *Py_UNUSED(module), PyObject *const *
     if (!check_argument_count(count, 2)) return NULL;
     Py_ssize_t items = PyLong_AsSsize_t(args[1]);
     if (PyErr_Occurred() || PyObject_GetBuffer(args[0], &buffer, PyBUF_STRIDES)) return NULL;
-    uint64_t state = (uint64_t)buffer.itemsize;
+    uint64_t state = (uint64_t)buffer.itemsize << 1 | PyBuffer_IsContiguous(&buffer, 'C'); /* A transpose counts. */
     for (int axis = 0; buffer.shape && axis < buffer.ndim; axis++)
         state = digest_step(state, (uint64_t)buffer.shape[axis]);
     if (items > 1 && buffer.len && buffer.strides) {

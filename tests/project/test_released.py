@@ -87,4 +87,4 @@ def test_new_pickles_name_only_what_the_table_of_moved_names_leads_to(tmp_path, 
     monkeypatch.chdir(tmp_path)
     for name in stored_objects.OBJECTS:
         Listing(io.BytesIO(stored_objects.dumps(name))).load()
-    assert named == set(MOVED.values())
+    assert named == set(MOVED.values()) - {"_state.attributes:_Trap"}  # Only older pickles hold that.

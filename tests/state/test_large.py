@@ -2,6 +2,7 @@
 
 import dataclasses
 import pathlib
+import threading
 import warnings
 
 import numpy as np
@@ -74,6 +75,9 @@ CHANGES = {
         lambda one: one.numpy().put(77, 5),
         lambda one: float(one[77]),
     ),
+    "a square tensor's transpose": (lambda: torch.arange(4).view(2, 2), torch.Tensor.t_, torch.Tensor.tolist),
+    "a table's attrs": (table, lambda one: one.attrs.update(split="test"), lambda one: dict(one.attrs)),
+    "an event": (threading.Event, threading.Event.set, threading.Event.is_set),
     "a table's text": (table, lambda one: one.iat.__setitem__((77, 0), "x"), lambda one: one.iat[77, 0]),
     "a table's category": (table, lambda one: one.iat.__setitem__((77, 1), "a"), lambda one: one.iat[77, 1]),
     "a table's index name": (table, lambda one: setattr(one.index, "name", "row"), lambda one: one.index.name),
@@ -126,6 +130,21 @@ def test_records_do_not_crowd_out_a_transform(count):
         assert dataset[1] == 1
     # Sixty records are few enough to be watched one by one, and their parts are too many.
     assert ["Data.records['records']" in str(one.message) for one in caught] == [True] * (count == 60)
+
+
+def test_a_mapping_that_was_closed_is_not_read(tmp_path):
+    mapped = np.memmap(tmp_path / "labels", mode="w+", shape=100)
+    mapped._mmap.close()
+    for records in (mapped, [mapped] * 100):
+        assert isolate.sandboxed(Data(records, len))[0] == 100
+
+
+def test_the_lists_of_an_image_folder_of_imagenet_are_watched():
+    samples = [(f"train/{at}.jpeg", at % 1000) for at in range(1_281_167)]
+    dataset = isolate.sandboxed(Data([samples, [label for _, label in samples]], lambda lists: lists[1][77]))
+    assert dataset[0] == 77
+    dataset.records[1][77] = 0
+    assert dataset[1] == 0
 
 
 def test_emptying_a_set_that_only_the_sandbox_has_filled():

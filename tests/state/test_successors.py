@@ -7,6 +7,7 @@ import os
 import pickle
 import random
 import signal
+import threading
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -63,7 +64,7 @@ class Walk(Base):
 
     def read(self, index):
         self.steps += 1
-        self.history.append(index)
+        self.history.append(-index)
         self.total += index
         self.visits[index % 2] = self.visits.get(index % 2, 0) + 1
         before, self.last = self.last, [index]
@@ -154,7 +155,7 @@ def test_what_can_be_kept_is_kept_without_a_warning(way, kind):
 
 @each_way
 def test_a_position_does_not_go_without_its_reader(way):
-    assert check(way, Video) == ["Video.position"]
+    assert check(way, Video) == ["Video.position", "Video.reader"]
 
 
 @each_way
@@ -226,6 +227,57 @@ def test_a_cache_is_named_only_if_it_fills_again_with_other_values(way, is_pure)
             return self.cache.setdefault(index % 3, np.full(200_000, index % 3 if is_pure else random.random()))[0]
 
     assert run(WAYS[way], Cached())[1] == ([] if is_pure else ["Cached.cache"])
+
+
+@pytest.mark.parametrize("way", ["kill", "worker's renewal"])
+def test_values_made_on_first_use_in_slots_cells_and_a_threads_locals(way):
+    def make():
+        table = None
+
+        class Lazy:
+            __slots__ = ("__weakref__", "local", "rows")
+            __len__, __getitem__ = Base.__len__, Base.__getitem__
+
+            def read(self, index):
+                nonlocal table
+                table, self.rows = table or [random.Random(1).random()], getattr(self, "rows", [7])
+                self.local.rng = getattr(self.local, "rng", None) or random.Random(0)
+                return table[0], self.rows[0], self.local.rng.random()
+
+        made = Lazy()
+        made.local = threading.local()
+        return made
+
+    assert check(way, make) == []
+
+
+def test_keys_and_values_that_cannot_be_looked_at_fail_no_sample():
+    class Odd(Base):
+        def __init__(self):
+            self.handles, self.proxies = {}, {}
+
+        def read(self, index):
+            self.handles[threading.current_thread()] = [index]
+            self.proxies[index] = weakref.proxy(Odd())
+            return index
+
+    assert "Odd.proxies" in check("renewal", Odd)
+
+
+def test_a_file_that_a_sample_has_mapped_is_mapped_again_and_not_copied(tmp_path):
+    class Labels(Base):
+        labels = None
+
+        def read(self, index):
+            self.labels = np.memmap(tmp_path / "labels", mode="r") if self.labels is None else self.labels
+            return int(self.labels[0])
+
+    (tmp_path / "labels").write_bytes(b"\0")
+    dataset = isolate.sandboxed(Labels(), max_calls=1)
+    for label in range(3):
+        with open(tmp_path / "labels", "r+b") as file:
+            file.write(bytes([label]))
+        assert dataset[0][0] == label
 
 
 def test_an_iterator_is_named_although_no_attribute_changes():

@@ -64,6 +64,11 @@ ORDERS = {
         lambda order, index: order[0][0][0][0][0]._order[index],
     ),
     "a module's variable": (lambda: None, in_global, lambda _, index: GLOBAL.order[index]),
+    "an environment variable": (
+        lambda: None,
+        lambda _, records: os.environ.update(ORDER="".join(map(str, records))),
+        lambda _, index: os.environ["ORDER"][index],
+    ),
     "a native object": (
         io.BytesIO,
         lambda file, records: file.seek(0) + file.write(bytes(records)),
@@ -78,12 +83,21 @@ def epoch(dataset, workers):
 
 
 @pytest.mark.parametrize("name", ORDERS)
-def test_no_good_record_is_lost_after_a_reshuffle(tmp_path, name):
+def test_no_good_record_is_lost_after_a_reshuffle(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("ORDER", "")
     make, reshuffle, find = ORDERS[name]
     dataset = Data(make(), find, tmp_path / "log")
     for records in ([0, 1, 2, 3], [1, 2, 3, 0], [3, 0, 1, 2]):
         reshuffle(dataset.order, records)
         assert epoch(dataset, workers=1) == [0, 2, 3]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_callers_entries_count_in_a_dict_that_samples_fill_too(tmp_path, workers):
+    dataset = Data({}, lambda order, index: order.setdefault(index, index), tmp_path / "log")
+    assert epoch(dataset, workers) == [0, 2, 3]
+    dataset.order.update({0: 1, 1: 0})
+    assert epoch(dataset, workers) == [0, 2, 3]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

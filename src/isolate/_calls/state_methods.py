@@ -31,12 +31,15 @@ def call_state_method(dataset: Any, name: str, own: Callable[..., Any], /, *args
     calls = [call for call in list(this_thread.calls.values()) if call.indexes(target)]
     if name == "state_dict":
         holder = stream or next((call for call in calls if call.is_running), calls[0] if calls else None)
-        return holder.call_state_method(name, args, kwargs) if holder else own(*args, **kwargs)
+        if holder:
+            return holder.call_state_method(name, args, kwargs)
+        handover.hand_over((), target.token)  # Another thread's sandbox may have served.
+        return own(*args, **kwargs)
     running = next((call for call in calls if call.is_running), None)
     # A load_state_dict() may take its argument apart.
     given: Any = copy.deepcopy((args, kwargs)) if stream or running else None
     result = own(*args, **kwargs)
-    handover.accept_overwritten()
+    handover.accept_overwritten(target.token)
     if stream:
         stream.load_state_dict(*given)
     if running:

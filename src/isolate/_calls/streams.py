@@ -73,6 +73,13 @@ class Stream:
             if not (self._may_serve_again and type(self._call.try_once(STREAM_STATE, arguments, {})) is Returned):
                 self._call.close()
 
+    def forget(self, token: int) -> None:
+        """The dataset is gone, and the journal has some of its attributes."""
+        _latest.pop(self._call.tokens, None)
+
+    def renew(self, token: int) -> None:
+        """The sandbox's slot attends to that."""
+
     def _items(self, held: list[Any]) -> Generator[Any, Any, Any]:
         """`held` keeps the function and the dataset alive."""
         try:
@@ -129,6 +136,7 @@ class Stream:
         if last and last._has_ended and last._may_serve_again and not last._call.is_due_for_renewal:
             self._call, last._call = last._call, self._call
         _latest[self._call.tokens] = self
+        self._targets[-1].add_slot(self)
         for tokens, stream in list(_latest.items())[:-_MAX_IDLE]:
             if not stream._has_state or stream._call.is_orphaned:
                 _latest.pop(tokens, None)

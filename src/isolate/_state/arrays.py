@@ -7,6 +7,7 @@ import bisect
 import ctypes
 import enum
 import functools
+import mmap
 import sys
 from typing import Any
 
@@ -64,11 +65,15 @@ def memory_of(thing: Any, values: Any) -> Memory:
             return Memory.PRIVATE
     elif isinstance(thing, bytearray | array.array) or owner_of(values).base is None:
         return Memory.PRIVATE
+    base = owner_of(values).base
+    base = base.obj if isinstance(base, memoryview) else base
+    if isinstance(base, mmap.mmap) and base.closed:
+        return Memory.READ_ONLY_FILE
     address = values.__array_interface__["data"][0]
     files = mapped_files()
     place = bisect.bisect(files, address, key=lambda mapping: mapping.start)
     if not place or address >= files[place - 1].end:
-        return Memory.PRIVATE
+        return Memory.SHARED if isinstance(base, mmap.mmap) else Memory.PRIVATE  # It may be newer than the list.
     permissions = files[place - 1].permissions
     if "w" not in permissions:
         return Memory.READ_ONLY_FILE
@@ -89,7 +94,7 @@ def is_pandas_table(kind: type) -> bool:
 def parts_of_table(table: Any) -> list[Any]:
     """Its labels and values, column by column, since pandas may regroup its blocks when they are merely read."""
     columns = table._iter_column_arrays() if table.ndim == 2 else [table._values]
-    return [[_labels(axis) for axis in table.axes], [storage_of(column) for column in columns]]
+    return [[_labels(axis) for axis in table.axes], [storage_of(column) for column in columns], table.attrs]
 
 
 def storage_of(column: Any) -> list[Any]:

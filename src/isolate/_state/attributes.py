@@ -86,6 +86,10 @@ class _Hook:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]
 
+    def __reduce__(self) -> Any:
+        """A class that is pickled by value takes along the method that this has replaced."""
+        return operator.getitem, ([self.original or getattr(super(self.owner, self.owner), self.method)], 0)
+
     @classmethod
     def install(cls, kind: type) -> None:
         if not isinstance(vars(kind).get(cls.method), cls):
@@ -123,7 +127,3 @@ class CopyHook(_Hook):
         for listener in self.listeners:
             listener(instance)
         return self._replaced(instance)(protocol)
-
-    def __reduce__(self) -> Any:
-        """A class that is pickled by value takes along the method that this has replaced."""
-        return operator.getitem, ([self.original or super(self.owner, self.owner).__reduce_ex__], 0)  # type: ignore[arg-type]

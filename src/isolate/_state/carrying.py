@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import enum
 import functools
 import io
+import pathlib
 import pickle
 from collections.abc import Container, Sequence
 from typing import Any
@@ -12,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from isolate._state import arrays, origins
-from isolate._state.nodes import is_scalar
+from isolate._state.nodes import WHOLE, is_scalar
 from isolate._state.rng_adapters import adapter_for
 
 #: A number or string, which the caller's object shows at once.
@@ -35,6 +37,13 @@ def generator_in(value: Any) -> Any:
     """The value if it is a random generator, or what holds its state; otherwise None."""
     generator = value.bit_generator if issubclass(type(value), np.random.Generator) else value
     return generator if adapter_for(generator) else None
+
+
+def is_plain_key(key: Any) -> bool:
+    """Whether a copy of a dict's key is equal to it."""
+    if issubclass(type(key), tuple | frozenset):
+        return all(map(is_plain_key, key))
+    return key is WHOLE or is_scalar(key) or issubclass(type(key), (str, int, pathlib.PurePath, enum.Enum))
 
 
 def pickle_alone(value: Any, others: Sequence[Container[int]]) -> tuple[bytes, dict[int, Any]]:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import pickle
 import threading
 import weakref
+from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from isolate._state.attributes import AssignmentHook, Attributes, CopyHook
 from isolate._state.carrying import CARRIED, GENERATOR, LOST, SHOWN, Change
 from isolate._state.checksum import checksum
 from isolate._state.nodes import UNBOUND, WHOLE, Node, is_scalar
+from isolate._state.origins import is_user_class
 from isolate._state.tables import Dict, Table
 
 #: A log whose sandbox has ended holds on to parts of its datasets, so only this many are kept.
@@ -51,6 +53,10 @@ class Entry:
         self.how, self.value, self.is_named, self.digest = LOST, None, False, None
         #: Its last `how` and `value`, if they were taken back for a resumed pass to make again.
         self.rewound: tuple[int, Any] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.node.library_path or self.node.name_of(self.key)
 
     @property
     def tokens(self) -> set[int]:
@@ -175,7 +181,7 @@ class ChangeLog:
             if cached.node in nodes and cached.node.was_overwritten(key, _known(cached.node, key)):
                 del self._cached[address, key]
         spoiled = self._drop_overwritten([entry for entry in list(self.entries.values()) if entry.node in nodes])
-        names = {entry.node.name_of(entry.key) for entry in spoiled if entry.is_named}
+        names = {entry.name for entry in spoiled if entry.is_named}
         for entry in spoiled:
             entry.is_named = False
         return names
@@ -200,7 +206,7 @@ class ChangeLog:
             if again is not entry and (entry.part in parts or token in entry.tokens):
                 self._resets.pop(place, None)
                 if not entry.has_come_back_as(again):
-                    yield entry.node.name_of(entry.key)
+                    yield entry.name
         self._update_registries()
 
     def expect_refill(self, node: Node, key: Any, digest: int, token: int) -> None:
@@ -219,7 +225,7 @@ class ChangeLog:
             return False  # Another thread has changed it during the call. That change wins, and goes to the sandbox.
         if root and (known is None or entry.how != change[0]):
             CopyHook.install(root)
-            if isinstance(node, Attributes):
+            if isinstance(node, Attributes) and (node.subject_class is root or is_user_class(node.subject_class)):
                 CopyHook.install(node.subject_class)
                 AssignmentHook.install(node.subject_class)
         entry.how, entry.value, entry.is_named, entry.digest = change  # type: ignore[assignment]
@@ -234,7 +240,7 @@ class ChangeLog:
         """The caller's change to a key replaces the sandbox's. Returns the containers that both have edited."""
         spoiled = []
         for entry in [entry for entry in entries if entry.was_overwritten]:
-            is_emptied = hasattr(entry.node.live, "clear") and not len(entry.node.live)
+            is_emptied = isinstance(entry.node.live, list | dict | set | deque) and not entry.node.live
             if entry.key is WHOLE and not is_emptied:
                 entry.how = LOST
                 spoiled.append(entry)
@@ -319,7 +325,7 @@ def forget_oldest() -> None:
         names: set[str] = set()
         for log in [log for log in list(kept) if not log.is_open][:-_MAX_ENDED]:
             log.settle_all()
-            names.update(entry.node.name_of(entry.key) for entry in log._resets.values())
+            names.update(entry.name for entry in log._resets.values())
             log._forget_taken_back(None)
     notices.warn(notices.RESET, names)
 

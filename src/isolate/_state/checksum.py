@@ -41,7 +41,10 @@ class Checksum(NamedTuple):
 
 
 def checksum(thing: Any, limit: int, watched: Container[int] = (), reads_shared: bool = False) -> Checksum:
-    """`watched` has the id() of the objects that are not looked into. Mapped files are never read."""
+    """`watched` has the id() of the objects that are not looked into. Mapped files are never read.
+
+    With `reads_shared`, other shared memory is read, and what is not counts as opaque.
+    """
     digest, cost, foreign = checksums.of_value(thing, limit, np.number)
     if digest is None or not foreign:
         return Checksum(digest, cost)
@@ -119,15 +122,20 @@ class _Walk:
         for thing in things:
             values = arrays.values_of(thing)
             memory = None if values is None else arrays.memory_of(thing, values)
-            if memory is arrays.Memory.PRIVATE or (memory is arrays.Memory.SHARED and self._reads_shared):
+            is_file = isinstance(arrays.owner_of(thing), np.memmap)
+            if memory is arrays.Memory.PRIVATE or (
+                memory is arrays.Memory.SHARED and self._reads_shared and not is_file
+            ):
                 self.cost += cost_of(values)
                 readable.append(values)
                 found.append(getattr(thing, "_mask", None))
-            elif arrays.is_tensor(type(thing)) and memory is not arrays.Memory.SHARED:
-                found.append((_torch_internals.version_of(thing), memory and values.__array_interface__["data"][0]))
             else:
-                found.append(values.__array_interface__["data"][0])
-                self.is_opaque |= memory is arrays.Memory.COPY_ON_WRITE_FILE
+                self.leaves.append(thing)
+                is_versioned = arrays.is_tensor(type(thing)) and memory is not arrays.Memory.SHARED
+                found.append(_torch_internals.version_of(thing) if is_versioned else None)
+                self.is_opaque |= self._reads_shared or (
+                    memory is arrays.Memory.COPY_ON_WRITE_FILE and not is_versioned
+                )
         if self.cost > limit:
             return None
         return found + [

@@ -22,7 +22,7 @@ from isolate._state.checksum import Checksum, checksum, cost_of
 from isolate._state.clear_detector import clear_detector_for
 from isolate._state.nodes import POLL, UNBOUND, WHOLE, Node, is_scalar
 
-#: What the checksums of one dataset may cost: about 4 million entries, or 512 MiB.
+#: What the checksum of one container may cost: about 4 million entries, or 512 MiB.
 MAX_COST = 1 << 22
 #: How many of the entries that a sandbox adds to one cache are followed.
 MAX_FOLLOWED = 64
@@ -54,7 +54,7 @@ class Contents(Node):
         """Starts to watch it: all of it if that costs no more than the limit, and otherwise a few entries."""
         self._sample = (sample := self._sampler())()
         self.hints = [[POLL, sample, None, self._sample, self]]
-        if self.cost <= limit:
+        if self.cost <= (limit := min(limit, MAX_COST)):
             self._set_expected(self._checksummer(limit)())
 
     def watch_late(self) -> None:
@@ -69,7 +69,7 @@ class Contents(Node):
 
     def delta(self) -> Any:
         self.remember()
-        return (self.read(),)
+        return (self.copy(),)
 
     def apply(self, delta: Any) -> None:
         self.put(WHOLE, *delta)
@@ -125,7 +125,7 @@ class Collection(Contents):
         self._has_free_slots = isinstance(subject, list) and any(entry is None for entry in entries)
         self.may_change_unseen = not (isinstance(subject, tuple) and all(map(is_scalar, entries)))
 
-    def read(self) -> Any:
+    def copy(self) -> Any:
         if isinstance(self.subject, tuple):
             raise CannotTransfer(f"{self.path} cannot be filled again")
         return dict(self.subject) if isinstance(self.subject, dict) else list(self.subject)
@@ -169,7 +169,7 @@ class Array(Contents):
             raise TypeError("it has no plain memory")
         super().__init__(subject, 10 + cost_of(values))
         self.holds_objects = values.dtype.hasobject
-        self._layout = values.shape, values.dtype
+        self._layout = values.__array_interface__
         self._memory = arrays.memory_of(subject, values)
         self._is_tensor = arrays.is_tensor(type(subject))
         self.may_change_unseen = self._memory is arrays.Memory.PRIVATE or (
@@ -187,10 +187,10 @@ class Array(Contents):
         if self._memory is arrays.Memory.PRIVATE:
             super().watch_late()
 
-    def read(self) -> Any:
+    def copy(self) -> Any:
         values = arrays.values_of(self.subject)
         is_plain = values.flags.writeable and not isinstance(self.subject, np.ma.MaskedArray)
-        if (values.shape, values.dtype) != self._layout or values.nbytes > _MAX_SENT_BYTES or not is_plain:
+        if values.__array_interface__ != self._layout or values.nbytes > _MAX_SENT_BYTES or not is_plain:
             raise CannotTransfer(f"{self.path} is not copied to a running sandbox")
         return np.array(values)
 
@@ -217,11 +217,12 @@ class PandasTable(Contents):
     def __init__(self, subject: Any) -> None:
         super().__init__(subject, 1000 + sum(cost_of(array) for array in _blocks(subject)))
 
-    def read(self) -> Any:
+    def copy(self) -> Any:
         return self.subject.copy(deep=False)
 
     def put(self, key: Any, value: Any) -> None:
         self.subject._update_inplace(value)
+        self.subject.attrs = value.attrs
 
     def _sampler(self) -> Callable[[], Any]:
         table = self.subject

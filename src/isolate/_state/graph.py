@@ -22,8 +22,10 @@ from isolate._state.walk import Function, Opaque, Tuple, Wrapper, identity, node
 
 #: How many parts of one dataset are watched.
 MAX_NODES = 4096
+#: What its checksums may cost. This is enough for an ImageFolder of ImageNet.
+_MAX_COST_OF_ROOT = MAX_COST * 3 // 2
 #: What a loader's worker may spend on checksums as it starts: about 3 ms.
-MAX_COST_IN_WORKER = 1 << 18
+_MAX_COST_IN_WORKER = 1 << 18
 
 #: How the sandbox finds a new node: its number, its parent's number (None for a root), its key there, and its class.
 NodeLink = tuple[int, Any, Any, type[Node]]
@@ -122,6 +124,8 @@ class Graph:
         node.number, node.path = number, _path_of(thing, node, parent.path_to(key) if parent and parent.path else "")
         if not node.writes_back:
             node.writes_back = parent is None or _belongs_to_user(thing, parent)
+        if parent and not node.writes_back and not isinstance(node, Wrapper | Function):
+            node.library_path = parent.library_path or node.path
         self.nodes[number] = node
         self._identities[number] = identity(thing, node_class)
         self._by_identity[self._identities[number]] = node
@@ -151,7 +155,7 @@ class Graph:
 
     def _measure(self, nodes: Iterable[Node | None], share: float) -> None:
         """Grants checksums, to the smallest first. Each that proves too dear halves what the next may try."""
-        left = int((MAX_COST_IN_WORKER if self.is_in_worker else MAX_COST) * share)
+        left = int((_MAX_COST_IN_WORKER if self.is_in_worker else _MAX_COST_OF_ROOT) * share)
         large = [node for node in nodes if isinstance(node, Contents) and self._has_contents]
         failures = 0
         for node in sorted(large, key=lambda node: node.cost):

@@ -14,9 +14,6 @@ from isolate._state.carrying import Change
 from isolate._state.change_log import ChangeLog, Entry, all_logs, kept, pending
 from isolate._state.nodes import Node
 
-#: The paths of the attributes that samples fill as caches.
-caches: set[str] = set()
-
 
 def parts_of(nodes: Iterable[Node]) -> set[Any]:
     return {part for node in nodes for part in node.parts()}
@@ -50,26 +47,27 @@ def entries_for(parts: Collection[Any]) -> list[Entry]:
     return [entry for log in list(kept) for entry in list(log.entries.values()) if entry.part in parts]
 
 
-def accept_overwritten() -> None:
+def accept_overwritten(token: int) -> None:
     """After load_state_dict(), which is meant to replace what the samples have changed."""
     with change_log.lock:
         for log in list(kept):
-            log.entries = {place: entry for place, entry in list(log.entries.items()) if not entry.was_overwritten}
+            for entry in [entry for entry in log.entries.values() if token in entry.tokens and entry.was_overwritten]:
+                del log.entries[entry.place]
 
 
 def check_caches(changes: dict[Node, dict[Any, Change]]) -> None:
     """A cache is dropped without a warning, so it must be seen to fill again with what it had."""
     for node, by_key in changes.items():
         for key, (_, _, is_named, digest) in by_key.items():
-            if not is_named:
-                caches.add(node.name_of(key))
-                if digest is not None and any(log.had_cached_otherwise(node, key, digest) for log in list(kept)):
-                    notices.warn(notices.REFILLED, [node.name_of(key)])
+            is_cached = digest is not None and not is_named
+            if is_cached and any(log.had_cached_otherwise(node, key, digest) for log in list(kept)):  # type: ignore[arg-type]
+                notices.warn(notices.REFILLED, [node.name_of(key)])
 
 
 def _after_assignment(instance: Any, name: str, value: Any) -> None:
-    for log in list(kept):
-        log.note_assignment((id(getattr(instance, "__dict__", None)), name), value)
+    with change_log.lock:
+        for log in list(kept):
+            log.note_assignment((id(getattr(instance, "__dict__", None)), name), value)
 
 
 def _before_copy(instance: Any) -> None:

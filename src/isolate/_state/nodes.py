@@ -41,6 +41,8 @@ class Node:
     number: Any = None
     #: How messages name it, such as "Scans.transforms[0]".
     path = ""
+    #: In a library's object: the path of the outermost one, which is the name that the user knows.
+    library_path = ""
     #: About how long checking the probes takes, in units of 10 ns.
     cost = 0
     #: Whether the caller's object shows the numbers and strings that a sandbox sets. True for the user's own objects.
@@ -96,8 +98,8 @@ class Node:
         """In the sandbox: returns (old, new) by key for what has changed, and remembers the new state."""
         return {}
 
-    def read(self) -> Any:
-        """A copy of what it holds."""
+    def copy(self) -> Any:
+        """What `put(WHOLE, ...)` takes."""
         raise NotImplementedError
 
     def put(self, key: Any, value: Any) -> None:

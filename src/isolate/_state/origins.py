@@ -82,7 +82,7 @@ def _has_opaque_instances(kind: type) -> bool:
     if package_of(kind) in INERT_PACKAGES:
         return kind.__module__ == "multiprocessing.managers"
     if kind.__module__ == "_thread":
-        return kind.__name__ == "_local"
+        return False
     for base in kind.__mro__:
         is_ours = is_user_class(base) and (base.__dictoffset__ or "__slots__" in vars(base))
         if not is_ours and ("__next__" in vars(base) or package_of(base) not in (*_PLAIN_PACKAGES, *INERT_PACKAGES)):
@@ -90,12 +90,14 @@ def _has_opaque_instances(kind: type) -> bool:
     return False
 
 
-def is_cursor(thing: Any, reads_on: bool = False) -> bool:
-    """Whether it is a native iterator, which gives something else after each use.
+def is_cursor(thing: Any, reads: bool = False) -> bool:
+    """Whether it is a native iterator or a queue, which gives something else after each use.
 
-    So does a file or a video reader, if the code `reads_on` from where that is.
+    So does a file or a video reader, if the dataset's code `reads` from anything.
     """
     if issubclass(type(thing), io.IOBase):
-        return reads_on and not thing.closed and thing.readable()
-    is_reader = reads_on and hasattr(type(thing), "read")
+        return reads and not thing.closed and thing.readable()
+    if package_of(type(thing)) in ("queue", "_queue"):
+        return True
+    is_reader = reads and hasattr(type(thing), "read")
     return (is_reader or hasattr(type(thing), "__next__")) and not type(thing).__dictoffset__

@@ -17,7 +17,17 @@ from isolate._native import probes
 from isolate._process import server
 from isolate._state import origins
 from isolate._state.attributes import Attributes
-from isolate._state.carrying import CARRIED, GENERATOR, LOST, PROVEN, SHOWN, Change, generator_in, pickle_alone
+from isolate._state.carrying import (
+    CARRIED,
+    GENERATOR,
+    LOST,
+    PROVEN,
+    SHOWN,
+    Change,
+    generator_in,
+    is_plain_key,
+    pickle_alone,
+)
 from isolate._state.checksum import checksum
 from isolate._state.contents import MAX_COST, MAX_FOLLOWED, Contents
 from isolate._state.graph import Graph
@@ -32,6 +42,7 @@ from isolate._state.walk import Function, Opaque
 _MAX_CARRIED_COST = 4000
 #: A larger entry of a cache gets no checksum. This is 4 MiB.
 _MAX_DIGEST_COST = 1 << 15
+_READS = {"read", "readline", "readinto", "next", "fromfile"}
 _changed = probes.changed
 _clock = time.monotonic
 
@@ -64,14 +75,9 @@ class _View:
         self.may_own_handles = any(node.uses_descriptors for node in functions) or (
             self.is_opaque and any(hasattr(kind, name) for kind in classes for name in ("__del__", "close", "__exit__"))
         )
-        names = {name for node in functions for name in node.names.all}
-        reads_on = names.isdisjoint(("seek", "set")) and not names.isdisjoint(
-            ("read", "readline", "readinto", "next", "fromfile")
-        )
+        reads = any(not _READS.isdisjoint(node.names.all) for node in functions)
         #: They are reported once, since their moves cannot be seen.
-        self.cursors = [
-            node for node in nodes if isinstance(node, Opaque) and origins.is_cursor(node.subject, reads_on)
-        ]
+        self.cursors = [node for node in nodes if isinstance(node, Opaque) and origins.is_cursor(node.subject, reads)]
         #: Whether a report of changes has left some nodes unchecked, and they have not been checked since.
         self.is_in_doubt = False
 
@@ -171,12 +177,18 @@ class Reporter:
 
     def _add_changes(self, report: dict[Any, Any], nodes: Iterable[Node], view: _View) -> None:
         for node in dict.fromkeys(nodes):
-            if isinstance(node, _NewValue):
-                owner, changes = node.owner, {node.key: self._describe(node, node.subject, view)}
-            elif not isinstance(node, Rng) and node not in self._given_up:
-                owner, changes = node, self._changes_of(node, view)
-            else:
+            owner = node.owner if isinstance(node, _NewValue) else node
+            if isinstance(node, Rng) or owner in self._given_up:
                 continue
+            try:
+                if isinstance(node, _NewValue):
+                    changes = {node.key: self._describe(node, node.subject, view)}
+                else:
+                    changes = self._changes_of(node, view)
+            except Exception:  # An object may refuse to be looked at, as a dead weak proxy does. That fails no sample.
+                changes = {WHOLE: (LOST, None, True, None)}
+                self._given_up.add(owner)
+                self._plan_anew()
             if changes:
                 report.setdefault(owner.number, {}).update(changes)
 
@@ -186,8 +198,12 @@ class Reporter:
         unfollowed = []
         for key, (old, new) in node.changes().items():
             is_new = old is None or old is UNBOUND
-            is_fill = is_new and (isinstance(node, Container | Contents) or not is_scalar(new))
-            if key in made and not (made[key].how == SHOWN and not made[key].is_in_cache):
+            is_fill = is_new and (isinstance(node, Container | Contents) or not (is_scalar(new) and node.writes_back))
+            if not is_plain_key(key):  # The caller could not tell which key is meant.
+                unfollowed += [key] * (old is UNBOUND)
+                is_pool = is_fill and not is_scalar(new) and not changes.get(WHOLE, (0, 0, False))[2]
+                changes[WHOLE] = LOST, None, not is_pool, None
+            elif key in made and not (made[key].how == SHOWN and not made[key].is_in_cache):
                 if key is WHOLE or made[key].subject is not new:
                     changes[key] = self._describe(made[key], new, view)
             elif not is_fill and self._shows(node, key, old, new, view):
@@ -203,7 +219,7 @@ class Reporter:
                 changes[key] = self._describe(one, new, view)
         if unfollowed:
             made[WHOLE] = _NewValue(node, WHOLE, is_in_cache=True)
-            changes[WHOLE] = LOST, None, False, None
+            changes.setdefault(WHOLE, (LOST, None, False, None))
             if isinstance(node, Dict):
                 node.ignore_new_keys(unfollowed)
         is_lost = WHOLE in changes and changes[WHOLE][0] == LOST
@@ -239,7 +255,7 @@ class Reporter:
         if key is WHOLE:
             made.cost = owner.cost + len(getattr(owner, "known", ())) * 10
             is_small = made.cost <= room and not isinstance(owner, Dict) and not owner.is_opaque
-            pickled = self._pickle(made, owner.read) if is_small else None
+            pickled = self._pickle(made, owner.copy) if is_small else None
             if len(made.members) > 1:  # The objects in it are not followed, and may be held elsewhere too.
                 pickled, made.members = None, {}
         else:
@@ -280,7 +296,7 @@ class Reporter:
         others = [one for one in self._made[owner].values() if one is not made]
         if view.is_opaque or view.has_unwatched or any(one.how == LOST for one in others):
             return 0
-        if made.is_in_cache and (isinstance(owner, Contents) or len(owner.live) > MAX_FOLLOWED):
+        if made.is_in_cache and isinstance(owner, Container | Contents) and len(owner.live) > MAX_FOLLOWED:
             return 0
         return max(0, _MAX_CARRIED_COST - sum(one.cost for one in others))
 

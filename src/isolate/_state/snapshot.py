@@ -15,6 +15,7 @@ from isolate._state.graph import Graph
 from isolate._state.nodes import Node
 from isolate._state.reporter import Reporter
 from isolate._state.rngs import Rng
+from isolate._state.tables import Table
 
 _TOKEN = -1  # No target has this token.
 #: The state's key for the checksums of what earlier workers had cached.
@@ -59,6 +60,8 @@ def for_resume(state: dict[Any, Any] | None, at_start: dict[Any, Any] | None) ->
 class Snapshot:
     """Kept up to date in a worker, and restored in its successor."""
 
+    current: Snapshot | None = None
+
     def __init__(self, root: Any) -> None:
         hand_over_root(root)
         self._root = root
@@ -71,6 +74,20 @@ class Snapshot:
         self._reporter.set_view((), list(self._names), _TOKEN not in graph.beyond_limit)
         self._state: dict[Any, Any] = {}
         self._is_restored = False
+        self._at_start: dict[int, Any] = {id(node.live): None for node in nodes_of(graph)}
+        for table in [node for node in nodes_of(graph) if isinstance(node, Table)]:
+            self._at_start[id(table.live)] = (self._at_start[id(table.live)] or {}) | table.known
+        Snapshot.current = self
+
+    def without_caches(self) -> dict[int, Any] | None:
+        """By the id() of each part that the worker began with: a table's entries then. None if more has changed."""
+        changes = (
+            change
+            for name, saved in self._state.items()
+            if name != _DIGESTS and isinstance(saved, dict)
+            for change in saved.values()
+        )
+        return None if any(is_named and how != GENERATOR for how, _, is_named, _ in changes) else self._at_start
 
     def restore(self, state: dict[Any, Any]) -> None:
         if not state:

@@ -189,6 +189,9 @@ class List(Container):
     def read(self) -> dict[Any, Any]:
         return dict(enumerate(list.copy(self.live)))
 
+    def copy(self) -> list[Any]:
+        return list.copy(self.live)
+
     def get(self, key: Any) -> Any:
         return list.__getitem__(self.live, key) if key < len(self.live) else UNBOUND
 

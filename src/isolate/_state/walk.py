@@ -7,6 +7,7 @@ import collections
 import dis
 import functools
 import itertools
+import threading
 import types
 from collections.abc import Iterable
 from multiprocessing.sharedctypes import SynchronizedBase
@@ -87,6 +88,8 @@ class Function(Node):
             if not is_library_module(vars(module)):
                 used = tuple(attribute for attribute in self.names.all if attribute in vars(module))
                 found.append((name, tables.Namespace(vars(module), used, 0)))
+        if vars(function).keys() - {"__wrapped__"}:
+            found.append((-2, vars(function)))
         return [*found, *enumerate(function.__closure__ or ()), (-1, function.__defaults__)]
 
     def path_to(self, key: Any) -> str:
@@ -133,6 +136,8 @@ def node_classes_for(thing: Any) -> list[type[Node]]:
         return [Wrapper]
     if adapter_for(thing):
         return [Rng]
+    if issubclass(kind, threading.local | threading.Event):  # A sandbox runs in a fork of the thread that calls it.
+        return [Attributes]
     if arrays.is_pandas_table(kind):
         return [contents.PandasTable]
     if arrays.is_array(kind):

@@ -16,8 +16,7 @@ from isolate._errors import SandboxError, error_for
 from isolate._options import Options
 from isolate._process.child import reap_the_dying
 from isolate._process.outcomes import Raised
-from isolate._state import handover
-from isolate._state.state_mark import state_mark
+from isolate._state.state_digest import state_digest
 from isolate._state.targets import Target
 from isolate._supervise import fingerprint
 from isolate._supervise.recipe import Moment, recipe_for
@@ -92,9 +91,9 @@ class BadSamples:
         # A change to the dataset may have cured it. A hang is too dear to try again, if describe= says it is the same.
         if known.failure.cause == "timeout" and options.describe:
             return known.failure
-        mark, caches = known.marks
-        now = state_mark(self.dataset, caches) if mark is not None else None
-        return known.failure if (options.describe if now is None else now == mark) else None
+        (then,) = known.marks
+        now = None if then is None else state_digest(self.dataset)
+        return known.failure if (options.describe if now is None else now == then) else None
 
     def record_bad(self, case: Case, deaths: Sequence[Attempt]) -> Bad | Raised:
         """For work that is given up. It is an error if no sample is to blame, or if too many are."""
@@ -118,8 +117,8 @@ class BadSamples:
             failure = dataclasses.replace(failure, report=earlier[sample].failure.report)
         else:
             failure = self._save(failure, case)
-        caches = sorted(handover.caches)
-        run_log().add_bad(self._key, sample, failure, (state_mark(self.dataset, caches), caches))
+        is_asked_for = self._is_dataset and self._options.on_crash != "raise"
+        run_log().add_bad(self._key, sample, failure, [state_digest(self.dataset) if is_asked_for else None])
         if self._options.on_crash != "raise":
             count, limit = len(run_log().bad_in(self._key)), self._options.max_failures
             if limit is not None and count > limit:

@@ -31,8 +31,8 @@ _LABEL = "run-log"
 
 class BadSample(NamedTuple):
     failure: Failure
-    #: The dataset's state_mark() at the time, and the caches that this has left out. None after refresh().
-    marks: tuple[int | None, list[str]] | None
+    #: The dataset's state_digest() at the time, as a list's only item. None after refresh().
+    marks: list[int | None] | None
 
 
 class RunLog:
@@ -86,7 +86,7 @@ class RunLog:
     def bad_in(self, dataset: str) -> Mapping[tuple[Any, str], BadSample]:
         return self._bad.get(dataset, {})
 
-    def add_bad(self, dataset: str, sample: tuple[Any, str], failure: Failure, marks: tuple[Any, ...]) -> None:
+    def add_bad(self, dataset: str, sample: tuple[Any, str], failure: Failure, marks: list[int | None]) -> None:
         brief = reportfile.to_json(dataclasses.replace(failure, recipe={}, recent=failure.recent[-16:]))
         self._append({"dataset": dataset, "sample": sample, "failure": brief, "marks": marks})
 
