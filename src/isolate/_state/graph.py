@@ -24,6 +24,8 @@ from isolate._state.walk import Function, Opaque, Tuple, Wrapper, identity, node
 MAX_NODES = 4096
 #: What its checksums may cost. This is enough for an ImageFolder of ImageNet.
 _MAX_COST_OF_ROOT = MAX_COST * 3 // 2
+#: All of a graph's roots together get this many times those limits.
+FULL_SHARES = 10
 #: What a loader's worker may spend on checksums as it starts: about 3 ms.
 _MAX_COST_IN_WORKER = 1 << 18
 
@@ -52,6 +54,8 @@ class Graph:
         self._by_identity = {identity(node.subject, type(node)): node for node in self.every_call.values()}
         self._identities: dict[int, tuple[Any, ...]] = {}
         self._numbers = itertools.count()
+        #: By a root's token: what its checksums cost.
+        self._costs: dict[int | None, int] = {}
 
     def walk(self, token: int, root: Any, share: float = 1.0) -> tuple[list[NodeLink], list[int]]:
         """In the caller: finds a root's nodes anew. Returns links to the new nodes, and the dropped nodes' numbers.
@@ -84,7 +88,7 @@ class Graph:
         if queue:
             self.beyond_limit[token] = list(itertools.islice(self._left_out(sorted(queue), found), 1))
         dropped = self._set_reach(token, list(found))
-        self._measure(found, share)
+        self._measure(found, token)
         return links, dropped
 
     def add_and_drop(self, links: list[NodeLink], dropped: list[int], roots: dict[int, Any]) -> None:
@@ -101,11 +105,12 @@ class Graph:
                 continue
             if node_class in node_classes_for(thing):
                 added.append(self._add(number, self.nodes.get(parent), key, thing, node_class))
-        self._measure(added, 1.0)
+        self._measure(added, None)
 
     def forget(self, token: int) -> list[int]:
         dropped = self._set_reach(token, [])
         del self.nodes_by_root[token]
+        self._costs.pop(token, None)
         return dropped
 
     def settings(self) -> dict[Any, Any]:
@@ -153,18 +158,21 @@ class Graph:
             self._drop(node)
         return [node.number for node in gone]
 
-    def _measure(self, nodes: Iterable[Node | None], share: float) -> None:
+    def _measure(self, nodes: Iterable[Node | None], token: int | None) -> None:
         """Grants checksums, to the smallest first. Each that proves too dear halves what the next may try."""
-        left = int((_MAX_COST_IN_WORKER if self.is_in_worker else _MAX_COST_OF_ROOT) * share)
+        limit = _MAX_COST_IN_WORKER if self.is_in_worker else _MAX_COST_OF_ROOT
+        self._costs.pop(token, None)
+        left = granted = max(limit >> 10, min(limit, FULL_SHARES * limit - sum(self._costs.values())))
         large = [node for node in nodes if isinstance(node, Contents) and self._has_contents]
         failures = 0
         for node in sorted(large, key=lambda node: node.cost):
             if not node.hints:
                 was_tried = node.cost <= left
                 node.watched_elsewhere = self.addresses
-                node.measure(left >> failures)
+                node.measure(max(left, 0) >> failures)
                 failures += was_tried and bool(node.hints) and not node.is_watched
             left -= node.cost * node.is_watched
+        self._costs[token] = granted - left
 
     def _left_out(self, queue: list[Any], found: dict[Node, None]) -> Iterable[str]:
         for _, _, parent, key, thing in queue:

@@ -11,8 +11,8 @@ from isolate._native import probes
 from isolate._state.nodes import Node
 from isolate._state.rngs import Rng
 
-#: What may be spent on every call, in units of Node.cost.
-_COST_PER_CALL = 1000
+#: What may be spent on every call, in units of Node.cost: on entries, and on checksums, which have hints besides.
+_COST_PER_CALL = 2000, 500
 _MAX_HINTS = 64
 #: The other nodes form three tiers, the cheapest first, so that a huge one does not hold back the rest.
 _TIER_LIMITS = (5000, 1 << 18, math.inf)
@@ -57,13 +57,14 @@ class Schedule:
         self, name: Any, budget: Budget, always: Collection[Node], nodes: Iterable[Node], seldom: Iterable[Node]
     ) -> None:
         frequent = list(always)
-        rest, spent = [node for node in seldom if node not in always], 0
+        rest, costs = [node for node in seldom if node not in always], [0, 0]
         for node in nodes:
             if node in always:
                 continue
-            is_cheap = node.probes and spent + node.cost <= _COST_PER_CALL
+            kind = bool(node.hints)
+            is_cheap = node.probes and costs[kind] + node.cost <= _COST_PER_CALL[kind]
             if is_cheap or isinstance(node, Rng):
-                spent += node.cost
+                costs[kind] += node.cost
                 frequent.append(node)
             else:
                 rest.append(node)

@@ -13,7 +13,7 @@ from isolate._native import probes
 from isolate._state import change_log, handover, notices
 from isolate._state.carrying import PROVEN
 from isolate._state.contents import Contents
-from isolate._state.graph import Graph, NodeLink
+from isolate._state.graph import FULL_SHARES, Graph, NodeLink
 from isolate._state.nodes import WHOLE, Node, is_scalar
 from isolate._state.rngs import Rng
 from isolate._state.schedule import LIKELY, NEW_EPOCH, ROUTINE, Budget, Schedule
@@ -23,8 +23,6 @@ from isolate._state.walk import Opaque
 #: An instruction for the sandbox's StateApplier: the name of its method, and the arguments.
 Update = tuple[Any, ...]
 
-#: Up to this many roots get the whole of a graph's limits each. More share them.
-_FULL_SHARES = 10
 _changed = probes.changed
 _clock = time.monotonic
 
@@ -105,7 +103,7 @@ class StateTracker:
         _threads.add(threading.get_ident())
 
     def add(self, tokens: list[int]) -> None:
-        self._share = min(1.0, _FULL_SHARES / len(tokens))
+        self._share = min(1.0, FULL_SHARES / len(tokens))
         self._is_just_walked = not self.graph.nodes_by_root
         self._walk(tokens)
 
