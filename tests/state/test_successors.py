@@ -302,6 +302,25 @@ def test_an_edit_that_replaces_the_samples_edits_is_named():
     assert run(story)[1] == ["Walk.total"]
 
 
+def test_a_samples_entry_is_not_forgotten_when_the_caller_makes_its_dict_large():
+    class Data(Base):
+        def __init__(self):
+            self.is_loaded, self.table = False, {}
+
+        def read(self, index):
+            if not self.is_loaded:
+                self.is_loaded, self.table["rows"] = True, [7]
+            return self.table["rows"][0]
+
+    def story():
+        dataset = isolate.sandboxed(Data(), max_calls=2)
+        dataset[0]
+        dataset.table.update(dict.fromkeys(range(2000)))
+        return [dataset[index][0] for index in range(3)]
+
+    assert run(story) == ([7] * 3, ["Data.is_loaded"])
+
+
 def test_a_class_that_is_pickled_by_value_keeps_its_own_way_of_pickling():
     class Data:
         def __init__(self):

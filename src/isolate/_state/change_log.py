@@ -12,7 +12,7 @@ import pickle
 import threading
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator
 from typing import Any, NamedTuple
 
 from isolate._state import notices
@@ -186,11 +186,15 @@ class ChangeLog:
             entry.is_named = False
         return names
 
-    def drop_unreachable(self) -> None:
+    def drop_unreachable(self, watched: Container[int]) -> None:
+        """After a walk. A container that has grown is still `watched`, by a node that knows nothing of its changes."""
         with lock:
             for entry in [entry for entry in list(self.entries.values()) if not entry.node.roots]:
-                entry.is_named, entry.digest = False, None
-                self._take_back(self.entries.pop(entry.place))
+                if id(entry.node.live) in watched:
+                    entry.how = LOST
+                else:
+                    entry.is_named, entry.digest = False, None
+                    self._take_back(self.entries.pop(entry.place))
 
     def note_assignment(self, place: Place, value: Any) -> None:
         self._resets.pop(place, None)

@@ -306,7 +306,7 @@ class StateTracker:
                 self.updates.append(("update_graph", links, dropped))
                 found += links
         self._drop_views(tokens)
-        self._log.drop_unreachable()
+        self._log.drop_unreachable(self.graph.addresses)
         return found
 
     def _compare_variables(self, links: list[NodeLink]) -> None:
