@@ -204,6 +204,7 @@ FIXED = {
     # A normal draw would show isolate a change in the generator's own memory.
     "uniform draws": with_every_change(["GlobalUniformDraws"], workers=1),
     "all habits": with_every_change(HABITS),
+    "the trainer after a loader": Scenario(("NestedHelper",), (("epoch", "isolate"), ("call", 11, 12)), decorated=None),
 }
 
 

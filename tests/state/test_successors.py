@@ -117,11 +117,16 @@ WAYS = {
     "kill": lambda plain: killed(isolate.sandboxed(plain)),
     "renewal": lambda plain: list(map(isolate.sandboxed(plain, max_calls=5).__getitem__, range(12))),
     "worker's renewal": lambda plain: list(loader(isolate.DataLoader, max_calls=5)(plain, range(12))),
+    "the trainer, after a loader": lambda plain: [
+        *isolate.DataLoader(torch.utils.data.Subset(plain, range(6)), None, collate_fn=tuple),
+        *map(plain.__getitem__, range(6, 12)),
+    ],
     **{
         name: lambda plain, go_on=go_on: after_six(go_on)(isolate.sandboxed(plain))
         for name, go_on in {
             "thread": in_thread,
             "isolate's worker": loader(isolate.DataLoader),
+            "the original": lambda dataset, indices: map(dataset.__wrapped__.__getitem__, indices),
             "pickle": lambda dataset, indices: map(pickle.loads(pickle.dumps(dataset)).__getitem__, indices),
             "copy of the original": lambda dataset, indices: map(
                 copy.deepcopy(dataset.__wrapped__).__getitem__, indices

@@ -32,7 +32,7 @@ _inline_only: list[Options] | None = None
 class Sandboxed:
     """Calls `function` in a sandbox. A method's instance is not sent: the sandbox has it, and is told of changes."""
 
-    #: A proxy's methods leave the class of their instance as it is.
+    #: Whether it is a proxy's or a loader's, so that the dataset's own methods still run in the caller.
     is_of_proxy = False
 
     def __init__(self, function: Callable[..., Any], options: Options, name: str | None = None) -> None:

@@ -115,7 +115,9 @@ class SampleLoader:
     def _sandboxed(self) -> Sandboxed:
         for part in parts_of(self._dataset):  # One fork then serves them all.
             target_for(part).kinds.add(self._options.kind)
-        return Sandboxed(self._load, dataclasses.replace(self._options, avoid=None), "__getitem__")
+        function = Sandboxed(self._load, dataclasses.replace(self._options, avoid=None), "__getitem__")
+        function.is_of_proxy = True
+        return function
 
     def _bad_samples_of(self, layer: Any) -> BadSamples:
         if id(layer) not in self._bad_samples:

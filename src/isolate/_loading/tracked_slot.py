@@ -51,6 +51,7 @@ class TrackedSandbox:
             options = dataclasses.replace(options, setup=functools.partial(set_up_parts, options.setup))
         work, name = (_open, "__iter__") if source.is_iterable else (_load, "collate_fn")
         self._function = Sandboxed(functools.partial(work, source), options, name)  # type: ignore[arg-type]
+        self._function.is_of_proxy = True
         # A shared sandbox that took the function in would hold the source, and so keep the dataset and itself alive.
         (function := target_for(self._function)).kinds.clear()
         start_method = StartMethod.for_loader(options, source.dataset)

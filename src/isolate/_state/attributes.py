@@ -1,14 +1,12 @@
-"""The node for an instance's __dict__, and the hooks that tell of what comparing it cannot show."""
+"""The node for an instance's __dict__."""
 
 from __future__ import annotations
 
-import contextlib
-import operator
-import types
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from collections.abc import Iterable
+from typing import Any
 
 from isolate._state import origins
+from isolate._state.hooks import AssignmentHook
 from isolate._state.nodes import DICT, UNBOUND
 from isolate._state.tables import Table
 
@@ -66,64 +64,9 @@ class Attributes(Table):
             probe[2] = ()
 
 
+_Trap = AssignmentHook  # Stored pickles name it so.
 _LIST_IN_FORMAT_1 = "__isolate_borrowed__"
 
 
 def _is_empty(value: Any) -> bool:
     return isinstance(value, dict | list | set) and not value
-
-
-class _Hook:
-    """Replaces a method of a user's class, and tells the listeners of each call."""
-
-    method: str
-    listeners: ClassVar[list[Callable[..., None]]]
-
-    def __init__(self, owner: type) -> None:
-        self.owner = owner
-        self.original = vars(owner).get(self.method)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]
-
-    def __reduce__(self) -> Any:
-        """A class that is pickled by value takes along the method that this has replaced."""
-        return operator.getitem, ([self.original or getattr(super(self.owner, self.owner), self.method)], 0)
-
-    @classmethod
-    def install(cls, kind: type) -> None:
-        if not isinstance(vars(kind).get(cls.method), cls):
-            with contextlib.suppress(TypeError, AttributeError):  # A built-in class cannot be changed.
-                setattr(kind, cls.method, cls(kind))
-
-    def _replaced(self, instance: Any) -> Any:
-        if self.original:
-            return self.original.__get__(instance, type(instance))
-        return getattr(super(self.owner, instance), self.method)
-
-
-class _Trap(_Hook):
-    """`dataset.order = None` must reach a sandbox even if it was None in the caller. Stored pickles name this class."""
-
-    method = "__setattr__"
-    listeners: ClassVar = []
-
-    def __call__(self, instance: Any, name: str, value: Any) -> None:
-        self._replaced(instance)(name, value)
-        for listener in self.listeners:
-            listener(instance, name, value)
-
-
-AssignmentHook = _Trap
-
-
-class CopyHook(_Hook):
-    """A pickle or a copy must not take along half of what a sandbox has changed."""
-
-    method = "__reduce_ex__"
-    listeners: ClassVar = []
-
-    def __call__(self, instance: Any, protocol: int) -> Any:
-        for listener in self.listeners:
-            listener(instance)
-        return self._replaced(instance)(protocol)

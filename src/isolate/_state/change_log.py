@@ -16,9 +16,10 @@ from collections.abc import Collection, Container, Iterator
 from typing import Any, NamedTuple
 
 from isolate._state import notices
-from isolate._state.attributes import AssignmentHook, Attributes, CopyHook
+from isolate._state.attributes import Attributes
 from isolate._state.carrying import CARRIED, GENERATOR, LOST, SHOWN, Change
 from isolate._state.checksum import checksum
+from isolate._state.hooks import AssignmentHook, CopyHook
 from isolate._state.nodes import UNBOUND, WHOLE, Node, is_scalar
 from isolate._state.origins import is_user_class
 from isolate._state.tables import Dict, Table
@@ -95,6 +96,8 @@ class ChangeLog:
         #: The parts that have taken on a sandbox's changes, which this log's sandbox must be sent.
         self.adopted: set[Any] = set()
         self.entries: dict[Place, Entry] = {}
+        #: By a dataset's token: its own and those of the datasets in it, as in a Subset, that are still alive.
+        self.inner_tokens: dict[int, set[int]] = {}
         self.has_taken_back = False
         #: The tokens of the datasets that may have changed in unseen ways, or in calls that ran at once.
         self._unproven: set[int] = set()
@@ -169,7 +172,16 @@ class ChangeLog:
             self._forget_taken_back(token)
 
     def forget(self, token: int) -> None:
-        """The dataset is gone, though others may share its parts."""
+        """The dataset is gone. Its entries go too, once no dataset in it is left."""
+        with lock:
+            self.inner_tokens.setdefault(token, set())
+            for outer, alive in list(self.inner_tokens.items()):
+                alive.discard(token)
+                if not alive and self.inner_tokens.pop(outer, None) is not None:
+                    self._forget(outer)
+
+    def _forget(self, token: int) -> None:
+        """Other datasets may share some of its parts."""
         with lock:
             self._settle([entry for entry in list(self.entries.values()) if entry.token == token])
             self.entries = {place: one for place, one in list(self.entries.items()) if one.tokens != {token}}

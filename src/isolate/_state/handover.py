@@ -8,11 +8,15 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from isolate import _atfork
+from isolate._process import server
 from isolate._state import change_log, notices, targets
-from isolate._state.attributes import AssignmentHook, CopyHook
 from isolate._state.carrying import Change
 from isolate._state.change_log import ChangeLog, Entry, all_logs, kept, pending
+from isolate._state.hooks import AssignmentHook, CopyHook, SampleHook
 from isolate._state.nodes import Node
+
+#: By the id() of a dataset whose own methods are not sandboxed: the tokens under which sandboxes have changed it.
+_changed_under: dict[int, set[int]] = {}
 
 
 def parts_of(nodes: Iterable[Node]) -> set[Any]:
@@ -40,6 +44,16 @@ def hand_over(parts: Collection[Any], token: int | None = None, only_ended: bool
             if not (only_ended and log.is_open):
                 log.settle(parts, token)
     warn_of_resets(parts, None, token)
+
+
+def before_direct_use(datasets: list[Any], log: ChangeLog, token: int) -> None:
+    """Has each dataset handed over to the caller itself, if that ever asks it for a sample."""
+    for dataset in () if server.current else datasets:
+        if token not in _changed_under.get(id(dataset), ()) or token not in log.inner_tokens:
+            _changed_under.setdefault(id(dataset), set()).add(token)
+            SampleHook.install_each(type(dataset))
+            (target := targets.target_for(dataset)).add_slot(log)
+            log.inner_tokens.setdefault(token, {token}).add(target.token)
 
 
 def entries_for(parts: Collection[Any]) -> list[Entry]:
@@ -76,6 +90,11 @@ def _before_copy(instance: Any) -> None:
         hand_over([id(getattr(instance, "__dict__", instance))], target.token if target else None)
 
 
+def _before_sample(instance: Any) -> None:
+    for token in _changed_under.pop(id(instance), ()) if not server.current else ():
+        hand_over((), token)
+
+
 def _after_fork_in_child() -> None:
     """The child has none of the sandboxes. It may never use the datasets, so the warnings wait until it does."""
     change_log.lock = threading.RLock()
@@ -86,4 +105,5 @@ def _after_fork_in_child() -> None:
 
 AssignmentHook.listeners.append(_after_assignment)
 CopyHook.listeners.append(_before_copy)
+SampleHook.listeners.append(_before_sample)
 _atfork.register("change_logs", after_in_child=_after_fork_in_child)

@@ -15,8 +15,10 @@ from isolate._errors import SandboxError
 from isolate._options import Options
 from isolate._process.child import reap_the_dying
 from isolate._process.outcomes import Raised, RequestUnreadable, Returned
+from isolate._state.carrying import PROVEN
 from isolate._state.change_log import ChangeLog, forget_oldest
 from isolate._state.contents import CannotTransfer
+from isolate._state.handover import before_direct_use
 from isolate._state.pickling import TransferPickler
 from isolate._state.rng_adapters import global_states
 from isolate._state.targets import Target
@@ -25,6 +27,7 @@ from isolate._supervise import hazards
 from isolate._supervise.call_handler import CALL, OPEN, PREPARE, CallHandler, fresh_handler
 from isolate._supervise.retry import Attempt
 from isolate._supervise.slot import SandboxSlot
+from isolate._supervise.subsets import parts_of
 from isolate._transport.codec import Encoder, Side, explain
 
 _EVERYTHING = 0  # No target has this token.
@@ -175,6 +178,8 @@ class CallSlot(SandboxSlot):
             tracker.warn_of_resets(begun)
         if changes:
             hazards.warn_of_copied_generators(tracker.graph, changes)
+            if PROVEN in changes and self._targets[tokens[0]].get().is_of_proxy:
+                before_direct_use(parts_of(self._targets[tokens[-1]].get()), self.change_log, tokens[-1])
         if action == CALL and sandbox.needs_renewal:
             self.stop()
         return outcome if isinstance(outcome, Returned) else self._failed(outcome, None)
