@@ -105,6 +105,22 @@ def test_a_change_between_quick_calls_arrives_at_once_or_is_named():
     assert is_on_time or [str(one.message).split()[1] for one in caught] == ["Data.records"]
 
 
+@pytest.mark.parametrize(
+    "then", [lambda data: data.records.append("z"), lambda data: setattr(data, "records", [""] * 99)]
+)
+def test_a_later_change_does_not_hide_that_an_edit_was_missed(then):
+    dataset = isolate.sandboxed(Data([f"{at}.jpg" for at in range(1_000_000)], lambda names: names[77]))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(30):
+            dataset[0]
+        dataset.records[77] = "new"
+        is_on_time = dataset[0] == "new"
+        then(dataset)
+        dataset[0]
+    assert is_on_time or [str(one.message).split()[1] for one in caught] == ["Data.records"]
+
+
 def test_a_shuffle_arrives_even_beyond_the_limit():
     dataset = isolate.sandboxed(Data(np.arange(70 << 20), lambda order: order[0]))
     with pytest.warns(RuntimeWarning, match=r"Data\.records is beyond"):

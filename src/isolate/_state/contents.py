@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -49,11 +50,13 @@ class Contents(Node):
         self.may_change_unseen = True
         self._expected: Any = None
         self._sample: Any = None
+        self._spread: list[Any] = []
 
     def measure(self, limit: int) -> None:
         """Starts to watch it: all of it if that costs no more than the limit, and otherwise a few entries."""
         self._sample = (sample := self._sampler())()
         self.hints = [[POLL, sample, None, self._sample, self]]
+        self._spread = self._spread_entries()
         if self.cost <= (limit := min(limit, MAX_COST)):
             self._set_expected(self._checksummer(limit)())
 
@@ -64,6 +67,7 @@ class Contents(Node):
     def remember(self) -> None:
         for hint in self.hints:
             hint[3] = self._sample = hint[1]()
+            self._spread = self._spread_entries()
         if self.probes:
             self._set_expected(self.probes[0][1]())
 
@@ -88,6 +92,13 @@ class Contents(Node):
         if self._sample is None:
             return False
         return bool(self._sample != self._sampler()() or (self.is_watched and self._expected != self._checksummer()()))
+
+    def was_shuffled(self) -> bool:
+        return 2 * sum(map(operator.ne, self._spread, self._spread_entries())) > len(self._spread)
+
+    def _spread_entries(self) -> list[Any]:
+        """Something that stands for each of a few entries from all over it."""
+        return []
 
     def summary(self) -> Any:
         return self._expected.digest if isinstance(self._expected, Checksum) else self._expected
@@ -141,6 +152,10 @@ class Collection(Contents):
             clear_count = clear_detector_for(live).clear_count
             return lambda: (clear_count(), checksums.sample(live))
         return functools.partial(len if isinstance(live, collections.deque) else checksums.sample, live)
+
+    def _spread_entries(self) -> list[Any]:
+        # `_sample` holds the earlier entries, so their addresses are not used again.
+        return list(map(id, checksums.sample(self.subject)[1])) if isinstance(self.subject, list | dict) else []
 
     def _added_entries(self, before: Any) -> dict[Any, tuple[Any, Any]] | None:
         """The first entries, if it is being filled as a cache is: a list's free slots, or a dict with new keys."""
@@ -204,6 +219,13 @@ class Array(Contents):
         if type(self.subject) in (np.ndarray, bytearray) and not self.holds_objects:
             return functools.partial(checksums.of_buffer, self.subject, 0)
         return super()._checksummer(limit)
+
+    def _spread_entries(self) -> list[Any]:
+        values = arrays.values_of(self.subject) if self._memory is arrays.Memory.PRIVATE else None
+        if values is None or values.size < _SAMPLED_ITEMS:
+            return []
+        items = values.flat[:: values.size // _SAMPLED_ITEMS]
+        return [checksums.of_buffer(items[at : at + 1], 0) for at in range(len(items))]
 
     def _sampler(self) -> Callable[[], Any]:
         if self._is_tensor:

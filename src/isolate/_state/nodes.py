@@ -109,6 +109,10 @@ class Node:
         """In the caller: whether the caller has changed an entry that held `expected` after a sandbox's change."""
         return False
 
+    def was_shuffled(self) -> bool:
+        """Whether most of it has changed at once, which its hints show on the very next call."""
+        return False
+
     def clear_count(self) -> bytes:
         """Differs after each `clear()` of a container."""
         return b""

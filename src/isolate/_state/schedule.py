@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from isolate._native import probes
+from isolate._state.contents import Contents
 from isolate._state.nodes import Node
 from isolate._state.rngs import Rng
 
@@ -35,6 +36,14 @@ class Budget:
         self.paid_at = [-math.inf, -math.inf, _clock() if is_in_worker else -math.inf]
         #: By a schedule's name and a tier: the nodes that a call has gone without since their last check.
         self.skipped: dict[tuple[Any, int], frozenset[Node]] = {}
+
+    def take_dropped(self) -> set[Node]:
+        """The skipped containers that a walk has dropped, since others have taken their places."""
+        dropped = {
+            node for nodes in self.skipped.values() for node in nodes if isinstance(node, Contents) and not node.roots
+        }
+        self.skipped = {key: nodes - dropped for key, nodes in self.skipped.items()}
+        return dropped  # type: ignore[return-value]
 
     def was_skipped(self, node: Node) -> bool:
         return any(node in nodes for nodes in self.skipped.values())

@@ -31,7 +31,7 @@ class View:
     """The nodes that one function of one dataset depends on."""
 
     def __init__(self, graph: Graph, tokens: tuple[int, ...], budget: Budget) -> None:
-        self.token = tokens[-1]
+        self.token, self._budget = tokens[-1], budget
         layers = itertools.zip_longest(*(graph.nodes_by_root.get(token, ()) for token in tokens))
         self.nodes = list(dict.fromkeys(node for layer in layers for node in layer if node))
         self.parts = handover.parts_of(self.nodes)
@@ -68,11 +68,12 @@ class View:
                 seen.add(index)
         if nodes and not all(isinstance(node, Rng) for node in nodes):
             urgency = urgency or LIKELY
+            self.late = _maybe_late(nodes, self._budget)
         # Everything was compared as the sandbox started.
         if (urgency or now >= schedule.due_at or now - self.last_call > schedule.short_pause) and not is_new:
             periodic, late = schedule.check_periodic(urgency, now - self.last_call)
             if periodic:
-                self.late = [node for node in late if node not in (nodes or ())]
+                self.late += [node for node in late if node not in (nodes or ())]
                 return (nodes or []) + periodic
         return nodes
 
@@ -153,7 +154,7 @@ class StateTracker:
             # A new graph's checksums, which are dear, were taken a moment ago.
             is_new = self._is_just_walked and not self._log.adopted
             changed = _changes_in(node for node in self.graph.nodes.values() if not is_new or node.cost < 1000)
-            late = self._names_of_late(changed)
+            late = _names_of_changes(_maybe_late(changed, self._budget))
             self._log.drop_overwritten(changed)
             for node in changed:
                 node.remember() if isinstance(node, Contents) else node.delta()
@@ -169,7 +170,7 @@ class StateTracker:
     def check_last_calls(self) -> None:
         """When the sandbox ends: warns of changes that its last calls did not check for, and may have missed."""
         skipped = {node for nodes in self._budget.skipped.values() for node in nodes if isinstance(node.number, int)}
-        names = self._names_of_late(_changes_in(skipped))
+        names = _names_of_changes(_maybe_late(_changes_in(skipped), self._budget))
         self._budget.skipped.clear()
         notices.warn(notices.LATE, names)
 
@@ -273,11 +274,6 @@ class StateTracker:
                 with_objects[node.number] = delta
         return plain, with_objects, late, spoiled
 
-    def _names_of_late(self, changed: Iterable[Node]) -> set[str]:
-        """Every call checks the hints, so a change that they show was made after the last one."""
-        skipped = filter(self._budget.was_skipped, changed)
-        return _names_of_changes(node for node in skipped if not _changed(tuple(node.hints)))
-
     def _warn_of_unwatched(self, view: View, tokens: tuple[int, ...]) -> None:
         if not self.graph.is_in_worker:  # Nothing changes a worker's dataset from outside.
             large = [
@@ -295,6 +291,7 @@ class StateTracker:
                 self.updates.append(("apply_pickled", self._pickle_deltas(with_objects, self.known_objects())))
             finally:
                 self._compare_variables(self._walk(roots_to_walk))
+            late |= {node.path for node in self._budget.take_dropped() if node.was_overwritten(WHOLE, None)}
         notices.warn(notices.LATE, late)
         notices.warn(notices.OVERWRITTEN, spoiled)
 
@@ -363,6 +360,11 @@ class StateTracker:
 
 def _changes_in(nodes: Iterable[Node]) -> list[Node]:
     return list(dict.fromkeys(_changed(tuple(probe for node in nodes for probe in node.probes + node.hints)) or ()))
+
+
+def _maybe_late(changed: Iterable[Node], budget: Budget) -> list[Node]:
+    """Even a change that a hint shows at once may have an older one behind it. Only a shuffle is taken to be alone."""
+    return [node for node in changed if budget.was_skipped(node) and not node.was_shuffled()]
 
 
 def _names_of_changes(nodes: Iterable[Node]) -> set[str]:
