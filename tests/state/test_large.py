@@ -189,3 +189,15 @@ def test_a_mapped_file_is_not_read(tmp_path, kind):
         assert max(dataset[0], dataset[0], resident(None), *in_workers) == 0
     assert sum(float(volume.sum()) for volume in volumes) == 0
     assert resident(None) >= 100 << 18
+
+
+def test_an_edit_that_a_renewed_sandbox_misses_is_named_too():
+    dataset = isolate.sandboxed(Data([f"{at}.jpg" for at in range(1_000_000)], lambda names: names[77]), max_calls=6)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for index in range(8):
+            dataset[index]
+        dataset.records[77] = "new"
+        samples = [dataset[index] for index in range(8, 14)]
+    assert samples[-1] == "new"
+    assert samples[0] == "new" or [str(one.message).split()[1] for one in caught] == ["Data.records"]

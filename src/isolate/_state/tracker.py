@@ -50,6 +50,10 @@ class View:
             set() if self._schedule.has_tiers(beyond=graph.periodic.values()) else None
         )
 
+    def restart(self) -> None:
+        """For a new sandbox. Its first call that goes without a check must be noted again."""
+        self.is_sent, self._schedule.due_at = False, 0.0
+
     def follow(self, before: View) -> None:
         if self._seen_indices is not None and before._seen_indices:
             self._seen_indices = before._seen_indices
@@ -164,7 +168,7 @@ class StateTracker:
         self._walk({token for node in changed if node.holds_objects for token in node.roots})
         self.updates.clear()
         for view in self.views.values():
-            view.is_sent = False
+            view.restart()
         notices.warn(notices.LATE, late)
 
     def check_last_calls(self) -> None:
