@@ -137,6 +137,7 @@ class StateTracker:
         if token in self.graph.nodes_by_root:
             self.updates += [("update_graph", [], self.graph.forget(token)), ("forget", token)]
             self._drop_views({token})
+            self._budget.take_dropped()
 
     def known_objects(self) -> dict[int, tuple[bool, Any]]:
         """By id(), how to name each object that the sandbox has: whether it is a root, and its token or number."""
@@ -295,7 +296,8 @@ class StateTracker:
                 self.updates.append(("apply_pickled", self._pickle_deltas(with_objects, self.known_objects())))
             finally:
                 self._compare_variables(self._walk(roots_to_walk))
-            late |= {node.path for node in self._budget.take_dropped() if node.was_overwritten(WHOLE, None)}
+            edited = [node for node in self._budget.take_dropped() if node.was_overwritten(WHOLE, None)]
+            late |= {node.path for node in edited if not node.was_shuffled()}
         notices.warn(notices.LATE, late)
         notices.warn(notices.OVERWRITTEN, spoiled)
 
@@ -368,7 +370,9 @@ def _changes_in(nodes: Iterable[Node]) -> list[Node]:
 
 def _maybe_late(changed: Iterable[Node], budget: Budget) -> list[Node]:
     """Even a change that a hint shows at once may have an older one behind it. Only a shuffle is taken to be alone."""
-    return [node for node in changed if budget.was_skipped(node) and not node.was_shuffled()]
+    skipped = [node for node in changed if budget.was_skipped(node) and not node.was_shuffled()]
+    # A small tensor's hint counts all of torch's writes to it.
+    return [node for node in skipped if not (node.cost < 1000 and _changed(tuple(node.hints)))]
 
 
 def _names_of_changes(nodes: Iterable[Node]) -> set[str]:
