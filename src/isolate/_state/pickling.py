@@ -40,7 +40,8 @@ class _Overlay(NamedTuple):
 
 class TransferPickler(Encoder):
     """`known` gives, by id(), the reference for each object that the sandbox has. `patched_by_setup` is a dataset whose
-    handles may be left out, since setup= opens them. The keywords are for the picklers of `_trial_pickler()`.
+    handles may be left out, since setup= opens them. With `rebuilds`, a recorded constructor runs again even if its
+    dataset pickles. The other keywords are for the picklers of `_trial_pickler()`.
     """
 
     def __init__(
@@ -49,12 +50,15 @@ class TransferPickler(Encoder):
         known: dict[int, Any],
         patched_by_setup: Any = None,
         *,
+        rebuilds: bool = False,
         memory: SharedMemory | None = None,
         reductions: dict[int, Reduction] | None = None,
         unreduced: Collection[int] = (),
     ) -> None:
         super().__init__(side)
         self.memory = memory or SharedMemory(side.forked)
+        self.could_rebuild = False
+        self._rebuilds = rebuilds
         self._known = known
         self._patched_by_setup = patched_by_setup
         #: By id(): how each dataset is pickled, and the datasets that must be tried without their constructors.
@@ -75,6 +79,8 @@ class TransferPickler(Encoder):
             if (construction or thing is self._patched_by_setup) and id(thing) not in self._unreduced:
                 if id(thing) not in self._reductions:
                     self._reductions[id(thing)] = self._reduce_dataset(thing, construction)
+                if construction and not self._rebuilds and self._reductions[id(thing)] is NotImplemented:
+                    self.could_rebuild = True
                 return self._reductions[id(thing)]
         return super().reducer_override(thing)
 
@@ -113,12 +119,20 @@ class TransferPickler(Encoder):
     def _trial_pickler(self, given: Any = None, whole: Any = None) -> TransferPickler:
         known = self._known if given is None else {**self._known, id(given): 0}
         unreduced = {*self._unreduced, id(whole)}
-        return TransferPickler(self.side, known, memory=self.memory, reductions=self._reductions, unreduced=unreduced)
+        shared: dict[str, Any] = {"rebuilds": self._rebuilds, "memory": self.memory, "reductions": self._reductions}
+        return TransferPickler(self.side, known, unreduced=unreduced, **shared)
 
     def _reduce_dataset(self, dataset: Any, construction: targets.Construction | None) -> Reduction:
-        kind, attributes = type(dataset), targets.attributes_of(dataset)
+        attributes = targets.attributes_of(dataset)
         if self.pickles(dataset, whole=dataset) and not any(map(self.memory.is_pointer, attributes.values())):
+            if self._rebuilds and construction:
+                with contextlib.suppress(CannotTransfer):
+                    return self._rebuild(dataset, construction)
             return NotImplemented
+        return self._rebuild(dataset, construction)
+
+    def _rebuild(self, dataset: Any, construction: targets.Construction | None) -> Reduction:
+        kind, attributes = type(dataset), targets.attributes_of(dataset)
         overlay = self._overlay(dataset, dataset, depth=4)
         handles = [name for name in attributes if name not in overlay.values]
         if dataset is self._patched_by_setup and not construction:

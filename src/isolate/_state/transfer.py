@@ -9,7 +9,7 @@ import importlib
 import sys
 import types
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from isolate._state.nodes import UNBOUND, Node
 from isolate._state.pickling import TransferPickler, TransferUnpickler
@@ -22,15 +22,30 @@ from isolate._transport.codec import Side
 _Variables = tuple[Any, dict[str, Any], list[str]]
 
 
+class Packed(NamedTuple):
+    pickled: bytes
+    #: What does not come along, in words for the log.
+    losses: set[str]
+    #: Whether a dataset with a recorded constructor went by plain pickle, so that `rebuilds=True` would differ.
+    could_rebuild: bool
+
+
 def pack(
-    side: Side, root: Any, name: str, nodes: Iterable[Node], known: dict[int, Any], patched_by_setup: Any
-) -> tuple[bytes, set[str]]:
-    """The pickle, and what does not come along. `nodes` are the root's. The last two are as for TransferPickler."""
-    pickler = TransferPickler(side, known, patched_by_setup)
+    side: Side,
+    root: Any,
+    name: str,
+    nodes: Iterable[Node],
+    known: dict[int, Any],
+    patched_by_setup: Any,
+    *,
+    rebuilds: bool = False,
+) -> Packed:
+    """`nodes` are the root's. The last three are as for TransferPickler."""
+    pickler = TransferPickler(side, known, patched_by_setup, rebuilds=rebuilds)
     variables = [found for node in nodes if (found := _variables_of(node, pickler))]
     # The variables come first, since a constructor that runs again may read them.
     pickled = pickler.dumps(variables, f"a variable that {name} reads") + pickler.dumps(root, name)
-    return pickled, pickler.memory.losses
+    return Packed(pickled, pickler.memory.losses, pickler.could_rebuild)
 
 
 def unpack(pickled: bytes, find: Callable[[Any], Any]) -> Any:

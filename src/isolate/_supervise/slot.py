@@ -57,7 +57,7 @@ class SandboxSlot(StoppedWhenFreed):
         """Pickles `root` for the fresh interpreter. With setup=, the handles of `dataset` may be left out."""
         assert self.sandbox
         patched = dataset if self._options.setup else None
-        pickled, losses = transfer.pack(self.sandbox.side, root, name, nodes, known, patched)
+        pickled, losses, _ = transfer.pack(self.sandbox.side, root, name, nodes, known, patched)
         self.losses |= losses
         return pickled
 
