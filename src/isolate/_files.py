@@ -45,6 +45,11 @@ def nameless_file(label: str) -> int:
     return descriptor
 
 
+def is_nameless_file(name: str) -> bool:
+    """`name` is what /proc shows for a descriptor."""
+    return name.endswith(" (deleted)") and os.path.basename(name).removeprefix("memfd:").startswith("isolate-")
+
+
 def _create(name: str) -> int:
     try:
         return memory_file(name)

@@ -15,13 +15,14 @@ from isolate._state.rng_adapters import global_states
 from isolate._state.targets import Target
 from isolate._supervise.bad_samples import Bad, BadSamples, Case
 from isolate._supervise.call_handler import CALL, OPEN, STATE
-from isolate._supervise.call_slot import CallSlot
+from isolate._supervise.call_slot import CallSlot, FirstItem, Request
 from isolate._supervise.recipe import Moment
 from isolate._supervise.recovery import Recovery, Split
 from isolate._supervise.retry import Attempt
 from isolate._supervise.run_log import join_trainer
 from isolate._supervise.start_method import StartMethod
 from isolate._supervise.thread_slots import this_thread
+from isolate._supervise.trials import Trials
 from isolate._transport.codec import Encoder, Side
 
 #: A report lists this many of the indices that were served before its failure.
@@ -51,8 +52,7 @@ class BoundCall:
         self._is_private = is_private
         self._slot: CallSlot | None = None
         self._renewed_with: Sequence[Target] = ()
-        #: Of the call that is under way.
-        self._args: tuple[Any, ...] = ()
+        self._trials = Trials(options, self.start_method)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns the result, or Bad. Raises the code's own exception, or SandboxError."""
@@ -108,7 +108,7 @@ class BoundCall:
         if resumes and self._slot:
             self._slot.stop()
             self._slot.change_log.rewind()
-        return self.try_once(OPEN, args, kwargs, timeout)
+        return self.try_once(OPEN, args, kwargs, timeout, may_try=not resumes)
 
     def pickled(self, value: Any) -> bytes:
         """For an argument that the sandbox may write to. Arrays that are sent as they are arrive read-only."""
@@ -152,18 +152,23 @@ class BoundCall:
         """One attempt, for the commands. Nothing is retried or recorded."""
         return self.try_once(CALL, args, {})
 
-    def try_once(self, action: int, args: tuple[Any, ...], kwargs: Any, timeout: Any = None) -> Returned | Attempt:
+    def try_once(
+        self, action: int, args: tuple[Any, ...], kwargs: Any, timeout: Any = None, may_try: bool | FirstItem = False
+    ) -> Returned | Attempt:
         slot = self._slot
         if slot is None or slot.sandbox is None or slot.is_fresh is not self.start_method.is_fresh:
             slot = self._slot = self._choose_slot()
         if not slot.busy.acquire(False):  # A signal handler or a finaliser has called while this thread waits.
             slot = CallSlot(self._options, slot.is_fresh, self._targets)
             slot.busy.acquire()
+        timeout, may_try = timeout or self._options.timeout, may_try or action == CALL
         try:
-            self._args = args
-            return slot.call(action, self.tokens, args, kwargs, timeout or self._options.timeout, self.name)
+            fields = action, self.tokens, args, kwargs, timeout, self.name, self._trials, may_try
+            return slot.call(tuple.__new__(Request, fields))  # without the frame of its constructor
         finally:
-            self._args = ()
+            if slot.successor:
+                self._slot, slot.successor = slot.successor, None
+                self._enlist(self._slot)
             slot.busy.release()
 
     @property
@@ -193,9 +198,9 @@ class BoundCall:
         if self._slot:
             self._slot.close()
 
-    def name(self, args: tuple[Any, ...] | None = None) -> str:
-        """Of a call with these arguments, or of the one under way."""
-        return self._named(self._args if args is None else args).label
+    def name(self, args: tuple[Any, ...]) -> str:
+        """Of a call with these arguments."""
+        return self._named(args).label
 
     def case(self, args: tuple[Any, ...], kwargs: dict[str, Any], recent: Sequence[Any] = ()) -> Case:
         """For the report on a call that has just failed. `recent` is what another process had served before it."""
@@ -227,10 +232,14 @@ class BoundCall:
             return this_thread.slots.slot_for(self._options, is_fresh, self._targets)
         if self._slot and self._slot.is_fresh is is_fresh:
             return self._slot
-        slot = CallSlot(self._options, is_fresh, self._targets)
+        self._enlist(slot := CallSlot(self._options, is_fresh, self._targets))
+        return slot
+
+    def _enlist(self, slot: CallSlot) -> None:
+        if not self._is_private:
+            this_thread.slots.add(slot)
         for part in self._renewed_with:
             part.add_slot(slot)
-        return slot
 
 
 def _brief(argument: Any) -> str:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import os
 import threading
 from collections.abc import Generator, Iterator
@@ -20,6 +21,7 @@ from isolate._process.outcomes import Returned
 from isolate._state.targets import Target
 from isolate._supervise.bad_samples import Case
 from isolate._supervise.call_handler import CLOSE, RECORDED, SEND, STREAM_STATE, THROW
+from isolate._supervise.call_slot import FirstItem
 from isolate._supervise.journal import Journal
 from isolate._supervise.recorder import has_method
 from isolate._supervise.retry import Attempt
@@ -162,7 +164,12 @@ class Stream:
         """None if the stream has no sandbox, and cannot be resumed in one."""
         if not (self._is_open and self._call.is_running) and type(opened := self._open()) is not Returned:
             return opened
-        return Returned(None) if action is None else self._call.try_once(action, args, {})
+        if action is None:
+            return Returned(None)
+        if action == SEND and self._journal and not self._journal.steps:
+            first = FirstItem(self._args, {**self._kwargs, RECORDED: self._journal.replay()}, operator.itemgetter(0))
+            return self._call.try_once(action, args, {}, may_try=first)
+        return self._call.try_once(action, args, {})
 
     def _open(self) -> Returned | Attempt | None:
         call, journal, timeout = self._call, self._journal, self._options.timeout

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-#: The thread that watches a sandbox's memory. It is isolate's own, so reports and the deadlock rule leave it out.
+#: The threads that watch a sandbox's memory and connections. Reports and the deadlock rule leave them out.
 _GUARD_THREAD = "isolate-guard"
 _OOM_KILLS = re.compile(r"^oom_kill (\d+)$", re.MULTILINE)
 
@@ -58,24 +58,49 @@ def read(path: str) -> str:
         return ""
 
 
-def status(path: str) -> dict[str, str]:
-    pairs = (line.partition(":") for line in read(f"{path}/status").split("\n"))
+def fields(path: str) -> dict[str, str]:
+    pairs = (line.partition(":") for line in read(path).split("\n"))
     return {name: value.strip() for name, _, value in pairs}
+
+
+def status(path: str) -> dict[str, str]:
+    return fields(f"{path}/status")
+
+
+def descriptor_name(pid: int | str, descriptor: int) -> str:
+    """A path, or a name such as "socket:[4711]"."""
+    try:
+        return os.readlink(f"/proc/{pid}/fd/{descriptor}")
+    except OSError:
+        return ""
+
+
+def descriptor_names(pid: int | str) -> dict[int, str]:
+    with contextlib.suppress(OSError):
+        descriptors = map(int, os.listdir(f"/proc/{pid}/fd"))
+        return {descriptor: name for descriptor in descriptors if (name := descriptor_name(pid, descriptor))}
+    return {}
+
+
+def memory(pid: int, address: int, size: int) -> bytes:
+    with contextlib.suppress(OSError, OverflowError, ValueError), open(f"/proc/{pid}/mem", "rb", buffering=0) as file:
+        return os.pread(file.fileno(), size, address)
+    return b""
 
 
 def process(pid: int | Literal["self"]) -> Process | None:
     text = read(f"/proc/{pid}/stat")
-    fields = text.rpartition(")")[2].split()  # The name, in brackets, may hold anything.
-    if len(fields) < 22:
+    words = text.rpartition(")")[2].split()  # The name, in brackets, may hold anything.
+    if len(words) < 22:
         return None
     return Process(
         pid=int(text.partition(" ")[0]),
-        state=fields[0],
-        parent=int(fields[1]),
-        session=int(fields[3]),
-        flags=int(fields[6]),
-        cpu_seconds=(int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"),
-        resident_bytes=int(fields[21]) * os.sysconf("SC_PAGE_SIZE"),
+        state=words[0],
+        parent=int(words[1]),
+        session=int(words[3]),
+        flags=int(words[6]),
+        cpu_seconds=(int(words[11]) + int(words[12])) / os.sysconf("SC_CLK_TCK"),
+        resident_bytes=int(words[21]) * os.sysconf("SC_PAGE_SIZE"),
     )
 
 

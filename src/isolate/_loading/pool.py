@@ -93,6 +93,9 @@ class Pool(StoppedWhenFreed):
         # Loading per sample may have shown that the dataset needs a fresh interpreter.
         if pending.task.per_sample and not slot.is_fresh and self._start_method.catch_up():
             slot.stop()
+        elif isinstance(slot, WorkerSlot) and slot.has_just_gone_fresh():
+            for other in self._workers.slots:
+                other.follow_to_fresh()
 
     def _on_failed(self, slot: Slot, attempt: Attempt) -> None:
         queue = slot.queue
@@ -141,7 +144,7 @@ def _not_resumed(queue: WorkerQueue, reason: str) -> Raised:
 def _may_be_heap_damage(attempt: Attempt) -> bool:
     """A worker that dies after its samples, as in collate_fn, may die of what one of them has done."""
     is_after_samples = attempt.has_died and attempt.position is None and not attempt.is_in_start_up
-    return is_after_samples and not is_blameless(attempt.incident)
+    return is_after_samples and not (attempt.shared or is_blameless(attempt.incident))
 
 
 def _case_for(source: Source, worker: str, indices: object, journal: Journal | None, attempt: Attempt) -> Case:

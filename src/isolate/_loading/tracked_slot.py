@@ -22,13 +22,14 @@ from isolate._loading.indexed_source import IndexedSource
 from isolate._loading.iterable_source import IterableSource
 from isolate._loading.pending import PendingBatch, WorkerQueue
 from isolate._loading.sample_loader import SampleLoader
-from isolate._loading.source import EMPTY, SAMPLE, IteratorState, WorkerContext
+from isolate._loading.source import BATCH, EMPTY, SAMPLE, IteratorState, WorkerContext
 from isolate._loading.tasks import Task
 from isolate._process import exceptions, server
 from isolate._process.outcomes import Raised, Returned
 from isolate._process.protocol import POSITION, STAGE
 from isolate._state.targets import target_for
 from isolate._supervise.call_handler import CALL, OPEN, SEND
+from isolate._supervise.call_slot import FirstItem
 from isolate._supervise.recorder import Replay
 from isolate._supervise.retry import Attempt
 from isolate._supervise.start_method import StartMethod
@@ -113,6 +114,9 @@ class TrackedSlot:
     def abandon_replay(self) -> None:
         self._call.close()
 
+    def follow_to_fresh(self) -> None:
+        """It has no siblings to follow."""
+
     def wait(self) -> list[TrackedSlot]:
         return []
 
@@ -128,11 +132,16 @@ class TrackedSlot:
         if action == OPEN:
             result = self._call.try_open(args, {}, timeout, resumes=bool(replay))
         else:
-            result = self._call.try_once(action, args, {}, timeout)
+            result = self._call.try_once(action, args, {}, timeout, action == SEND and self._first_item(task))
         # The tracker has applied the changes, so the queue need not keep them.
         if isinstance(result, Returned):
             return Returned(result.value) if result.changes else result
         return result._replace(outcome=Raised(result.outcome.take())) if isinstance(result.outcome, Raised) else result
+
+    def _first_item(self, task: Task) -> FirstItem | bool:
+        if (journal := self.queue.journal) is None or journal.steps or task.number == OPENING:
+            return False
+        return FirstItem((task, self.queue.for_successor()[1]), {}, _is_batch)
 
     def _load_per_sample(self, source: IndexedSource, pending: PendingBatch) -> Returned | Attempt | None:
         """The trainer does here what a worker would. It does not collate, unless that is torch's own harmless code."""
@@ -168,6 +177,11 @@ class TrackedSlot:
         if packed_error:
             return Attempt(Raised(exceptions.unpack(packed_error), (None, state)), self.is_fresh)
         return Returned(value, (None, state))
+
+
+def _is_batch(result: Any) -> bool:
+    _, (value, packed_error, _) = result
+    return not packed_error and value[0] == BATCH
 
 
 def _context() -> WorkerContext:

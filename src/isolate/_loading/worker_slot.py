@@ -13,11 +13,11 @@ from typing import Any
 from isolate import _torch_internals
 from isolate._errors import SandboxError
 from isolate._loading.pending import WorkerQueue
-from isolate._loading.source import BATCH_OF_SAMPLES, COLLATE, INIT, PER_SAMPLE, SETUP, Source
+from isolate._loading.source import BATCH, BATCH_OF_SAMPLES, COLLATE, INIT, PER_SAMPLE, SETUP, Source
 from isolate._loading.worker import STAY, PickledSource, Start, Worker
 from isolate._process.child import EXIT_SECONDS
-from isolate._process.exiting import stop_together
-from isolate._process.outcomes import Died, Outcome, Raised, RequestUnreadable, Returned
+from isolate._process.exiting import GRACE_SECONDS, stop_together
+from isolate._process.outcomes import Died, Outcome, Raised, RequestUnreadable, Returned, Stalled
 from isolate._process.protocol import POSITION, STAGE
 from isolate._process.sandbox import Sandbox
 from isolate._process.template import Template
@@ -28,9 +28,10 @@ from isolate._state.targets import target_for
 from isolate._supervise import hazards
 from isolate._supervise.recorder import REPLAY, NotResumed
 from isolate._supervise.retry import Attempt
-from isolate._supervise.slot import SandboxSlot
+from isolate._supervise.slot import SandboxSlot, Suspicion
 from isolate._supervise.start_method import StartMethod
 from isolate._supervise.subsets import parts_of, unwrap
+from isolate._supervise.trials import Trials
 
 
 class WorkerProcesses:
@@ -43,8 +44,6 @@ class WorkerProcesses:
             graph = Graph(contents=False)
             graph.walk(0, unwrap(source.dataset))
             files = hazards.writable_files(graph)
-            if not source.options.setup:
-                hazards.warn_of_shared_handles(graph, (0,))
             graph.release()
         self._template = Template(source.options.launch, functools.partial(Worker, source, files))
         modes = _torch_internals.mode_reader()()
@@ -110,6 +109,10 @@ class WorkerSlot(SandboxSlot):
         #: Counts all that the process has answered.
         self._answers = 0
         self._watchdog: tuple[Any, Watchdog] | None = None
+        self._trials = Trials(source.options, start_method)
+        #: How long the process's first sample has taken.
+        self._first_seconds = 0.0
+        self._has_gone_fresh = False
 
     @property
     def is_running(self) -> bool:
@@ -122,11 +125,15 @@ class WorkerSlot(SandboxSlot):
         return sandbox.listen() if sandbox and sandbox.is_open and not self._outcomes else None
 
     def start(self) -> None:
-        self.is_fresh = self._start_method.is_fresh
+        if not self.suspicion:
+            self.is_fresh = self._start_method.is_fresh
+            self.rebuilds = self.is_fresh and self._start_method.rebuilds
+        self._first_seconds = 0.0
         try:
             hazards.flush(self._files)
             template, self._may_use_template = self._template if self._may_use_template else None, True
-            self._start(Worker if self.is_fresh else functools.partial(Worker, self._source, self._files), template)
+            make_handler = Worker if self.is_fresh else functools.partial(Worker, self._source, self._files)
+            self._start(make_handler, self._start_method, template)
             pickled = self._pickle_source() if self.is_fresh else None
         except SandboxError as refusal:
             self.stop()
@@ -156,6 +163,18 @@ class WorkerSlot(SandboxSlot):
             self.sandbox, self.is_fresh = predecessor, predecessor.is_fresh
             self._send(STAY)
 
+    def has_just_gone_fresh(self) -> bool:
+        """Whether a trial has passed since this was last asked."""
+        has_gone, self._has_gone_fresh = self._has_gone_fresh, False
+        return has_gone
+
+    def follow_to_fresh(self) -> None:
+        """A fork that has given nothing is replaced now, or each would wait for a trial of its own."""
+        has_batch = any(isinstance(one, Returned) and one.value for one in self._outcomes)
+        if self.is_running and not (self.is_fresh or self._served or has_batch) and self._may_try():
+            self.stop()
+            self.start()
+
     def stop(self, grace: float = 0.0) -> None:
         self._outcomes.clear()
         self._has_started, self._sent, self._watchdog = False, 0, None
@@ -165,7 +184,7 @@ class WorkerSlot(SandboxSlot):
         if not (self._outcomes or (self.sandbox and self.sandbox.is_open)):
             self.start()
         queued, sandbox = self.queue.pending, self.sandbox
-        while self._sent < len(queued) and sandbox and sandbox.is_open:
+        while self._sent < (1 if self.suspicion else len(queued)) and sandbox and sandbox.is_open:
             pending = queued[self._sent]
             self._sent += 1
             self._send(tuple(pending.task_with_candidates() if pending.task.per_sample else pending.task))
@@ -176,12 +195,23 @@ class WorkerSlot(SandboxSlot):
         if not self._outcomes:
             return None
         outcome = self._outcomes.popleft()
+        is_suspect = isinstance(outcome, Raised) and self._may_try() and self._trials.suspects(self, outcome.error)
+        if isinstance(outcome, Stalled | Raised) and (is_suspect or isinstance(outcome, Stalled)):
+            outcome = self._try_fresh(outcome) or outcome
+        if isinstance(outcome, Stalled):
+            assert self.sandbox
+            self._was_tried = True
+            self.sandbox.resume()
+            return None
         self._sent -= 1
         is_error_of_batch = isinstance(outcome, Raised) and not isinstance(outcome.error, NotResumed)
         if is_error_of_batch or isinstance(outcome, Returned):
             self.dismiss_predecessor()
         if isinstance(outcome, Returned):
             self._served += 1
+            if not (self._has_passed or self.suspicion) and outcome.value[0] == BATCH:
+                self._trials.note_first_pass(self._first_seconds)
+                self._has_passed = self._trials.has_passed = True
             return outcome
         if isinstance(outcome, RequestUnreadable):
             outcome = Raised(SandboxError(f"a worker cannot unpickle its indices: {outcome.reason}"))
@@ -212,14 +242,66 @@ class WorkerSlot(SandboxSlot):
     def check(self) -> None:
         """Each sample has its own time limit, so the watchdog is made anew whenever the worker has moved on."""
         sandbox = self.sandbox
-        if sandbox and sandbox.is_open and not sandbox.is_idle:
+        is_suspended = bool(self._outcomes) and isinstance(self._outcomes[-1], Stalled)
+        if sandbox and sandbox.is_open and not (sandbox.is_idle or is_suspended):
             stage, position = sandbox.progress[STAGE], sandbox.progress[POSITION]
             if self._watchdog is None or self._watchdog[0] != (self._answers, stage, position):
-                name = self._name(position)
-                watchdog = Watchdog(sandbox.progress, self._timeout(stage), lambda: name, waited=0.0)
-                self._watchdog = (self._answers, stage, position), watchdog
-            if death := sandbox.check(self._watchdog[1]):
+                self._was_tried = False
+                self._watchdog = (self._answers, stage, position), self._watchdog_for(stage, position)
+            watchdog = self._watchdog[1]
+            if death := sandbox.check(watchdog):
                 self._outcomes.append(death)
+            if self._phase(stage, position) == "first sample":
+                self._first_seconds = max(self._first_seconds, watchdog.clock.seconds / self._samples_in(stage))
+
+    def _watchdog_for(self, stage: int, position: int) -> Watchdog:
+        assert self.sandbox
+        name, task, timeout = self._name(position), self._current_task(), self._options.timeout
+        is_nested = task is not None and task.per_sample and stage == PER_SAMPLE  # The worker then keeps watch itself.
+        timeout = None if timeout is None or task is None or is_nested else timeout * self._samples_in(stage)
+        may_try = not is_nested and self._may_try()
+        limits = self._trials.limits(self, self._phase(stage, position), lambda: name, timeout, may_try)
+        return Watchdog(self.sandbox.progress, limits)
+
+    def _phase(self, stage: int, position: int) -> str:
+        """As for Trials.limits."""
+        if self._current_task() is None:
+            return "setup" if stage in (SETUP, INIT) else "start"
+        has_batch = self._served or len(self._outcomes) > (not self._has_started)
+        return "sample" if has_batch or (position > 0 and stage != COLLATE) else "first sample"
+
+    def _may_try(self) -> bool:
+        """Whether another process could load the oldest batch. Items that are made again might come from a queue."""
+        if not self._source.is_iterable:
+            return bool(self.queue.pending)
+        return bool(
+            (journal := self.queue.journal) and not journal.steps and len(self._outcomes) <= (not self._has_started)
+        )
+
+    def _try_fresh(self, outcome: Stalled | Raised) -> Returned | None:
+        """The trainer waits for the trial. The other workers go on with the batches that they have."""
+
+        def new_slot() -> WorkerSlot:
+            slot = WorkerSlot(self._source, self._start_method, self._template, self._files, self._first_request)
+            slot.queue, slot.is_fresh = self.queue, True
+            return slot
+
+        def attempt(slot: WorkerSlot) -> Returned | Attempt | None:
+            while (result := slot.poll()) is None:
+                slot.receive()
+                slot.check()
+            return result if isinstance(result, Attempt) or result.value[0] == BATCH else None
+
+        assert self.sandbox
+        name = self._name(self.sandbox.progress[POSITION] if isinstance(outcome, Stalled) else -1, is_oldest=True)
+        suspicion = Suspicion(outcome, "sample" if self._has_started else "setup")
+        if not (passed := self._trials.run(self, suspicion, name, new_slot, attempt)):
+            return None
+        self.stop(0.0 if isinstance(outcome, Stalled) else GRACE_SECONDS)
+        slot, result = passed
+        self.sandbox, slot.sandbox, self.losses, self._served = slot.sandbox, None, slot.losses, 0
+        self.is_fresh, self._has_started, self._has_gone_fresh, self._sent = True, True, True, 1
+        return result
 
     def _send(self, request: Any) -> None:
         assert self.sandbox
@@ -234,6 +316,9 @@ class WorkerSlot(SandboxSlot):
         self.check()
         if not (sandbox and sandbox.is_open):
             raise EOFError
+        if self._outcomes and isinstance(self._outcomes[-1], Stalled):  # No trial can begin in the middle of a send.
+            self._outcomes.pop()
+            sandbox.resume()
 
     def _current_task(self) -> Any:
         """The task that the worker is in. Those before it have been answered, and wait to be polled."""
@@ -244,15 +329,15 @@ class WorkerSlot(SandboxSlot):
             else next((one.task for one in itertools.islice(self.queue.pending, answered, None)), None)
         )
 
-    def _timeout(self, stage: int) -> float | None:
-        timeout, task = self._options.timeout, self._current_task()
-        if timeout is None or task is None or (stage == PER_SAMPLE and task.per_sample):  # which the worker times
-            return None
-        return timeout * max(1, self._source.size_of(task)) if stage in (BATCH_OF_SAMPLES, COLLATE, REPLAY) else timeout
+    def _samples_in(self, stage: int) -> int:
+        task = self._current_task()
+        return max(1, self._source.size_of(task)) if task and stage in (BATCH_OF_SAMPLES, COLLATE, REPLAY) else 1
 
-    def _name(self, position: int) -> str:
-        name, task = type(unwrap(self._source.dataset)).__name__, self._current_task()
-        if task and isinstance(task.indices, list) and 0 <= position < len(task.indices):
+    def _name(self, position: int, is_oldest: bool = False) -> str:
+        name = type(unwrap(self._source.dataset)).__name__
+        task = self.queue.pending[0].task if is_oldest else self._current_task()
+        is_in_sample = self.sandbox and self.sandbox.progress[STAGE] != COLLATE
+        if is_in_sample and task and isinstance(task.indices, list) and 0 <= position < len(task.indices):
             return f"{name}[{task.indices[position]}]"
         return f"{self.queue.name} of {name}"
 

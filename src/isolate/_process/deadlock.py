@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+from collections.abc import Collection
 
 from isolate._diagnosis import procfs
 from isolate._diagnosis.deadlock import DeadlockDetector
@@ -21,9 +22,9 @@ class DeadlockWatch:
         self._detector = DeadlockDetector(_STILL_SECONDS)
         self._asked = False
 
-    def is_stuck(self, pid: int, elapsed: float, a_thread_died: bool, can_answer: bool) -> bool:
+    def is_stuck(self, pid: int, elapsed: float, bystanders: Collection[int], can_answer: bool) -> bool:
         """Call it now and then, with the seconds since the last call. A sandbox can answer once it is ready."""
-        state = self._detector.observe(pid, elapsed, a_thread_died)
+        state = self._detector.observe(pid, elapsed, bystanders)
         asked, self._asked = self._asked, False
         if state == "hidden":
             _warn_that_waits_are_hidden()

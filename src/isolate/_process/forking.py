@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import random
 import resource
 import signal
-import stat
 import sys
 import threading
 import traceback
@@ -34,7 +32,6 @@ def fork(main: Callable[[], None], keep: Iterable[int], steps_down: bool = False
         _silence_warning_about_threads()
     collector.freeze_in_children()
     lib.isolate_flush_stdio()  # or the child would write the caller's buffered output again
-    offsets = _read_only_files()
     random_state = random.getstate()
     on_main_thread = threading.current_thread() is threading.main_thread()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
@@ -42,7 +39,7 @@ def fork(main: Callable[[], None], keep: Iterable[int], steps_down: bool = False
         with passing(keep):
             pid = os.fork()
             if pid == 0:
-                _run_child(main, offsets, random_state, on_main_thread, steps_down)
+                _run_child(main, random_state, on_main_thread, steps_down)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return pid
@@ -50,7 +47,6 @@ def fork(main: Callable[[], None], keep: Iterable[int], steps_down: bool = False
 
 def _run_child(
     main: Callable[[], None],
-    offsets: dict[int, tuple[int, int]],
     random_state: tuple[object, ...],
     on_main_thread: bool,
     steps_down: bool,
@@ -61,7 +57,6 @@ def _run_child(
         if steps_down:
             _step_down_a_generation()
         random.setstate(random_state)  # Python reseeds it in a child.
-        _give_files_their_own_offsets(offsets)
         main()
     except BaseException:
         traceback.print_exc()
@@ -97,30 +92,3 @@ def _silence_warning_about_threads() -> None:
     text = r"This process .* is multi-threaded"
     if not any(message and message.pattern == text for _, message, *_ in warning_filters()):
         warnings.filterwarnings("ignore", text, DeprecationWarning, __name__)
-
-
-def _read_only_files() -> dict[int, tuple[int, int]]:
-    """The inode and offset of each. They are read before the fork, as the caller may move on right after it."""
-    found = {}
-    with contextlib.suppress(OSError):
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
-            with contextlib.suppress(OSError):
-                status = os.fstat(descriptor)
-                flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-                if stat.S_ISREG(status.st_mode) and flags & os.O_ACCMODE == os.O_RDONLY:
-                    found[descriptor] = status.st_ino, os.lseek(descriptor, 0, os.SEEK_CUR)
-    return found
-
-
-def _give_files_their_own_offsets(offsets: dict[int, tuple[int, int]]) -> None:
-    for descriptor, (inode, offset) in offsets.items():
-        with contextlib.suppress(OSError):
-            if os.fstat(descriptor).st_ino != inode:
-                continue
-            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_NOFOLLOW
-            own = os.open(f"/proc/self/fd/{descriptor}", flags)
-            try:
-                os.lseek(own, offset, os.SEEK_SET)
-                os.dup2(own, descriptor, os.get_inheritable(descriptor))
-            finally:
-                os.close(own)

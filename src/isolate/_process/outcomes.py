@@ -27,6 +27,17 @@ class Raised:
         return vars(self).pop("error")  # type: ignore[no-any-return]
 
 
+class SharedDescriptor(NamedTuple):
+    number: int
+    inode: int
+    #: Such as "the connection to 10.0.0.7 port 5432".
+    description: str
+
+    @property
+    def is_file(self) -> bool:
+        return self.description.startswith("the file")
+
+
 class Died(NamedTuple):
     """The sandbox is gone, and cleaned up."""
 
@@ -37,6 +48,16 @@ class Died(NamedTuple):
     thread_error: Raised | None = None
     #: The black box's progress counters, as the sandbox left them.
     progress: tuple[int, ...] = ()
+    #: Set if it was ended for using a descriptor that it shares with its caller. No sample is to blame for that.
+    shared: SharedDescriptor | None = None
+
+
+class Stalled(NamedTuple):
+    """The sandbox is a fork that seems to make no progress. It has been suspended, and can be resumed."""
+
+    seconds: float
+    #: Whether it has used the processor in that time, and not only waited.
+    was_busy: bool
 
 
 class RequestUnreadable(NamedTuple):
@@ -52,4 +73,4 @@ class ReplyUnreadable(NamedTuple):
     cause: Raised | None
 
 
-Outcome = Returned | Raised | Died | RequestUnreadable | ReplyUnreadable
+Outcome = Returned | Raised | Died | Stalled | RequestUnreadable | ReplyUnreadable

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 RETURNED, RAISED, UNREADABLE = range(3)
 
 # Slots of the black box's `progress`. A sandbox can scribble on them, so nothing that bounds a wait depends on them.
-REQUESTS, ANSWER, OVER_MEMORY, STEP, STAGE, POSITION = range(6)
+REQUESTS, ANSWER, OVER_MEMORY, STEP, STAGE, POSITION, SHARED, SHARED_INODE = range(8)
 
 _LAST_SIGNAL = signal.NSIG - 1  # SIGRTMAX, by a name that the other systems have too
 #: Asks a sandbox whose threads all wait whether a timer or a child could still wake it.

@@ -11,28 +11,49 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
 from isolate import _atfork
+from isolate._diagnosis import procfs
 from isolate._diagnosis.blackbox import BlackBox
 from isolate._diagnosis.examine import examine_exit, examine_stuck
 from isolate._diagnosis.facts import Cause, Incident
 from isolate._diagnosis.text import last_lines
 from isolate._errors import SandboxError
 from isolate._files import nameless_file
-from isolate._process import exceptions, forking, output, spawn
+from isolate._native import lib
+from isolate._process import connections, exceptions, forking, output, spawn
 from isolate._process.child import EXIT_SECONDS, Child, reap_the_dying
 from isolate._process.descriptors import close_private, open_private
 from isolate._process.exiting import OwnedProcess
-from isolate._process.outcomes import Died, Outcome, Raised, ReplyUnreadable, RequestUnreadable, Returned
-from isolate._process.pipes import InheritedPipes
-from isolate._process.protocol import OVER_MEMORY, RAISED, REQUESTS, RETURNED, UNREADABLE, Handler, Launch
+from isolate._process.inheritance import Inheritance
+from isolate._process.outcomes import (
+    Died,
+    Outcome,
+    Raised,
+    ReplyUnreadable,
+    RequestUnreadable,
+    Returned,
+    SharedDescriptor,
+    Stalled,
+)
+from isolate._process.protocol import (
+    OVER_MEMORY,
+    RAISED,
+    REQUESTS,
+    RETURNED,
+    SHARED,
+    SHARED_INODE,
+    UNREADABLE,
+    Handler,
+    Launch,
+)
 from isolate._process.script import importable_script
 from isolate._process.server import Ends, dumps_core, serve_fork, survived_signals
 from isolate._process.template import Template
-from isolate._process.watchdog import TICK, Watchdog
+from isolate._process.watchdog import TICK, Limits, Watchdog
 from isolate._transport.blocks import Garbled
 from isolate._transport.channel import EVENT, Channel, Unreadable, socket_pair
 from isolate._transport.codec import Side
@@ -43,17 +64,27 @@ class Sandbox(OwnedProcess):
     """A process that answers requests in order: `stage()` one, and then `exchange()`, or `send()` and `receive()`.
 
     It is a fresh interpreter, to which `make_handler` is pickled; or a fork of `template`; or a fork of this process.
+    A fork may use the inherited descriptors whose inodes are `lent`. `on_end(is_orderly)` is called when it has gone.
     """
 
     #: False once the process is gone, and in a fork of its caller.
     is_open = False
 
     def __init__(
-        self, launch: Launch, make_handler: Callable[[], Handler], is_fresh: bool, template: Template | None = None
+        self,
+        launch: Launch,
+        make_handler: Callable[[], Handler],
+        is_fresh: bool,
+        template: Template | None = None,
+        lent: Collection[int] = (),
+        on_end: Callable[[bool], object] = bool,
     ) -> None:
         self.is_fresh = is_fresh
         #: Whether the sandbox has said that it has reached max_calls or max_memory.
         self.needs_renewal = False
+        #: That of the latest request, if it has taken more than a moment.
+        self.watchdog: Watchdog | None = None
+        self._lent, self._on_end = lent, on_end
         self._is_ready = False
         self._sent = self._answered = 0
         self._launch = launch
@@ -64,6 +95,8 @@ class Sandbox(OwnedProcess):
         self._exit_stack: tuple[str, ...] = ()
         self._thread_error: Raised | None = None
         self._thread_died_after = -1
+        #: The ids of the threads that were there when one died.
+        self._bystanders: frozenset[int] = frozenset()
         # A Ctrl-C in the middle would lose the child's id, and leave a zombie.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
         try:
@@ -103,7 +136,7 @@ class Sandbox(OwnedProcess):
                 self._child = Child(spawn.spawn(self._launch, script, ends, box, make_handler))
             else:
                 self.side = Side(is_caller=True, forked=True)
-                self._child = (template and template.fork(ends, box)) or self._fork(make_handler, ends)
+                self._child = (template and template.fork(ends, box, self._lent)) or self._fork(make_handler, ends)
             self._channel = Channel(socket, self.side)
             #: Encodes the next request. If that raises, the sandbox is as it was.
             self.stage = self._channel.stage
@@ -113,8 +146,8 @@ class Sandbox(OwnedProcess):
             on_failure.pop_all()
 
     def _fork(self, make_handler: Callable[[], Handler], ends: Ends) -> Child:
-        pipes = InheritedPipes(witness=ends.lifeline)
-        serve = functools.partial(serve_fork, self._launch, make_handler, survived_signals(), pipes, ends, self._box)
+        inherited = survived_signals(), Inheritance(witness=ends.lifeline)
+        serve = functools.partial(serve_fork, self._launch, make_handler, *inherited, ends, self._box, self._lent)
         return Child(forking.fork(serve, ends, steps_down="numba.np.ufunc.omppool" in sys.modules))
 
     def listen(self) -> int:
@@ -131,17 +164,26 @@ class Sandbox(OwnedProcess):
         """The black box's counters, which the sandbox writes as it works."""
         return self._box.progress
 
-    def exchange(self, timeout: float | None, name: Callable[[], str]) -> Outcome:
-        """Sends the staged request, and waits for what comes of it."""
+    def exchange(self, limits: Callable[[], Limits]) -> Outcome:
+        """Sends the staged request, and waits for what comes of it. A quick call never asks for its limits."""
+        self.watchdog = None
         self.send()
         began = time.monotonic()
         if outcome := self.receive():
             return outcome
-        watchdog = Watchdog(self.progress, timeout, name, waited=time.monotonic() - began)
+        self.watchdog = Watchdog(self.progress, limits(), waited=time.monotonic() - began)
+        return self.wait()
+
+    def wait(self) -> Outcome:
+        assert self.watchdog
         # Also after an event: a stream of log records must not keep the clock from running.
-        while not (outcome := self.check(watchdog) or self.receive()):
+        while not (outcome := self.check(self.watchdog) or self.receive()):
             pass
         return outcome
+
+    def resume(self) -> None:
+        """After Stalled."""
+        self._signal(signal.SIGCONT)
 
     def send(self, while_blocked: Callable[[], None] | None = None) -> None:
         """Sends the staged request. If the sandbox is gone, that shows when its reply is awaited."""
@@ -190,12 +232,15 @@ class Sandbox(OwnedProcess):
             return tuple.__new__(Returned, (value, changes))  # without the frame of its constructor
         return Raised(exceptions.unpack(value), changes) if status == RAISED else RequestUnreadable(value)
 
-    def check(self, watchdog: Watchdog) -> Died | None:
-        """Call it while waiting, to learn whether the sandbox has ended, or had to be ended."""
+    def check(self, watchdog: Watchdog) -> Died | Stalled | None:
+        """Call it while waiting, to learn whether the sandbox has ended, or had to be ended or suspended."""
         self._forward_output()
         if self._child.has_ended():  # A child of the sandbox may hold the channel open.
             return None if self.is_readable() else self._examine_death()
-        verdict = watchdog.verdict(self._child.server, self._is_ready, self._thread_error is not None)
+        verdict = watchdog.verdict(self._child.server, self._is_ready, self._bystanders)
+        if isinstance(verdict, Stalled):
+            self._signal(signal.SIGSTOP)
+            return verdict
         return self._kill(*verdict) if verdict else None
 
     def is_in_use(self) -> bool:
@@ -214,11 +259,17 @@ class Sandbox(OwnedProcess):
             return
         try:
             self.hang_up()
-            self._child.await_exit(EXIT_SECONDS if self.is_idle else grace)
+            if self._sent or not self.is_fresh:  # An interpreter may take seconds to find that it is not wanted.
+                self._child.await_exit(EXIT_SECONDS if self.is_idle else grace)
         finally:
             self._child.kill()
             self._forward_output()
-            self._release()
+            self._release(is_orderly=not self._child.status)
+
+    def _signal(self, number: int) -> None:
+        if not self._child.has_ended():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._child.server, number)
 
     def _on_event(self, event: Any) -> None:
         match event:
@@ -230,6 +281,7 @@ class Sandbox(OwnedProcess):
             case ("thread", packed) if exceptions.is_packed(packed):
                 if self._thread_error is None or self._thread_died_after != self._answered:
                     self._thread_error, self._thread_died_after = Raised(exceptions.unpack(packed)), self._answered
+                    self._bystanders = frozenset(task.id for task in procfs.tasks(self._child.server))
             case ("warning", str(text), type() as category, str(filename), int(line)):
                 self._forward_output()
                 output.show_warning(text, category, filename, line)
@@ -271,15 +323,20 @@ class Sandbox(OwnedProcess):
 
     def _died(self, incident: Incident) -> Died:
         progress = tuple(self.progress)
-        self._release()
+        self._release(is_orderly=incident.cause in ("signal", "exit"))
         # A queue may hide a thread's death for many calls. A sample that is merely slow has nothing to do with it.
         is_recent = self._thread_died_after == self._answered
         explains = incident.cause == "deadlock" or (incident.cause == "timeout" and is_recent)
         began = self._is_ready and progress[REQUESTS] != self._answered
-        return Died(incident, began, self._thread_error if explains else None, progress)
+        shared, number, inode = None, progress[SHARED] - lib.ISOLATE_SHARED, progress[SHARED_INODE] % 2**64
+        if 0 <= number < 2**31:
+            shared = SharedDescriptor(number, inode, connections.describe(number, inode))
+        return Died(incident, began, self._thread_error if explains else None, progress, shared)
 
-    def _release(self) -> None:
+    def _release(self, is_orderly: bool) -> None:
+        """`is_orderly`: it was not cut short while it may have been waiting for something."""
         self.is_open = False
+        self._on_end(is_orderly)
         close_private(self._channel.descriptor, *self._lifeline, *(spool.descriptor for spool in self._spools))
         self._channel.close()
         self._box.close()

@@ -14,7 +14,7 @@ import select
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, NoReturn
 
 from isolate._diagnosis.blackbox import BlackBox
@@ -23,7 +23,7 @@ from isolate._native import address_of, checked, lib, packets
 from isolate._process import exceptions, output
 from isolate._process.descriptors import open_private
 from isolate._process.forking import JOB_SIGNALS
-from isolate._process.pipes import InheritedPipes
+from isolate._process.inheritance import Inheritance
 from isolate._process.protocol import (
     ANSWER,
     ORPHANED,
@@ -32,6 +32,7 @@ from isolate._process.protocol import (
     RAISED,
     REQUESTS,
     RETURNED,
+    SHARED,
     UNREADABLE,
     Handler,
     Launch,
@@ -40,6 +41,9 @@ from isolate._transport import classes
 from isolate._transport.blocks import Garbled
 from isolate._transport.channel import Channel, Unreadable
 from isolate._transport.codec import Encoder, Side, explain
+
+#: After so many first requests, and after an exception, every inherited connection is looked at.
+_THOROUGH_CHECKS = 64
 
 #: Set in a sandbox.
 current: Server | None = None
@@ -68,18 +72,19 @@ def serve_fork(
     launch: Launch,
     make_handler: Callable[[], Handler],
     survived: Iterable[int],
-    pipes: InheritedPipes,
+    inheritance: Inheritance,
     ends: Ends,
     box: BlackBox,
+    lent: Collection[int],
 ) -> NoReturn:
-    """The life of a forked sandbox."""
+    """The life of a forked sandbox. `lent` are the inodes of the inherited descriptors that it may use."""
     # As multiprocessing does. Else a manager's proxy shares the caller's connection, and a Queue has no thread.
     util: Any = multiprocessing.util
     util._finalizer_registry.clear()
     util._run_after_forkers()
+    inheritance.take_over([*ends, box.fd], lent, address_of(box.progress) + 8 * SHARED)
     server = Server(ends, box, Side(is_caller=False, forked=True), launch, survived)
-    pipes.find()
-    server.serve(make_handler(), pipes)
+    server.serve(make_handler(), inheritance)
 
 
 class Server:
@@ -93,6 +98,7 @@ class Server:
         self.calls = 0
         self._launch = launch
         self._memory_at_start: int | None = None
+        self._inheritance: Inheritance | None = None
         open_private(lambda: ends)
         _die_with(ends.lifeline)
         # A child that returns instead of leaving would answer too, and its reply would pass for the next sample.
@@ -112,7 +118,8 @@ class Server:
         box.arm()
         checked(lib.isolate_answer_questions(QUESTION, address_of(box.progress) + 8 * ANSWER))
 
-    def serve(self, handler: Handler, pipes: InheritedPipes | None = None) -> NoReturn:
+    def serve(self, handler: Handler, inheritance: Inheritance | None = None) -> NoReturn:
+        self._inheritance = inheritance if inheritance and inheritance.needs_checks else None
         channel, progress = self.channel, self.box.progress
         output.divert_logging(channel)
         if not channel.side.forked:  # It has imported the caller's script, which may have set the same handlers.
@@ -127,11 +134,13 @@ class Server:
                     self.box.arm()
                 if packet := channel.receive():
                     progress[REQUESTS] += 1
-                    self._stage_reply(handler, packet, limited)
+                    status = self._stage_reply(handler, packet, limited)
+                    if self._inheritance:
+                        self._inheritance.check(status != RETURNED or progress[REQUESTS] <= _THOROUGH_CHECKS)
                     # The result's native objects are gone by now. If freeing them crashes, this sample is the one.
                     channel.send()
-                elif pipes:
-                    pipes.follow_the_caller()
+                elif inheritance:
+                    inheritance.follow_the_caller()
         except EOFError:
             self._leave(0)
 
@@ -153,7 +162,7 @@ class Server:
             return False
         return bool(lib.isolate_private_memory() - self._memory_at_start > max_memory)
 
-    def _stage_reply(self, handler: Handler, packet: Any, limited: bool) -> None:
+    def _stage_reply(self, handler: Handler, packet: Any, limited: bool) -> int:
         channel = self.channel
         try:
             status, value = RETURNED, handler.answer(channel.open(packet))
@@ -172,6 +181,7 @@ class Server:
         except Exception as error:
             refusal = pickle.PicklingError(explain(value, "result", error, Encoder(channel.side).encode))
             channel.stage((RAISED, exceptions.pack(refusal, channel.side), *rest))
+        return status
 
     def _exit_as_asked(self, error: SystemExit) -> NoReturn:
         """sys.exit() ends the sandbox as it would any program. Its stack is unwound by now, so it is sent along."""
@@ -193,6 +203,7 @@ class Server:
                 file.flush()
         lib.isolate_flush_stdio()
         multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # A Queue sends what it still holds.
+        lib.isolate_check_connections(False)
         os._exit(code)
 
 

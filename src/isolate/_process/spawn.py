@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import json
 import multiprocessing
@@ -15,9 +16,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from isolate._diagnosis import procfs
 from isolate._diagnosis.blackbox import BlackBox
 from isolate._errors import SandboxError
-from isolate._files import nameless_file
+from isolate._files import is_nameless_file, nameless_file
 from isolate._process.forking import JOB_SIGNALS
 from isolate._process.protocol import Handler, Launch
 from isolate._process.script import Script, import_script
@@ -40,6 +42,8 @@ class _Plan(NamedTuple):
     #: Without it, a multiprocessing.Manager would turn the sandbox away.
     authkey: bytes
     script: Script
+    #: The numbers of the caller's descriptors.
+    taken: list[int]
     make_handler: Callable[[], Handler]
 
 
@@ -51,7 +55,9 @@ def spawn(launch: Launch, script: Script, ends: Ends, box: BlackBox, make_handle
     variables = {name: value for name, value in {**os.environ, **dict(launch.env)}.items() if value is not None}
     flags = [] if launch.python else subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     authkey = bytes(multiprocessing.current_process().authkey)
-    plan = _Plan(ends, box.fd, launch, survived_signals(), path, sys.argv, authkey, script, make_handler)
+    names = procfs.descriptor_names("self")
+    taken = [number for number, name in names.items() if not is_nameless_file(name)]
+    plan = _Plan(ends, box.fd, launch, survived_signals(), path, sys.argv, authkey, script, taken, make_handler)
     # The plan goes in a file: a command line is short, and other users can read it.
     with open(nameless_file("plan"), "w+b") as file:
         pickle.dump(plan, file)
@@ -81,6 +87,7 @@ def spawn(launch: Launch, script: Script, ends: Ends, box: BlackBox, make_handle
 def serve_fresh(plan_descriptor: int) -> None:
     with open(plan_descriptor, "rb") as file:
         plan: _Plan = pickle.load(file)
+    _reserve(plan.taken)
     for descriptor in plan.ends:
         os.set_inheritable(descriptor, False)
     side = Side(is_caller=False, forked=False, main_names=plan.script.names)
@@ -90,6 +97,15 @@ def serve_fresh(plan_descriptor: int) -> None:
     multiprocessing.current_process().authkey = plan.authkey
     import_script(plan.script)
     server.serve(plan.make_handler())
+
+
+def _reserve(numbers: list[int]) -> None:
+    """A descriptor that comes as a plain integer must fail here, and not read whatever has got its number."""
+    free = set(numbers) - procfs.descriptor_names("self").keys()
+    with contextlib.suppress(OSError):
+        unusable = os.open(os.devnull, os.O_PATH)
+        for number in free - {unusable}:
+            os.dup2(unusable, number, inheritable=False)
 
 
 def _folder_of(name: str) -> str:

@@ -15,7 +15,7 @@ import select
 import signal
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from isolate._diagnosis.blackbox import BlackBox
 from isolate._native import packets
@@ -23,16 +23,18 @@ from isolate._process import forking
 from isolate._process.child import Child
 from isolate._process.descriptors import close_private, open_private
 from isolate._process.exiting import OwnedProcess
-from isolate._process.pipes import InheritedPipes
+from isolate._process.inheritance import Inheritance
 from isolate._process.protocol import Handler, Launch
 from isolate._process.server import Ends, serve_fork, survived_signals
-from isolate._process.watchdog import TICK, Watchdog
+from isolate._process.watchdog import TICK, Limits, Watchdog
 from isolate._transport.channel import PLAIN, socket_pair
 
 #: What the template tells the trainer: the number of a request, whether that child has started, and then its id (or
 #: -errno) if it has just started, or else its wait status.
 _NEWS = struct.Struct("q?i")
 _IDLE_MILLISECONDS = 250
+
+_ServeSandbox = Callable[[Ends, BlackBox, Collection[int]], None]
 
 
 class Template(OwnedProcess):
@@ -57,9 +59,9 @@ class Template(OwnedProcess):
         self.stop()
         ours, theirs = open_private(lambda: socket_pair(TICK))
         try:
-            pipes = InheritedPipes(witness=ours)
-            serve = functools.partial(serve_fork, self._launch, self._make_handler, survived_signals(), pipes)
-            self._process = Child(forking.fork(lambda: _serve(theirs, serve, pipes), [theirs]))
+            inheritance = Inheritance(witness=ours)
+            serve = functools.partial(serve_fork, self._launch, self._make_handler, survived_signals(), inheritance)
+            self._process = Child(forking.fork(lambda: _serve(theirs, serve, inheritance), [theirs]))
         except BaseException:
             close_private(ours)
             raise
@@ -68,16 +70,17 @@ class Template(OwnedProcess):
         self._socket = ours
         self._has_started()
 
-    def fork(self, ends: Ends, box: BlackBox) -> Child | None:
+    def fork(self, ends: Ends, box: BlackBox, lent: Collection[int]) -> Child | None:
         """None if the template has died or deadlocked, as it may in a library's fork hook."""
         assert self._process
         number, template = next(self._requests), self._process.server
-        watchdog = Watchdog(box.progress, None, str, waited=0.0)
+        watchdog = Watchdog(box.progress, Limits(str))
+        request = " ".join(map(str, [number, *lent])).encode()
         with self._reading, contextlib.suppress(EOFError):
             self._children[number] = child = _Grandchild(template, self.collect)
             is_sent = False
-            while not watchdog.verdict(template, False, False):
-                is_sent = is_sent or packets.send(self._socket, PLAIN, b"%d" % number, (box.fd, *ends))
+            while not watchdog.verdict(template, False):
+                is_sent = is_sent or packets.send(self._socket, PLAIN, request, (box.fd, *ends))
                 self._read_news(TICK)
                 if child.server < 0:
                     raise OSError(-child.server, os.strerror(-child.server))
@@ -142,11 +145,11 @@ class _Grandchild(Child):
         self._collect()
 
 
-def _serve(socket: int, serve_sandbox: Callable[[Ends, BlackBox], None], pipes: InheritedPipes) -> None:
+def _serve(socket: int, serve_sandbox: _ServeSandbox, inheritance: Inheritance) -> None:
     """The template's life. The trainer's signal handlers, which may save a checkpoint, must not run here."""
     handled = {number for number in signal.valid_signals() if callable(signal.getsignal(number))}
     signal.pthread_sigmask(signal.SIG_SETMASK, {*handled, *forking.JOB_SIGNALS} - {signal.SIGCHLD})
-    pipes.find()
+    inheritance.find_pipes()
     woken, wake = open_private(lambda: os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC))
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda number, frame: None)
@@ -159,24 +162,25 @@ def _serve(socket: int, serve_sandbox: Callable[[Ends, BlackBox], None], pipes: 
     with contextlib.suppress(EOFError):
         while True:
             ready = dict(poller.poll(_IDLE_MILLISECONDS))
-            pipes.follow_the_caller()
+            inheritance.follow_the_caller()
             if woken in ready:
                 os.read(woken, 4096)
             with contextlib.suppress(ChildProcessError):
                 while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                     if (number := requests.pop(ended[0], None)) is not None:
                         packets.send(socket, PLAIN, _NEWS.pack(number, False, ended[1]), ())
-            if socket in ready and (packet := packets.receive(socket, bytearray(32))):
-                pid = _fork_sandbox(serve_sandbox, packet[2])
-                requests[pid] = int(packet[1])
+            if socket in ready and (packet := packets.receive(socket, bytearray(1 << 16))):
+                request, *lent = map(int, packet[1].split())
+                pid = _fork_sandbox(serve_sandbox, packet[2], lent)
+                requests[pid] = request
                 packets.send(socket, PLAIN, _NEWS.pack(requests[pid], True, pid), ())
     os._exit(0)
 
 
-def _fork_sandbox(serve_sandbox: Callable[[Ends, BlackBox], None], descriptors: tuple[int, ...]) -> int:
+def _fork_sandbox(serve_sandbox: _ServeSandbox, descriptors: tuple[int, ...], lent: list[int]) -> int:
     try:
         box, *ends = descriptors
-        return forking.fork(lambda: serve_sandbox(Ends(*ends), BlackBox(box)), keep=())
+        return forking.fork(lambda: serve_sandbox(Ends(*ends), BlackBox(box), lent), keep=())
     except OSError as error:
         return -(error.errno or 1)
     finally:

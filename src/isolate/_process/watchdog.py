@@ -8,13 +8,17 @@ import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import Literal, NamedTuple
 
 from isolate._diagnosis import procfs
 from isolate._diagnosis.facts import Cause
 from isolate._diagnosis.slow import describe_slow
 from isolate._diagnosis.text import plain
+from isolate._process.clock import OwnClock
 from isolate._process.deadlock import DeadlockWatch
+from isolate._process.outcomes import Stalled
+from isolate._process.protocol import REQUESTS
 
 TICK = 0.05
 #: With no timeout, a sample that takes this many seconds is reported, once.
@@ -22,22 +26,41 @@ SLOW_SECONDS = 60.0
 # Time is added up from tick to tick, and a long gap counts as this much: the job was suspended, or nobody was waiting.
 _LONGEST_TICK = 0.25
 _STOPPED_SECONDS = 1.0
+#: A fork that has lost its threads may also spin, or wait with a deadline. It is suspected of that after so many
+#: seconds: soon, if it has served few requests or all its threads wait for each other, and in any case later.
+SUSPECT_SECONDS = (4.0, 60.0)
+_FEW_REQUESTS = 32
+
+#: What to do about a suspicion: let the fork run and ask again, suspend it, or end it because the cure is known.
+Response = Literal["wait", "suspend", "end"]
+
+
+class Limits(NamedTuple):
+    name: Callable[[], str]
+    timeout: float | None = None
+    #: Whether it is the first work of its process.
+    is_first: bool = False
+    #: Called with the one of SUSPECT_SECONDS that has passed.
+    on_suspicion: Callable[[float], Response] | None = None
+    #: For a fresh interpreter on trial. It is ended once it has done no better than this fork.
+    rival: Stalled | None = None
 
 
 class Watchdog:
     """For one piece of work. Make a new one when the sandbox moves on."""
 
-    def __init__(self, progress: memoryview, timeout: float | None, name: Callable[[], str], waited: float) -> None:
-        self._timeout = timeout
-        self._name = name
+    def __init__(self, progress: memoryview, limits: Limits, waited: float = 0.0) -> None:
+        self.clock = OwnClock(limits.is_first)
+        self._limits = limits
+        self._is_early = progress[REQUESTS] <= _FEW_REQUESTS
+        self._suspect_after = list(SUSPECT_SECONDS) if limits.on_suspicion else []
         self._deadlock = DeadlockWatch(progress)
         self._last = time.monotonic() - waited
-        self._waited = 0.0
         self._stopped = 0.0
         self._reported = False
 
-    def verdict(self, pid: int, ready: bool, a_thread_died: bool) -> tuple[Cause, str] | None:
-        """Why the sandbox should be given up, if it should."""
+    def verdict(self, pid: int, ready: bool, bystanders: Collection[int] = ()) -> tuple[Cause, str] | Stalled | None:
+        """Why the sandbox should be given up or suspended, if it should. `bystanders` are as for the deadlock rule."""
         now = time.monotonic()
         if now - self._last < TICK / 2:
             return None
@@ -52,20 +75,38 @@ class Watchdog:
                     os.kill(pid, signal.SIGCONT)
             if state:
                 return None
-        if self._deadlock.is_stuck(pid, elapsed, a_thread_died, can_answer=ready):
+        if self._deadlock.is_stuck(pid, elapsed, bystanders, can_answer=ready):
             return "deadlock", "every thread waits for another"
-        if ready:
-            self._waited += elapsed
-        if self._timeout is not None:
-            return ("timeout", f"no result after {self._timeout:g} s") if self._waited >= self._timeout else None
-        if self._waited >= SLOW_SECONDS and not self._reported:
+        clock, (name, timeout, _, _, rival) = self.clock, self._limits
+        if ready or rival:
+            clock.advance(pid, elapsed)
+        if timeout is not None and clock.seconds >= timeout:
+            return "timeout", f"no result after {timeout:.3g} s"
+        # While it computes, it does better than a fork that only waited.
+        if rival and (clock.seconds if rival.was_busy else clock.blocked_seconds) >= rival.seconds:
+            return "timeout", "it does no better than a fork"
+        if timeout is None and clock.total >= SLOW_SECONDS and not self._reported:
             self._reported = True
             logging.getLogger("isolate").warning(
                 "isolate: %s has run for %.0f s and is left to go on: %s. Set timeout= to end such samples.",
-                plain(self._name()),
-                self._waited,
+                plain(name()),
+                clock.total,
                 describe_slow(pid),
             )
+        return self._suspicion() if self._suspect_after else None
+
+    def _suspicion(self) -> tuple[Cause, str] | Stalled | None:
+        clock, (seconds, *later) = self.clock, self._suspect_after
+        is_due = (clock.unexplained_seconds if later else clock.seconds) >= seconds
+        if later and clock.seconds >= later[0]:
+            self._suspect_after = later
+        elif is_due and (not later or self._is_early or clock.occupation == "threads"):
+            assert self._limits.on_suspicion
+            if (response := self._limits.on_suspicion(seconds)) == "end":
+                return "deadlock", f"no progress in {seconds:g} s"
+            if response == "suspend":
+                self._suspect_after = later
+                return Stalled(seconds, clock.was_busy)
         return None
 
 

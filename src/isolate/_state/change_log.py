@@ -12,7 +12,7 @@ import pickle
 import threading
 import weakref
 from collections import deque
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from typing import Any, NamedTuple
 
 from isolate._state import notices
@@ -150,15 +150,28 @@ class ChangeLog:
             for group, is_proven in self._groups(list(self.entries.values())):
                 self._adopt(group, is_proven)
 
-    def rewind(self) -> None:
-        """For a pass that is resumed, which makes its changes again."""
+    def rewind(self) -> Callable[[], None]:
+        """For a pass that is resumed, which makes its changes again. Returns a function that undoes this."""
         with lock:
+            before = [
+                (entry, (entry.how, entry.value, entry.is_named, entry.digest)) for entry in self.entries.values()
+            ]
             for entry in list(self.entries.values()):
                 if entry.key is WHOLE or not entry.was_overwritten:
                     entry.rewound = entry.how, entry.value
                     self._take_back(entry)
             self.entries.clear()
             self._settle([])
+
+        def undo() -> None:
+            with lock:
+                for entry, change in before:
+                    self._resets.pop(entry.place, None)
+                    self._record(entry.node, entry.key, change, entry.token, None)
+                    kept[self] = None
+                self._update_registries()
+
+        return undo
 
     def renew(self, token: int | None) -> None:
         """For `refresh()`, which promises empty caches and so earns no warning. None stands for every dataset."""

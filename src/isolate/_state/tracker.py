@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from isolate import _atfork
@@ -105,6 +106,7 @@ class StateTracker:
         #: Whether the call in flight is of a function that has run before and has never drawn a random number.
         self.expects_no_draws = False
         self.may_owe_warnings = False
+        self._paused_by: int | None = None
         _threads.add(threading.get_ident())
 
     def add(self, tokens: list[int]) -> None:
@@ -223,6 +225,15 @@ class StateTracker:
             self._warn_of_unwatched(view, tokens)
         return view
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """While this thread makes the call in flight in another sandbox, which then draws the same numbers."""
+        in_flight, self._log.in_flight, self._paused_by = self._log.in_flight, None, threading.get_ident()
+        try:
+            yield
+        finally:
+            self._log.in_flight, self._paused_by = in_flight, None
+
     def warn_of_resets(self, view: View) -> None:
         """After a call, by when a resumed stream has made its changes again."""
         handover.warn_of_resets(view.parts, self._log)
@@ -338,7 +349,11 @@ class StateTracker:
         if len(_claims) == 1 and not (self.expects_no_draws and self._any_own_stream):
             return ()
         with _claims_lock:
-            others = [(other.expects_no_draws, held) for other, held in list(_claims.items()) if other is not self]
+            others = [
+                (other.expects_no_draws, held)
+                for other, held in list(_claims.items())
+                if other is not self and other._paused_by != threading.get_ident()
+            ]
             taken = {
                 key
                 for key, node in view.rngs.items()

@@ -47,7 +47,7 @@ class CallHandler(StateApplier):
         for name, *arguments in updates:
             self._apply_update(name, arguments, action)
         if action == PREPARE:
-            return self._prepare(tokens, *args)
+            return self._prepare(tokens, *args) if tokens else None
         self._tokens = tokens
         server, roots = self._server, self.roots
         server.box.clear_note()

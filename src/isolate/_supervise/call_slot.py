@@ -8,13 +8,13 @@ import sys
 import threading
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from isolate import _torch_internals
 from isolate._errors import SandboxError
 from isolate._options import Options
 from isolate._process.child import reap_the_dying
-from isolate._process.outcomes import Raised, RequestUnreadable, Returned
+from isolate._process.outcomes import Outcome, Raised, RequestUnreadable, Returned, Stalled
 from isolate._state.carrying import PROVEN
 from isolate._state.change_log import ChangeLog, forget_oldest
 from isolate._state.contents import CannotTransfer
@@ -22,24 +22,51 @@ from isolate._state.handover import before_direct_use
 from isolate._state.pickling import TransferPickler
 from isolate._state.rng_adapters import global_states
 from isolate._state.targets import Target
-from isolate._state.tracker import StateTracker
+from isolate._state.tracker import StateTracker, View
 from isolate._supervise import hazards
-from isolate._supervise.call_handler import CALL, OPEN, PREPARE, CallHandler, fresh_handler
+from isolate._supervise.call_handler import CALL, OPEN, PREPARE, SEND, CallHandler, fresh_handler
 from isolate._supervise.retry import Attempt
-from isolate._supervise.slot import SandboxSlot
+from isolate._supervise.slot import SandboxSlot, Suspicion
+from isolate._supervise.start_method import StartMethod
 from isolate._supervise.subsets import parts_of
+from isolate._supervise.trials import Trials
 from isolate._transport.codec import Encoder, Side, explain
 
 _EVERYTHING = 0  # No target has this token.
 
 _ANSWERS = (Returned, Raised)
 
-Name = Callable[[], str]
+
+class FirstItem(NamedTuple):
+    """What another sandbox needs to give the first item of a stream that is open."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: Whether a result is an item, and not the stream's end or error.
+    is_item: Callable[[Any], object]
+
+
+class Request(NamedTuple):
+    action: int
+    #: Of the function, and then of its dataset if it is a method.
+    tokens: tuple[int, ...]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    timeout: float | None
+    name_for: Callable[[tuple[Any, ...]], str]
+    trials: Trials
+    #: Whether another sandbox could do it while this one lives. Items that were made again might be taken from a queue.
+    may_try: bool | FirstItem
+
+    def name(self) -> str:
+        return self.name_for(self.args)
 
 
 class CallSlot(SandboxSlot):
     """A forked slot serves the targets that it was given. A fresh one takes in any."""
 
+    #: The fresh slot that has done the latest call better, and takes this one's place.
+    successor: CallSlot | None = None
     _tracker: StateTracker | None = None
 
     def __init__(self, options: Options, is_fresh: bool, targets: list[Target]) -> None:
@@ -54,26 +81,26 @@ class CallSlot(SandboxSlot):
         self._users: set[int] = set()
         self._prepared: set[tuple[int, ...]] = set()
         self._gone: list[int] = []
+        #: The answers that have come during a trial. The caller takes on their changes only if that passes.
+        self._held: list[tuple[Request, View, Returned | Raised]] = []
         self.change_log = ChangeLog()
         self._admit(targets)
 
-    def call(
-        self, action: int, tokens: tuple[int, ...], args: Any, kwargs: Any, timeout: float | None, name: Name
-    ) -> Returned | Attempt:
-        """One attempt. `tokens` name the function, and then its dataset if it is a method."""
+    def call(self, request: Request) -> Returned | Attempt:
+        """One attempt."""
         try:
-            result = self._try(action, tokens, args, kwargs, timeout, name)
+            result = self._try(request)
             if type(result) is not RequestUnreadable:
                 return result  # type: ignore[return-value]
             # The sandbox cannot be told what the caller now has. A new one has it from the start.
             self.close()
-            complaint = f"{name()} was changed in a way that its stream cannot follow"
-            if action <= OPEN:
-                result = self._try(action, tokens, args, kwargs, timeout, name)
+            complaint = f"{request.name()} was changed in a way that its stream cannot follow"
+            if request.action <= OPEN:
+                result = self._try(request)
                 if not isinstance(result, RequestUnreadable):
                     return result
                 self.stop()
-                complaint = f"the sandbox cannot load the arguments of {name()}"
+                complaint = f"the sandbox cannot load the arguments of {request.name()}"
             return self._failed(Raised(SandboxError(f"{complaint}: {result.reason}")), None)
         except BaseException:  # A signal handler may raise at any line, and leave a change unsent.
             self.stop()
@@ -140,9 +167,8 @@ class CallSlot(SandboxSlot):
             target.add_slot(self)
             target.add_slot(self.change_log)
 
-    def _try(
-        self, action: int, tokens: tuple[int, ...], args: Any, kwargs: Any, timeout: float | None, name: Name
-    ) -> Returned | Attempt | RequestUnreadable:
+    def _try(self, request: Request) -> Returned | Attempt | RequestUnreadable:
+        action, tokens, args, kwargs, _, _, trials, _ = request
         sandbox, is_new = self.sandbox, False
         if action == OPEN:
             self.change_log.begin_pass()
@@ -150,8 +176,8 @@ class CallSlot(SandboxSlot):
         if not is_ready or self._gone or ("torch" in sys.modules) != self._has_torch:
             self._catch_up(may_restart=action <= OPEN)
             is_new = not self.is_running
-            if failed := self._prepare(tokens, name):
-                return failed
+            if ending := self._prepare(request):
+                return ending
         sandbox, tracker = self.sandbox, self._tracker
         assert sandbox and tracker
         view = changes = None
@@ -163,26 +189,96 @@ class CallSlot(SandboxSlot):
             try:
                 sandbox.stage((action, tokens, args, kwargs, tracker.updates))
             except Exception as error:
-                return self._failed(_not_sent(error, args, kwargs, sandbox.side, name()), None)
+                return self._failed(_not_sent(error, args, kwargs, sandbox.side, request.name()), None)
             tracker.updates = []
-            outcome = sandbox.exchange(timeout, name)
+            outcome = self._exchange(request, "sample" if self._has_passed else "first sample")
             if not isinstance(outcome, _ANSWERS):
                 if isinstance(outcome, RequestUnreadable):
                     return outcome
-                return self._failed(outcome, None, f"the result of {name()}")
-            view, changes = begun, outcome.changes
+                return self._failed(outcome, None, f"the result of {request.name()}")  # type: ignore[arg-type]
+            if self.successor:
+                return outcome  # type: ignore[return-value]
+            if self.suspicion:
+                self._held.append((request, begun, outcome))
+            else:
+                view, changes = begun, outcome.changes
         finally:
             tracker.end(view, changes)
         self._served += 1
-        if tracker.may_owe_warnings and (action != OPEN or isinstance(outcome, Returned)):
-            tracker.warn_of_resets(begun)
-        if changes:
+        if view and (changes or tracker.may_owe_warnings):
+            self._act_on_changes(request, view, outcome)
+        if isinstance(outcome, Returned) and not (self._has_passed and trials.has_passed) and action in (CALL, SEND):
+            self._note_pass(trials)
+        if action == CALL and sandbox.needs_renewal and not self.suspicion:
+            self.stop()
+        return outcome if isinstance(outcome, Returned) else self._failed(outcome, None)
+
+    def _note_pass(self, trials: Trials) -> None:
+        if self.sandbox and not self.suspicion:
+            if not self._has_passed:
+                trials.note_first_pass(self.sandbox.watchdog.clock.seconds if self.sandbox.watchdog else 0.0)
+            self._has_passed = trials.has_passed = True
+
+    def _act_on_changes(self, request: Request, view: View, outcome: Returned | Raised) -> None:
+        tracker, tokens = self._tracker, request.tokens
+        assert tracker
+        if tracker.may_owe_warnings and (request.action != OPEN or isinstance(outcome, Returned)):
+            tracker.warn_of_resets(view)
+        if changes := outcome.changes:
             hazards.warn_of_copied_generators(tracker.graph, changes)
             if PROVEN in changes and self._targets[tokens[0]].get().is_of_proxy:
                 before_direct_use(parts_of(self._targets[tokens[-1]].get()), self.change_log, tokens[-1])
-        if action == CALL and sandbox.needs_renewal:
-            self.stop()
-        return outcome if isinstance(outcome, Returned) else self._failed(outcome, None)
+
+    def _exchange(self, request: Request, phase: str) -> Outcome:
+        """If a successor has done the whole request instead, this is its result."""
+        sandbox, trials, timeout = self.sandbox, request.trials, request.timeout if phase.endswith("sample") else None
+        assert sandbox
+        self._was_tried = False
+        outcome = sandbox.exchange(lambda: trials.limits(self, phase, request.name, timeout, bool(request.may_try)))
+        while type(outcome) is not Returned:
+            if not isinstance(outcome, Stalled) and not (
+                isinstance(outcome, Raised) and request.may_try and trials.suspects(self, outcome.error)
+            ):
+                break
+            if better := self._try_fresh(request, Suspicion(outcome, phase.removeprefix("first "))):
+                return better
+            if isinstance(outcome, Raised):
+                break
+            self._was_tried = True
+            sandbox.resume()
+            outcome = sandbox.wait()
+        return outcome
+
+    def _try_fresh(self, request: Request, suspicion: Suspicion) -> Returned | None:
+        first_item, targets = request.may_try, [self._targets[token] for token in request.tokens]
+
+        def attempt(slot: CallSlot) -> Returned | Attempt | None:
+            if not isinstance(first_item, FirstItem):
+                return slot.call(request)
+            opened = slot.call(request._replace(action=OPEN, args=first_item.args, kwargs=first_item.kwargs))
+            result = slot.call(request) if isinstance(opened, Returned) else opened
+            return result if isinstance(result, Attempt) or first_item.is_item(result.value) else None
+
+        assert self._tracker
+        undo = self.change_log.rewind() if isinstance(first_item, FirstItem) else bool
+        with self._tracker.paused():
+            new_slot = functools.partial(CallSlot, self._options, True, targets)
+            passed = request.trials.run(self, suspicion, request.name(), new_slot, attempt)
+        if not passed:
+            undo()
+            return None
+        self.close()
+        self.successor, result = passed
+        self.successor._take_on_held()
+        return result
+
+    def _take_on_held(self) -> None:
+        assert self._tracker
+        for _, view, outcome in self._held:
+            self._tracker.end(view, outcome.changes)
+        for request, view, outcome in self._held:
+            self._act_on_changes(request, view, outcome)
+        self._held.clear()
 
     def _catch_up(self, may_restart: bool) -> None:
         """Acts on what `renew` and `forget` have left."""
@@ -198,45 +294,45 @@ class CallSlot(SandboxSlot):
             self.close()  # There is one more generator to keep in step.
             self._has_torch = "torch" in sys.modules
 
-    def _prepare(self, tokens: tuple[int, ...], name: Name) -> Attempt | RequestUnreadable | None:
+    def _prepare(self, request: Request) -> Returned | Attempt | RequestUnreadable | None:
         """Starts a sandbox if there is none, brings the targets into it, and runs setup=, with no time limit."""
-        options = self._options
+        options, tokens, start_method = self._options, request.tokens, request.trials.start_method
         self._users.add(tokens[-1])
         try:
             if not self.is_running:
                 self.stop()
                 self.change_log.settle_all()
                 forget_oldest()
-                (self._start_fresh if self.is_fresh else self._fork)()
+                (self._start_fresh if self.is_fresh else self._fork)(start_method)
                 self.change_log.is_open = True
                 self.first_random_states = global_states()
             if tokens in self._prepared:
                 return None
+            self.rebuilds = self.rebuilds if self.suspicion else self.is_fresh and start_method.rebuilds
             for token in reversed(tokens) if self.is_fresh else ():
                 self._transfer(token, is_dataset=token != tokens[0])
         except SandboxError as error:
             self.close()
             return self._failed(Raised(error.with_traceback(None)), "start")
         assert self.sandbox and self._tracker
-        if not (self.is_fresh or options.setup):
-            hazards.warn_of_shared_handles(self._tracker.graph, tokens[1:])
-        if self.is_fresh or options.setup or options.max_memory:
-            info = _torch_internals.worker_info()
-            worker = info and (info.id, info.num_workers, info.seed)
+        info = _torch_internals.worker_info()
+        worker = info and (info.id, info.num_workers, info.seed)
+        # A fresh interpreter first takes in the targets alone, since a trial may time setup= apart from that.
+        for phase in ["start"] * self.is_fresh + ["setup"] * bool(self.is_fresh or options.setup or options.max_memory):
             try:
-                self.sandbox.stage((PREPARE, tokens, (worker,), {}, self._tracker.updates))
+                self.sandbox.stage((PREPARE, tokens * (phase == "setup"), (worker,), {}, self._tracker.updates))
             except Exception as error:
-                return self._failed(_not_sent(error, (), {}, self.sandbox.side, name()), "start")
+                return self._failed(_not_sent(error, (), {}, self.sandbox.side, request.name()), "start")
             self._tracker.updates = []
-            outcome = self.sandbox.exchange(None, name)
-            if isinstance(outcome, RequestUnreadable):
-                return outcome
+            outcome = self._exchange(request, phase)
+            if isinstance(outcome, RequestUnreadable) or self.successor:
+                return outcome  # type: ignore[return-value]
             if not isinstance(outcome, Returned):
-                return self._failed(outcome, "setup" if options.setup and not self.is_fresh else "start")
+                return self._failed(outcome, "setup" if options.setup and not self.is_fresh else "start")  # type: ignore[arg-type]
         self._prepared.add(tokens)
         return None
 
-    def _fork(self) -> None:
+    def _fork(self, start_method: StartMethod) -> None:
         if self._tracker is None:
             self._tracker = self._new_tracker(Side(is_caller=True, forked=True))
             self._tracker.add(list(self._targets))
@@ -244,11 +340,12 @@ class CallSlot(SandboxSlot):
         roots = {token: target.get() for token, target in self._targets.items()}
         self._tracker.before_fork()
         hazards.flush(files := hazards.writable_files(graph))
-        self._start(lambda: CallHandler(graph, roots, files))
+        self._start(lambda: CallHandler(graph, roots, files), start_method)
 
-    def _start_fresh(self) -> None:
+    def _start_fresh(self, start_method: StartMethod) -> None:
         self.close()
-        self._tracker = self._new_tracker(self._start(functools.partial(fresh_handler, self._has_torch)).side)
+        sandbox = self._start(functools.partial(fresh_handler, self._has_torch), start_method)
+        self._tracker = self._new_tracker(sandbox.side)
         self._tracker.send_settings()
 
     def _new_tracker(self, side: Side) -> StateTracker:

@@ -5,13 +5,10 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import io
-import socket
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from isolate import _torch_internals
-from isolate._state.attributes import Attributes
 from isolate._state.graph import Graph
 from isolate._state.nodes import Node
 from isolate._state.rngs import Rng
@@ -28,19 +25,6 @@ def flush(files: list[Any]) -> None:
     for file in files:
         with contextlib.suppress(OSError, ValueError):
             file.flush()
-
-
-def warn_of_shared_handles(graph: Graph, tokens: Iterable[int]) -> None:
-    connections = (socket.socket, getattr(sys.modules.get("sqlite3"), "Connection", socket.socket))
-    nodes = [node for token in tokens for node in graph.nodes_by_root.get(token, ()) if isinstance(node, Attributes)]
-    for node, key, value in _values(nodes):
-        if issubclass(type(value), connections) or _is_writable_file(value):
-            place = node.name_of(key)
-            warn_once(
-                ("shared handle", place),
-                f"{place} is a connection or a writable file, and every forked sandbox shares it with its caller. If "
-                "samples use it, open it in setup=.",
-            )
 
 
 def warn_of_copied_generators(graph: Graph, changes: dict[Any, Any]) -> None:

@@ -97,7 +97,11 @@ class Journal:
         """Whether the attempt shows that `replay()` does not work. The next successor then starts further back."""
         outcome, origin = attempt.outcome, self._origin()
         if isinstance(outcome, Died):
-            in_replay = outcome.began and outcome.progress[STAGE] == REPLAY and not is_blameless(outcome.incident)
+            in_replay = (
+                outcome.began
+                and outcome.progress[STAGE] == REPLAY
+                and not (outcome.shared or is_blameless(outcome.incident))
+            )
             reason = in_replay and f"it ended with {outcome.incident.signal or outcome.incident.cause}"
         else:
             reason = isinstance(outcome.error, NotResumed) and str(outcome.error)

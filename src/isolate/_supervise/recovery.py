@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import logging
+import threading
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from isolate import _torch_internals
 from isolate._diagnosis.text import plain
 from isolate._options import Options
-from isolate._process.outcomes import Raised
+from isolate._process.outcomes import Raised, SharedDescriptor
+from isolate._supervise import loans, warm_up
 from isolate._supervise.bad_samples import Bad, BadSamples, Case
-from isolate._supervise.retry import Attempt, RetryPolicy, Step, blamed, death_to_report, first_fork_error
-from isolate._supervise.run_log import run_log
+from isolate._supervise.retry import Attempt, RetryPolicy, Step, blamed, death_to_report, first_fork_error, last_sharing
+from isolate._supervise.run_log import run_log, warn_once
 from isolate._supervise.start_method import StartMethod
 
 
@@ -49,17 +51,22 @@ class Recovery:
         """Returns how the work ends, or None if it is to be tried again."""
         attempt = attempt._replace(is_trial=self._is_on_trial and attempt.is_fresh)
         self._attempts.append(attempt)
+        if attempt.shared and not self._case.target:  # A refusal names the work.
+            self._case = self._describe()
         step, raised, remark, deaths = self._policy(attempt, not why_not_resumable).decide(self._attempts)
         if step is Step.RAISE:
             self.end_trial()
             return raised
+        if step is Step.BORROW:
+            self._borrow(remark)
+            return None
         case = self._case if self._case.target else self._describe()
         self._case = case._replace(remarks=[*case.remarks, *filter(None, [why_not_resumable, remark])])
         if step is Step.GO_FRESH or (step is Step.RETRY and attempt.is_trial):
             self._is_on_trial = True
             self._start_method.try_fresh()
             return None
-        if attempt.is_trial and step in (Step.SPLIT, Step.STAY_FRESH_AND_RAISE):
+        if attempt.is_trial and step is Step.SPLIT:
             self._stay_fresh(())
         self.end_trial()
         if step is Step.BACK_TO_FORK:
@@ -71,12 +78,16 @@ class Recovery:
         elif step is Step.GIVE_UP:
             for death in deaths if any(one.is_trial for one in self._attempts) else ():
                 run_log().learn("site", self._bad_samples.family, death.incident.site)
+            if deaths[0].incident.cause == "timeout" and deaths[0].was_alone and not deaths[0].recent:
+                warm_up.note_timeout(self._start_method.family)
             return self._bad_samples.record_bad(self._case, deaths)
         return raised
 
     def give_up(self, why_not_resumable: str | None) -> Raised | Bad:
         """For a stream that was to be tried again, but could not be resumed. The error is that of its failure."""
         self.end_trial()
+        if last_sharing(self._attempts) and not blamed(self._attempts):
+            return self._policy(self._attempts[-1], False).refuse_sharing(self._attempts, str(why_not_resumable))
         if deaths := blamed(self._attempts) or [attempt for attempt in self._attempts if attempt.has_died]:
             remarks = [*self._case.remarks, *filter(None, [why_not_resumable])]
             return self._bad_samples.record_bad(self._case._replace(remarks=remarks), deaths)
@@ -97,28 +108,47 @@ class Recovery:
             self._start_method.end_trial()
 
     def _policy(self, attempt: Attempt, can_restart: bool) -> RetryPolicy:
+        shared = (sharing := last_sharing(self._attempts)) and sharing.shared
         return RetryPolicy(
             self._options.retries,
             self._start_method.is_automatic,
             can_restart,
             self._always_repeats,
             is_known_site=attempt.has_died and run_log().knows("site", self._bad_samples.family, attempt.incident.site),
+            can_borrow=bool(shared and loans.is_free(shared)),
+            prefers_loan=bool(shared and self._prefers_loan(shared)),
             name=self._case.label if self._case.target else RetryPolicy.name,
             interpreter=self._options.python or RetryPolicy.interpreter,
         )
 
+    def _prefers_loan(self, shared: SharedDescriptor) -> bool:
+        """The trainer waits during its own call, and may want to read what the sample has written to a file."""
+        is_trainer = threading.current_thread() is threading.main_thread() and not _torch_internals.worker_info()
+        is_own_call = is_trainer and not self._always_repeats
+        return (shared.is_file and is_own_call) or run_log().knows("borrows", self._start_method.family)
+
+    def _borrow(self, remark: str | None) -> None:
+        self.end_trial()
+        sharing = last_sharing(self._attempts)
+        assert sharing and sharing.shared
+        self._start_method.borrowed.add(sharing.shared)
+        warn_once(
+            ("borrows", self._start_method.family),
+            plain(
+                f"{self._case.label} uses {sharing.shared.description}, which was opened before its sandbox was "
+                "forked. That sandbox now has it, and others are refused it. Samples will be wrong if the caller uses "
+                f"it too, so better open it in setup=.{f' ({remark})' if remark else ''}",
+                2000,
+            ),
+        )
+
     def _stay_fresh(self, losses: Collection[str]) -> None:
         self._is_on_trial = False
-        if not self._start_method.stay_fresh():
-            return
-        if error := first_fork_error(self._attempts):
+        if (sharing := last_sharing(self._attempts)) and sharing.shared:
+            why = f"{self._case.label} would share {sharing.shared.description} with other processes"
+        elif error := first_fork_error(self._attempts):
             why = f"{self._case.label} raised {type(error).__name__}: {error}"
         else:
             in_forks = [attempt for attempt in blamed(self._attempts) if not attempt.is_fresh]
             why = str(self._case.failure(in_forks[-1])).partition("\n")[0]
-        logging.getLogger("isolate").warning(
-            'isolate: in a fork, %s. It works in a fresh interpreter, which serves it from now on: %s. start="fresh" '
-            "goes there at once.",
-            plain(why),
-            "; ".join(["module state that the dataset's own code does not name is not carried over", *losses]),
-        )
+        self._start_method.stay_fresh(why, losses)

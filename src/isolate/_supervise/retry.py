@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from isolate._diagnosis.facts import Incident
+from isolate._diagnosis.python_stacks import shorten, your_code
 from isolate._diagnosis.text import plain
 from isolate._errors import SandboxError
-from isolate._process.outcomes import Died, Raised
+from isolate._process.outcomes import Died, Raised, SharedDescriptor
 
 #: How libraries say that they cannot work after a fork.
 _FORK_ERRORS = (
@@ -42,6 +43,8 @@ class Attempt(NamedTuple):
     position: int | None = None
     #: Whether the process was fresh because of an earlier attempt at this same work.
     is_trial: bool = False
+    #: Whether it was suspended on the way, for a fresh interpreter that did no better.
+    was_tried: bool = False
 
     @property
     def is_in_start_up(self) -> bool:
@@ -50,6 +53,10 @@ class Attempt(NamedTuple):
     @property
     def has_died(self) -> bool:
         return isinstance(self.outcome, Died)
+
+    @property
+    def shared(self) -> SharedDescriptor | None:
+        return self.outcome.shared if isinstance(self.outcome, Died) else None
 
     @property
     def error(self) -> BaseException:
@@ -72,8 +79,8 @@ class Step(enum.Enum):
     SPLIT = enum.auto()
     GIVE_UP = enum.auto()
     RAISE = enum.auto()
-    #: The fresh interpreter has cured what the fork broke, and the code then raised an exception of its own.
-    STAY_FRESH_AND_RAISE = enum.auto()
+    #: The next attempt is in a fork that has the shared descriptor to itself.
+    BORROW = enum.auto()
 
 
 class Decision(NamedTuple):
@@ -97,6 +104,9 @@ class RetryPolicy:
     always_repeats: bool = False
     #: Whether a death at the last attempt's place in the code has already been tried in a fresh interpreter, in vain.
     is_known_site: bool = False
+    #: Of the descriptor that an attempt has shared: whether no other sandbox has it, and whether that comes first.
+    can_borrow: bool = False
+    prefers_loan: bool = False
     #: What messages call the work, and a fresh interpreter.
     name: str = "it"
     interpreter: str = "a fresh interpreter"
@@ -104,11 +114,49 @@ class RetryPolicy:
     def decide(self, attempts: Sequence[Attempt]) -> Decision:
         """What follows the last of these attempts at one call or batch."""
         last = attempts[-1]
+        is_no_cure = last.is_trial and (self._refusal(last) or not last.has_died)
+        if last.shared or (is_no_cure and last_sharing(attempts)):
+            return self._after_sharing(attempts)
         if refusal := self._refusal(last):
             return self._after_refusal(attempts, refusal)
         if isinstance(last.outcome, Raised):
             return self._after_exception(attempts, last.outcome)
         return self._after_death(attempts, last.outcome)
+
+    def refuse_sharing(self, attempts: Sequence[Attempt], obstacle: str) -> Raised:
+        sharing = last_sharing(attempts)
+        assert sharing and sharing.shared
+        rows = [f"{self.name} uses {sharing.shared.description}, which was opened before its sandbox was forked."]
+        rows[0] += " Processes that share it take each other's data, so this use of it was stopped."
+        if yours := your_code(sharing.incident.python_stack):
+            rows.append(f"  your code    {shorten(yours)}")
+        if fresh := self._why_not_fresh(attempts):
+            rows.append(f"  fresh        {fresh}")
+        rows.append(f"  obstacle     {obstacle}")
+        rows.append("  way out      open it in setup=, which runs in each sandbox, or on first use inside the sample")
+        return Raised(SandboxError("\n".join(plain(row, 2000) for row in rows)))
+
+    def _after_sharing(self, attempts: Sequence[Attempt]) -> Decision:
+        """A fresh interpreter opens its own. Failing that, one fork can do what the caller itself would have done."""
+        if not (self.retries or self.always_repeats):
+            return Decision(Step.RAISE, self.refuse_sharing(attempts, "retries=0 forbids another attempt"))
+        if not self.can_restart:
+            return Decision(Step.RAISE, self.refuse_sharing(attempts, "the stream cannot be resumed"))
+        may_go_fresh = self.is_automatic and not any(one.is_fresh for one in attempts)
+        if self.can_borrow and (self.prefers_loan or not may_go_fresh) and len(attempts) < MAX_BLAMELESS:
+            return Decision(Step.BORROW, remark=self._why_not_fresh(attempts))
+        if may_go_fresh:
+            return Decision(Step.GO_FRESH)
+        obstacle = "another sandbox has it, or has left it in the middle of its data"
+        return Decision(Step.RAISE, self.refuse_sharing(attempts, obstacle))
+
+    def _why_not_fresh(self, attempts: Sequence[Attempt]) -> str | None:
+        for attempt in reversed(attempts):
+            if refusal := self._refusal(attempt):
+                return f"a fresh interpreter could not be tried: {_reason(refusal.error)}"
+            if attempt.is_fresh and not attempt.has_died:
+                return f"in a fresh interpreter it raised {_reason(attempt.error)}"
+        return None
 
     def _refusal(self, attempt: Attempt) -> Raised | None:
         """Why a fresh interpreter cannot serve at all, if that is what the attempt shows."""
@@ -128,14 +176,13 @@ class RetryPolicy:
         *earlier, last = attempts
         if not self.is_automatic:
             return Decision(Step.RAISE, refusal)
-        error = refusal.error
-        reason = str(error) if isinstance(error, SandboxError) else f"{type(error).__name__}: {error}"
-        remark = f"a fresh interpreter could not be tried: {reason}"
+        remark = self._why_not_fresh(attempts)
         if last.is_trial and (fork_error := first_fork_error(earlier)):
             hopeless = SandboxError(f"{self.name} cannot run in a fork, and {remark}")
             hopeless.__cause__ = fork_error
             return Decision(Step.RAISE, Raised(hopeless))
-        if len(deaths := blamed(earlier)) > self.retries:
+        deaths = blamed(earlier)
+        if len(deaths) > self.retries or (deaths and deaths[-1].incident.cause == "timeout"):
             return Decision(Step.GIVE_UP, remark=remark, deaths=deaths)
         return Decision(Step.BACK_TO_FORK, remark=remark)
 
@@ -143,13 +190,10 @@ class RetryPolicy:
         error = raised.error
         if is_fork_error(error) and self._may_go_fresh(attempts) and (self.retries or self.always_repeats):
             return Decision(Step.GO_FRESH)
-        if not attempts[-1].is_trial:
-            return Decision(Step.RAISE, raised)
-        deaths = blamed(attempts)
+        deaths = blamed(attempts) if attempts[-1].is_trial else []
         if deaths and deaths[-1].incident.cause != "deadlock":  # The exception does not show that the crash is cured.
-            remark = f"in a fresh interpreter it raised {type(error).__name__}: {error}"
-            return Decision(Step.GIVE_UP, remark=remark, deaths=deaths)
-        return Decision(Step.STAY_FRESH_AND_RAISE, raised)
+            return Decision(Step.GIVE_UP, remark=self._why_not_fresh(attempts), deaths=deaths)
+        return Decision(Step.RAISE, raised)
 
     def _after_death(self, attempts: Sequence[Attempt], death: Died) -> Decision:
         last, cause, deaths = attempts[-1], death.incident.cause, blamed(attempts)
@@ -158,18 +202,20 @@ class RetryPolicy:
         is_blamed = bool(deaths) and deaths[-1] is last
         if is_blamed and last.position is not None:
             return Decision(Step.SPLIT)
+        may_go_fresh = self.retries and not self.is_known_site and self._may_go_fresh(attempts)
         if not is_blamed:
             is_lost_batch = self.always_repeats and last.position is not None
             may_repeat = bool(self.retries) or is_lost_batch or not death.began or _has_started_before(attempts)
             is_retried = may_repeat and len(attempts) - len(deaths) < MAX_BLAMELESS
             deaths.append(last)
         elif cause == "timeout":
+            if may_go_fresh and not last.was_tried:  # The fork may have stalled.
+                return Decision(Step.GO_FRESH)
             is_retried = False
         elif cause in ("memory", "killed"):  # Earlier samples may have taken the memory.
             is_retried = bool(self.retries) and not last.was_alone
         else:
             is_retried = len(deaths) <= self.retries
-            may_go_fresh = self.retries and not self.is_known_site and self._may_go_fresh(attempts)
             if may_go_fresh and (cause == "deadlock" or not is_retried):  # Another fork would deadlock again.
                 return Decision(Step.GO_FRESH)
         return Decision(Step.RETRY) if is_retried and self.can_restart else Decision(Step.GIVE_UP, deaths=deaths)
@@ -182,6 +228,7 @@ def blamed(attempts: Sequence[Attempt]) -> list[Attempt]:
         for count, attempt in enumerate(attempts, 1)
         if isinstance(death := attempt.outcome, Died)
         and (death.began or attempt.was_alone)
+        and not death.shared
         and not (
             is_blameless(death.incident) or _is_unfit_interpreter(attempt) or _has_started_before(attempts[:count])
         )
@@ -190,7 +237,7 @@ def blamed(attempts: Sequence[Attempt]) -> list[Attempt]:
 
 def death_to_report(attempts: Sequence[Attempt]) -> Attempt | None:
     """For work that has passed in the end. A process that ran out of memory has merely been renewed."""
-    deaths = [one for one in attempts if one.has_died and not _is_unfit_interpreter(one)]
+    deaths = [one for one in attempts if one.has_died and not (one.shared or _is_unfit_interpreter(one))]
     first = next(iter(blamed(attempts) or deaths), None)
     return first if first and first.incident.cause != "memory" else None
 
@@ -207,6 +254,14 @@ def is_fork_error(error: BaseException) -> bool:
 
 def first_fork_error(attempts: Sequence[Attempt]) -> BaseException | None:
     return next(filter(is_fork_error, (attempt.error for attempt in attempts if not attempt.has_died)), None)
+
+
+def last_sharing(attempts: Sequence[Attempt]) -> Attempt | None:
+    return next((attempt for attempt in reversed(attempts) if attempt.shared), None)
+
+
+def _reason(error: BaseException) -> str:
+    return str(error) if isinstance(error, SandboxError) else f"{type(error).__name__}: {error}"
 
 
 def _has_started_before(attempts: Sequence[Attempt]) -> bool:

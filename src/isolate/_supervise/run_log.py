@@ -5,6 +5,7 @@ A forked worker inherits the file, and a spawned one finds its parent's through 
 
 from __future__ import annotations
 
+import ast
 import atexit
 import collections
 import contextlib
@@ -77,6 +78,12 @@ class RunLog:
         teller = f"{os.getpid()} {threading.get_ident()}"
         self._append({"fact": repr(fact), "teller": teller})
         return self._facts[repr(fact)] == teller
+
+    def values_of(self, *topic: object) -> list[Any]:
+        """The last items of the facts that begin like this, oldest first."""
+        self.refresh()
+        start = f"{repr(topic)[:-1]}, "
+        return [ast.literal_eval(fact)[-1] for fact in list(self._facts) if fact.startswith(start)]
 
     def bad_indices(self) -> set[Any]:
         """The index_key of every bad sample, of any dataset, for a quick look."""

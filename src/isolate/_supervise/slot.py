@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from isolate._errors import SandboxError
 from isolate._options import Options
 from isolate._process.exiting import StoppedWhenFreed
-from isolate._process.outcomes import Died, Raised, ReplyUnreadable
+from isolate._process.outcomes import Died, Raised, ReplyUnreadable, Stalled
 from isolate._process.protocol import Handler
 from isolate._process.sandbox import Sandbox
 from isolate._process.template import Template
 from isolate._state import transfer
 from isolate._state.nodes import Node
+from isolate._supervise import loans
 from isolate._supervise.retry import Attempt
+from isolate._supervise.start_method import StartMethod
+
+
+class Suspicion(NamedTuple):
+    """Why work is tried in a fresh interpreter, though its own sandbox has not failed for certain."""
+
+    outcome: Stalled | Raised
+    #: "setup" if it arose in setup= or worker_init_fn, and "sample" if later.
+    phase: str
 
 
 class SandboxSlot(StoppedWhenFreed):
@@ -24,6 +34,14 @@ class SandboxSlot(StoppedWhenFreed):
     """
 
     sandbox: Sandbox | None = None
+    #: Set while the slot is on trial.
+    suspicion: Suspicion | None = None
+    #: Whether a fresh interpreter is to run constructors again, and whether that would make a difference.
+    rebuilds = could_rebuild = False
+    #: Whether a fresh interpreter has done no better at the work that the sandbox is in.
+    _was_tried = False
+    #: Whether the present sandbox has given a sample.
+    _has_passed = False
 
     def __init__(self, options: Options, is_fresh: bool = False) -> None:
         self.is_fresh = is_fresh
@@ -46,24 +64,32 @@ class SandboxSlot(StoppedWhenFreed):
     def close(self) -> None:
         self.stop()
 
-    def _start(self, make_handler: Callable[[], Handler], template: Template | None = None) -> Sandbox:
+    def _start(
+        self, make_handler: Callable[[], Handler], start_method: StartMethod, template: Template | None = None
+    ) -> Sandbox:
         """Raises SandboxError if a limit is reached, or the interpreter cannot run."""
         self.stop()
-        self._served = 0
-        self.sandbox = Sandbox(self._options.launch, make_handler, self.is_fresh, template)
+        self._served, self._has_passed, self.could_rebuild = 0, False, False
+        lent, give_back = loans.take(() if self.is_fresh else start_method.borrowed)
+        self.sandbox = Sandbox(self._options.launch, make_handler, self.is_fresh, template, lent, give_back)
         return self.sandbox
 
     def _pack(self, root: Any, name: str, nodes: Iterable[Node], known: dict[int, Any], dataset: Any) -> bytes:
         """Pickles `root` for the fresh interpreter. With setup=, the handles of `dataset` may be left out."""
         assert self.sandbox
         patched = dataset if self._options.setup else None
-        pickled, losses, _ = transfer.pack(self.sandbox.side, root, name, nodes, known, patched)
+        pickled, losses, could_rebuild = transfer.pack(
+            self.sandbox.side, root, name, nodes, known, patched, rebuilds=self.rebuilds
+        )
+        self.could_rebuild |= could_rebuild
         self.losses |= losses
         return pickled
 
     def _failed(self, outcome: Raised | Died | ReplyUnreadable, stage: str | None, result: str = "") -> Attempt:
         """Stops the sandbox, unless the code in it has merely raised. `result` names what was to come back."""
-        attempt = Attempt(_as_error(outcome, result), self.is_fresh, stage, was_alone=not self._served)
+        attempt = Attempt(
+            _as_error(outcome, result), self.is_fresh, stage, was_alone=not self._served, was_tried=self._was_tried
+        )
         if attempt.is_in_start_up or not isinstance(outcome, Raised):
             self.stop()
         return attempt

@@ -25,6 +25,10 @@ class ThreadSlots(StoppedWhenFreed):
         for slot in self._slots:
             slot.close()
 
+    def add(self, slot: CallSlot) -> None:
+        """For a fresh one that has passed its trial."""
+        self._slots.insert(0, slot)
+
     def slot_for(self, options: Options, is_fresh: bool, needed: list[Target]) -> CallSlot:
         """The slot is about to be called, so room is made for its sandbox."""
         self._slots = [slot for slot in self._slots if slot.has_users()]

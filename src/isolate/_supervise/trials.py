@@ -1,0 +1,124 @@
+"""Tries work in a fresh interpreter on mere suspicion, while its own sandbox stays as it is.
+
+A fork that has lost its threads may spin or wait with a deadline, as a healthy sample does. One that has inherited a
+library's state may raise, as a damaged sample does. So nothing is concluded unless the fresh interpreter gives the
+sample. Otherwise the trial is thrown away with all its changes, and the first sandbox goes on.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from isolate._diagnosis.text import plain
+from isolate._errors import SandboxError
+from isolate._options import Options
+from isolate._process.outcomes import Raised, Returned, Stalled
+from isolate._process.watchdog import SUSPECT_SECONDS, Limits, Response
+from isolate._supervise import warm_up
+from isolate._supervise.retry import Attempt, is_fork_error
+from isolate._supervise.run_log import run_log
+from isolate._supervise.slot import SandboxSlot, Suspicion
+from isolate._supervise.start_method import StartMethod
+
+#: What bounds the parts of a trial that the first sandbox has no time for, such as the interpreter's start.
+_PATIENT = Stalled(60.0, was_busy=True)
+#: To do better than a stalled fork, a trial must need less than this share of the fork's time.
+_SHARE = 0.75
+
+AnySlot = TypeVar("AnySlot", bound=SandboxSlot)
+
+
+class Trials:
+    """For one call of one thread, or one worker of a loader."""
+
+    def __init__(self, options: Options, start_method: StartMethod) -> None:
+        self.start_method = start_method
+        self.has_passed = False
+        self._options = options
+        self._family = start_method.family
+
+    def limits(
+        self, slot: SandboxSlot, phase: str, name: Callable[[], str], timeout: float | None, may_try: bool
+    ) -> Limits:
+        """`phase` is "start", "setup", "first sample" or "sample". `may_try`: whether a trial could do the work."""
+        is_first = phase != "sample"
+        if timeout and self._options.timeout and phase == "first sample":
+            timeout += warm_up.first_timeout(self._family, self._options.timeout) - self._options.timeout
+        if suspicion := slot.suspicion:
+            stall = suspicion.outcome
+            if isinstance(stall, Stalled) and phase.endswith(suspicion.phase):
+                return Limits(name, timeout, is_first, rival=stall._replace(seconds=_SHARE * stall.seconds))
+            return Limits(name, timeout, is_first, rival=_PATIENT)
+        is_possible = may_try and self._options.retries and not slot.is_fresh and self.start_method.may_go_fresh
+        return Limits(name, timeout, is_first, self._respond if is_possible and phase != "start" else None)
+
+    def suspects(self, slot: SandboxSlot, error: BaseException) -> bool:
+        """Whether an exception earns a trial. A pickled copy that raises may lack what its constructor does."""
+        # A loop over a dataset ends with one of the first two.
+        is_meant = isinstance(error, IndexError | StopIteration | SandboxError) or not isinstance(error, Exception)
+        if self.has_passed or is_meant or slot.suspicion or not self._options.retries or is_fork_error(error):
+            return False
+        is_possible = slot.could_rebuild if slot.is_fresh else self.start_method.may_go_fresh
+        return is_possible and not run_log().knows("raises anyway", self._family, slot.is_fresh)
+
+    def run(
+        self,
+        suspected: SandboxSlot,
+        suspicion: Suspicion,
+        name: str,
+        new_slot: Callable[[], AnySlot],
+        attempt: Callable[[AnySlot], Returned | Attempt | None],
+    ) -> tuple[AnySlot, Returned] | None:
+        """Returns the fresh slot and its result, if it does better. An attempt gives None if it ends with no sample."""
+        outcome = suspicion.outcome
+        for rebuilds in (True,) if suspected.is_fresh else (False, True):
+            slot = new_slot()
+            slot.suspicion, slot.rebuilds = suspicion, rebuilds or self.start_method.rebuilds
+            try:
+                if isinstance(ending := attempt(slot), Returned):
+                    self._adopt(slot, outcome, name, was_fresh=suspected.is_fresh)
+                    return slot, ending
+            finally:
+                if slot.suspicion:
+                    slot.close()
+            result = ending
+            is_slow = result and result.has_died and result.incident.cause == "timeout"
+            is_same_error = result and not result.has_died and _text_of(result.outcome) == _text_of(outcome)
+            if is_slow or not slot.could_rebuild or is_same_error:
+                break
+        if isinstance(outcome, Raised):
+            run_log().learn("raises anyway", self._family, suspected.is_fresh)
+        elif result and not result.has_died and outcome.seconds == SUSPECT_SECONDS[-1]:
+            logging.getLogger("isolate").warning(
+                "isolate: %s may have stalled in its fork, and cannot run in a fresh interpreter: %s",
+                plain(name),
+                plain(_text_of(result.outcome), 2000),
+            )
+        return None
+
+    def note_first_pass(self, seconds: float) -> None:
+        """The first sample of a process has passed."""
+        if self._options.timeout:
+            warm_up.note_pass(self._family, self._options.timeout, seconds)
+
+    def _respond(self, seconds: float) -> Response:
+        """Only one process makes the trial. The others wait until it is known to help."""
+        if self.start_method.is_known_to_need_fresh:
+            return "end"
+        return "suspend" if run_log().learn("stall", self._family, seconds) else "wait"
+
+    def _adopt(self, slot: SandboxSlot, outcome: Stalled | Raised, name: str, was_fresh: bool) -> None:
+        slot.suspicion, self.has_passed = None, True
+        if slot.rebuilds:
+            self.start_method.always_rebuild()
+        if isinstance(outcome, Stalled):
+            how = "spinning" if outcome.was_busy else "waiting"
+            self.start_method.stay_fresh(f"{name} stalled: it was still {how} after {outcome.seconds:g} s", slot.losses)
+        elif not was_fresh:
+            self.start_method.stay_fresh(f"{name} raised {_text_of(outcome)}", slot.losses)
+
+
+def _text_of(outcome: object) -> str:
+    return f"{type(outcome.error).__name__}: {outcome.error}" if isinstance(outcome, Raised) else ""
