@@ -8,7 +8,7 @@ from isolate._diagnosis.facts import Incident
 from isolate._process.outcomes import Died, Raised
 from isolate._supervise.retry import MAX_BLAMELESS, Attempt, RetryPolicy, Step, death_to_report
 
-RETRY, GO_FRESH, BACK_TO_FORK, SPLIT, GIVE_UP, RAISE, STAY_FRESH_AND_RAISE = Step
+RETRY, GO_FRESH, BACK_TO_FORK, SPLIT, GIVE_UP, RAISE, BORROW = Step
 
 
 def died(cause, detail=None, began=True, thread_error=None, **facts):
@@ -66,11 +66,11 @@ TABLE = {
     "an exception": ([raised()], {}, [RAISE]),
     "an exception after a crash": ([crash, raised()], {}, [RETRY, RAISE]),
     "an exception in setup": ([raised(stage="setup")], {}, [RAISE]),
-    "a fork error": ([fork_error(), trial(fork_error())], {}, [GO_FRESH, STAY_FRESH_AND_RAISE]),
+    "a fork error": ([fork_error(), trial(fork_error())], {}, [GO_FRESH, RAISE]),
     "a fork error with no retries": ([fork_error()], {"retries": 0}, [RAISE]),
     "a fork error in a loader": ([fork_error()], {"retries": 0, "always_repeats": True}, [GO_FRESH]),
     "a fork error that must stay forked": ([fork_error()], {"is_automatic": False}, [RAISE]),
-    "fresh cures a deadlock, and it raises": ([deadlock, trial(raised())], {}, [GO_FRESH, STAY_FRESH_AND_RAISE]),
+    "fresh cures a deadlock, and it raises": ([deadlock, trial(raised())], {}, [GO_FRESH, RAISE]),
     "it raises where it had crashed": ([crash, crash, trial(raised())], {}, [RETRY, GO_FRESH, GIVE_UP]),
     "no fresh step for a crash": ([crash, crash, trial(does_not_pickle)], {}, [RETRY, GO_FRESH, GIVE_UP]),
     "no fresh step for a deadlock": ([deadlock, trial(lacks_numpy), deadlock], {}, [GO_FRESH, BACK_TO_FORK, GIVE_UP]),
@@ -131,4 +131,4 @@ def test_every_repeating_pattern_of_failures_comes_to_an_end(retries):
             if (step := RetryPolicy(retries, True).decide(attempts).step) not in (RETRY, GO_FRESH, BACK_TO_FORK):
                 break
             is_fresh = step is GO_FRESH or (is_fresh and step is RETRY)
-        assert step in (GIVE_UP, RAISE, STAY_FRESH_AND_RAISE), pattern
+        assert step in (GIVE_UP, RAISE), pattern

@@ -16,7 +16,7 @@ import functools
 import gc
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from isolate._diagnosis import procfs
@@ -31,9 +31,8 @@ class WritableFile:
 
     def __init__(self, descriptor: int, shared: int, offset: int) -> None:
         self.descriptor, self.shared, self._offset = descriptor, shared, offset
-        status = os.fstat(shared)
-        self.inode, self._version = status.st_ino, (status.st_mtime_ns, status.st_size)
-        self._bytes_written = 0
+        self._status = os.fstat(shared)
+        self.inode = self._status.st_ino
         self._has_moved = self._has_written = False
 
     @property
@@ -59,16 +58,18 @@ class WritableFile:
             lib.isolate_end_as_shared(self.descriptor, self.inode)
         self._has_moved = True
 
+    def before_call(self) -> None:
+        self._status = os.fstat(self.shared)
+
     def after_call(self) -> None:
-        offset = os.lseek(self.descriptor, 0, os.SEEK_CUR)
-        if offset == self._offset or self._has_written:
-            return
-        status = os.fstat(self.descriptor)
-        if status.st_ino == self.inode and self._version != (status.st_mtime_ns, status.st_size):
-            if _bytes_written() != self._bytes_written:  # Otherwise another process has changed the file.
+        before, self._offset = self._offset, os.lseek(self.descriptor, 0, os.SEEK_CUR)
+        if before != self._offset and not self._has_written:
+            then, now = self._status, os.fstat(self.descriptor)
+            is_changed = now.st_ino == self.inode and (then.st_mtime_ns, then.st_size) != (now.st_mtime_ns, now.st_size)
+            # If this process has written nothing at all, another has changed the file.
+            if is_changed and procfs.fields("/proc/self/io").get("wchar") != "0":
                 lib.isolate_end_as_shared(self.descriptor, self.inode)
-            self._version = status.st_mtime_ns, status.st_size
-        self._offset = offset
+            self._has_moved = True
 
 
 #: By descriptor. A sandbox's own sandboxes take the shared descriptors from here.
@@ -77,10 +78,10 @@ writable: dict[int, WritableFile] = {}
 _watched: list[WritableFile] = []
 
 
-def give_own_offsets(offsets: dict[int, int], lent: Any) -> bool:
+def give_own_offsets(offsets: dict[int, int], lent: Container[int]) -> bool:
     """`offsets` are the caller's at the fork, and `lent` the inodes that this process may use as they are.
 
-    Returns whether any file needs `check()`.
+    Returns whether any file needs `before_call()` and `after_call()`.
     """
     parents = {descriptor: file.shared for descriptor, file in writable.items() if file.is_open}
     copies = {file.shared for file in writable.values()}
@@ -105,8 +106,14 @@ def give_own_offsets(offsets: dict[int, int], lent: Any) -> bool:
     return bool(_watched)
 
 
-def check() -> None:
+def before_call() -> None:
     for file in _watched:
+        with contextlib.suppress(OSError):
+            file.before_call()
+
+
+def after_call() -> None:
+    for file in list(_watched):
         try:
             file.after_call()
         except OSError:  # It has been closed.
@@ -120,12 +127,6 @@ def _reopen(descriptor: int, flags: int, offset: int) -> None:
         os.dup2(own, descriptor, os.get_inheritable(descriptor))
     finally:
         os.close(own)
-
-
-def _bytes_written() -> int | None:
-    """Since the fork. None where /proc does not tell."""
-    count = procfs.fields("/proc/self/io").get("wchar")
-    return int(count) if count else None
 
 
 @functools.cache

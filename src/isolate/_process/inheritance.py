@@ -26,7 +26,7 @@ class Inheritance:
     The caller keeps the descriptor `witness` open, which proves later that /proc shows the caller.
     """
 
-    #: Whether `check()` has anything to do.
+    #: Whether `before_call()` or `after_call()` has anything to do.
     needs_checks = False
 
     def __init__(self, witness: int) -> None:
@@ -61,9 +61,12 @@ class Inheritance:
         for descriptor in (descriptor for descriptor, name in names.items() if name == "anon_inode:[eventpoll]"):
             connections.give_own_epoll(descriptor)
 
-    def check(self, is_thorough: bool) -> None:
-        """After each call, and before its reply. Ends the process if the call has used what cannot be shared."""
-        files.check()
+    def before_call(self) -> None:
+        files.before_call()
+
+    def after_call(self, is_thorough: bool) -> None:
+        """Call it before the reply. It ends the process if the call has used what cannot be shared."""
+        files.after_call()
         if self._has_connections:
             lib.isolate_check_connections(is_thorough)
 

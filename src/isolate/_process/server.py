@@ -98,7 +98,6 @@ class Server:
         self.calls = 0
         self._launch = launch
         self._memory_at_start: int | None = None
-        self._inheritance: Inheritance | None = None
         open_private(lambda: ends)
         _die_with(ends.lifeline)
         # A child that returns instead of leaving would answer too, and its reply would pass for the next sample.
@@ -119,7 +118,7 @@ class Server:
         checked(lib.isolate_answer_questions(QUESTION, address_of(box.progress) + 8 * ANSWER))
 
     def serve(self, handler: Handler, inheritance: Inheritance | None = None) -> NoReturn:
-        self._inheritance = inheritance if inheritance and inheritance.needs_checks else None
+        watched = inheritance if inheritance and inheritance.needs_checks else None
         channel, progress = self.channel, self.box.progress
         output.divert_logging(channel)
         if not channel.side.forked:  # It has imported the caller's script, which may have set the same handlers.
@@ -134,9 +133,11 @@ class Server:
                     self.box.arm()
                 if packet := channel.receive():
                     progress[REQUESTS] += 1
+                    if watched:
+                        watched.before_call()
                     status = self._stage_reply(handler, packet, limited)
-                    if self._inheritance:
-                        self._inheritance.check(status != RETURNED or progress[REQUESTS] <= _THOROUGH_CHECKS)
+                    if watched:
+                        watched.after_call(status != RETURNED or progress[REQUESTS] <= _THOROUGH_CHECKS)
                     # The result's native objects are gone by now. If freeing them crashes, this sample is the one.
                     channel.send()
                 elif inheritance:
