@@ -12,6 +12,7 @@ from isolate._options import Options, SharedOptions, read_options
 from isolate._process import server
 from isolate._state import targets
 from isolate._state.attributes import Attributes
+from isolate._state.parts import attributes_of
 from isolate._state.tables import MAX_TABLE
 from isolate._state.walk import node_classes_for
 from isolate._supervise.fingerprint import family_name
@@ -96,4 +97,4 @@ def _possible_parts(thing: Any) -> list[Any]:
         parts = list(thing.values() if isinstance(thing, dict) else thing)
         is_of_records = len(parts) > MAX_TABLE and not hasattr(parts[0], "__dict__")
         return [] if is_of_records else parts
-    return list(targets.attributes_of(thing).values()) if Attributes in node_classes_for(thing) else []
+    return list(attributes_of(thing).values()) if Attributes in node_classes_for(thing) else []

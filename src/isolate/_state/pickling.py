@@ -6,20 +6,19 @@ sandbox from its recorded constructor, and is then given those of its attributes
 
 from __future__ import annotations
 
-import contextlib
 import io
 import pickle
+import tempfile
 import threading
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any
 
-from isolate._state import targets
+from isolate._state import native_libraries, parts, rebuilding, targets
+from isolate._state.construction import Construction
 from isolate._state.contents import CannotTransfer
 from isolate._state.nodes import is_scalar
-from isolate._state.origins import is_user_class
-from isolate._state.rng_adapters import preserving_global_states, set_global_states
+from isolate._state.overlays import Division
 from isolate._state.shared_memory import SharedMemory, Unshareable
-from isolate._state.tables import slot_names
 from isolate._transport.arrays import Reduction
 from isolate._transport.codec import Encoder, Side, explain
 
@@ -30,12 +29,8 @@ _ADVICE = (
 )
 
 
-class _Overlay(NamedTuple):
-    """The parts of an object that pickle, to be laid over one that was built again."""
-
-    values: dict[Any, Any]
-    inner: dict[Any, _Overlay]
-    removed: list[str]
+#: A persistent id that does not pickle, for an object that a trial must not meet.
+_FORBIDDEN = memoryview(b"")
 
 
 class TransferPickler(Encoder):
@@ -58,6 +53,8 @@ class TransferPickler(Encoder):
         super().__init__(side)
         self.memory = memory or SharedMemory(side.forked)
         self.could_rebuild = False
+        #: The names of the native libraries that it has met.
+        self.libraries: set[str] = set()
         self._rebuilds = rebuilds
         self._known = known
         self._patched_by_setup = patched_by_setup
@@ -74,8 +71,12 @@ class TransferPickler(Encoder):
         if not self.side.forked:  # If a change does not pickle for a fork, the caller simply forks again.
             if type(thing) in _LOCKS:
                 return _new_lock, (type(thing) is not type(threading.Lock()),)
-            target = targets.by_address.get(id(thing))
-            construction = target.construction if target else None
+            if type(thing) is tempfile._TemporaryFileWrapper:  # In text mode it would pickle, but not load.
+                raise pickle.PicklingError("it is an open file")
+            if (native := native_libraries.reduce(thing, self.side.main_names)) is not NotImplemented:
+                self.libraries.update(filter(None, [native_libraries.library_name(thing)]))
+                return native
+            construction = _construction_of(thing)
             if (construction or thing is self._patched_by_setup) and id(thing) not in self._unreduced:
                 if id(thing) not in self._reductions:
                     self._reductions[id(thing)] = self._reduce_dataset(thing, construction)
@@ -98,14 +99,17 @@ class TransferPickler(Encoder):
         finally:
             self.chunks.clear()
 
-    def pickles(self, value: Any, *, given: Any = None, whole: Any = None) -> bool:
-        """`given` is assumed to pickle, and `whole` is tried without its recorded constructor.
+    def pickles(
+        self, value: Any, *, known: dict[int, Any] | None = None, whole: Collection[int] = (), native: bool = True
+    ) -> bool:
+        """`known` adds references. The datasets in `whole` are tried without their recorded constructors. Without
+        `native`, a native library counts as a handle.
 
         Raises Unshareable, unless setup= can replace the shared object.
         """
         if is_scalar(value):
             return not self.memory.is_pointer(value)
-        trial = self._trial_pickler(given, whole)
+        trial = self._trial_pickler(known, whole)
         try:
             trial.dump(value)
         except Exception as error:
@@ -114,73 +118,72 @@ class TransferPickler(Encoder):
             return False
         finally:
             trial.reset()
-        return True
+        return native or not trial.libraries
 
-    def _trial_pickler(self, given: Any = None, whole: Any = None) -> TransferPickler:
-        known = self._known if given is None else {**self._known, id(given): 0}
-        unreduced = {*self._unreduced, id(whole)}
+    def _trial_pickler(self, known: dict[int, Any] | None = None, whole: Collection[int] = ()) -> TransferPickler:
+        known = {**self._known, **known} if known else self._known
         shared: dict[str, Any] = {"rebuilds": self._rebuilds, "memory": self.memory, "reductions": self._reductions}
-        return TransferPickler(self.side, known, unreduced=unreduced, **shared)
+        return TransferPickler(self.side, known, unreduced={*self._unreduced, *whole}, **shared)
 
-    def _reduce_dataset(self, dataset: Any, construction: targets.Construction | None) -> Reduction:
-        attributes = targets.attributes_of(dataset)
-        if self.pickles(dataset, whole=dataset) and not any(map(self.memory.is_pointer, attributes.values())):
-            if self._rebuilds and construction:
-                with contextlib.suppress(CannotTransfer):
-                    return self._rebuild(dataset, construction)
+    def _reduce_dataset(self, dataset: Any, construction: Construction | None) -> Reduction:
+        attributes, whole = parts.attributes_of(dataset), [id(dataset)]
+        is_plain = self.pickles(dataset, whole=whole, native=False)
+        can_pickle = is_plain or self.pickles(dataset, whole=whole)
+        can_pickle = can_pickle and not any(map(self.memory.is_pointer, attributes.values()))
+        # The constructor may have set up a native library, or kept a handle as a number.
+        is_wanted = self._rebuilds or not (is_plain and can_pickle)
+        if construction and (is_wanted or self._has_number(dataset, construction)):
+            try:
+                return self._rebuild(dataset, construction, can_pickle)
+            except CannotTransfer:
+                if not can_pickle and dataset is not self._patched_by_setup:
+                    raise
+        if can_pickle:
             return NotImplemented
-        return self._rebuild(dataset, construction)
+        known = {id(dataset): 0}
+        state = {name: value if self.pickles(value, known=known) else None for name, value in attributes.items()}
+        entries = {key: part for key, part in parts.parts_of(dataset).items() if type(key) is not parts.Attribute}
+        entries.update({parts.Attribute(name): value for name, value in state.items()})
+        return type(dataset).__new__, (type(dataset),), entries, None, None, parts.with_parts
 
-    def _rebuild(self, dataset: Any, construction: targets.Construction | None) -> Reduction:
-        kind, attributes = type(dataset), targets.attributes_of(dataset)
-        overlay = self._overlay(dataset, dataset, depth=4)
-        handles = [name for name in attributes if name not in overlay.values]
-        if dataset is self._patched_by_setup and not construction:
-            overlay = _Overlay({**overlay.values, **dict.fromkeys(handles)}, {}, [])
-            return kind.__new__, (kind,), overlay, None, None, _apply_overlay
-        assert construction
-        built = construction.attributes
-        for name in handles:
-            if isinstance(file := attributes[name], io.IOBase) and {"w", "x"} & set(str(getattr(file, "mode", ""))):
-                if dataset is self._patched_by_setup:
-                    return self._reduce_dataset(dataset, None)
-                raise CannotTransfer(
-                    f"{kind.__name__} cannot be built again in a fresh interpreter: that would empty the file that its "
-                    f"attribute {name!r} writes to. Open it for appending, or in setup=."
-                )
-            if built and built.get(name) != id(attributes[name]) and dataset is not self._patched_by_setup:
-                raise CannotTransfer(
-                    f"{kind.__name__} cannot be built again in a fresh interpreter: its attribute {name!r} does not "
-                    "pickle, and was set after the constructor had run. Set it in the constructor, or in setup=."
-                )
-        for label, argument in [*enumerate(construction.args, 1), *construction.kwargs.items()]:
-            if not self.pickles(argument, given=dataset):
-                if dataset is self._patched_by_setup:
-                    return self._reduce_dataset(dataset, None)
-                raise CannotTransfer(
-                    f"{kind.__name__} cannot be built again in a fresh interpreter: neither its attribute "
-                    f"{', '.join(map(repr, handles))} nor its constructor's argument {label!r} pickles. "
-                    "Pass what it is made from, such as a path, or open it in setup=."
-                )
-        overlay.removed.extend(name for name in built if name not in attributes)
-        return _construct, (kind, *construction[:3]), overlay, None, None, _apply_overlay
+    def _has_number(self, dataset: Any, construction: Construction) -> bool:
+        """Whether an integer may be a handle. If it is not, the sandbox finds that out, and takes the caller's."""
+        return any(
+            part in construction.resources.opened or self.memory.is_pointer(part)
+            for path, part in construction.walk(dataset)
+            if type(part) is int and construction.is_same(path, part) and not _is_in_dataset(dataset, path)
+        )
 
-    def _overlay(self, thing: Any, root: Any, depth: int) -> _Overlay:
-        parts: dict[Any, Any]
-        if isinstance(thing, dict | list | tuple):
-            parts = dict(thing) if isinstance(thing, dict) else dict(enumerate(thing))
-        else:
-            parts = targets.attributes_of(thing)
-            # A library's private fields may describe its handles, which the sandbox has opened anew.
-            if thing is not root and not is_user_class(type(thing)):
-                parts = {name: part for name, part in parts.items() if not name.startswith("_")}
-        overlay = _Overlay({}, {}, [])
-        for key, part in parts.items():
-            if self.pickles(part, given=root):
-                overlay.values[key] = part
-            elif depth:
-                overlay.inner[key] = self._overlay(part, root, depth - 1)
-        return overlay
+    def _rebuild(self, dataset: Any, built: Construction, can_pickle: bool) -> Reduction:
+        kind, has_setup = type(dataset), dataset is self._patched_by_setup
+        # The datasets that this constructor builds are not built once more by their own.
+        whole = {id(target.get()) for target in built.inner}
+        known = {id(dataset): 0}
+        division = Division(
+            dataset, built, lambda part: self.pickles(part, known=known, whole=whole), self.memory.is_pointer
+        )
+        # Where there is another way, take it rather than have the sandbox refuse to empty a file.
+        if set(division.file_modes()) & set("wx+" if can_pickle else "wx" if has_setup else ""):
+            raise rebuilding.refusal(kind, "that may empty a file.")
+        for path in division.late if built.attributes and (can_pickle or not has_setup) else ():
+            if len(path) == 1 or can_pickle:
+                raise rebuilding.refusal(
+                    kind,
+                    f"its attribute {str(path[0])!r} does not pickle, and was set after the constructor had run. "
+                    "Set it in the constructor, or in setup=.",
+                )
+        for label, argument in [*enumerate(built.args, 1), *built.kwargs.items()]:
+            if not self.pickles(argument, known={id(dataset): _FORBIDDEN}):
+                handles = ", ".join(dict.fromkeys(repr(str(path[0])) for path in division.handles))
+                raise rebuilding.refusal(
+                    kind,
+                    f"neither its attribute {handles} nor its constructor's argument {label!r} pickles. "
+                    "Pass what it is made from, such as a path, or open it in setup=.",
+                )
+        suspects = division.suspects()
+        self.memory.losses |= division.losses(suspects)
+        recipe = kind, built.args, built.kwargs, built.random_states, division.written_files()
+        return rebuilding.construct, recipe, (division.overlay, suspects), None, None, rebuilding.lay_over
 
 
 class TransferUnpickler(pickle.Unpickler):
@@ -196,24 +199,11 @@ def _new_lock(reentrant: bool) -> Any:
     return threading.RLock() if reentrant else threading.Lock()
 
 
-def _construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any], random_states: dict[str, bytes]) -> Any:
-    with preserving_global_states():
-        set_global_states(random_states)
-        return kind(*args, **kwargs)
+def _construction_of(thing: Any) -> Construction | None:
+    target = targets.by_address.get(id(thing))
+    return target.construction if target else None
 
 
-def _apply_overlay(thing: Any, overlay: _Overlay) -> None:
-    parts: Any = thing if isinstance(thing, dict | list | tuple) else getattr(thing, "__dict__", {})
-    slots = slot_names(type(thing))
-    for key, value in overlay.values.items():
-        if key in slots:
-            object.__setattr__(thing, key, value)
-        elif isinstance(thing, list) and key >= len(thing):
-            thing.append(value)
-        elif not isinstance(thing, tuple):
-            parts[key] = value
-    for key, inner in overlay.inner.items():
-        with contextlib.suppress(LookupError, AttributeError):
-            _apply_overlay(getattr(thing, key) if key in slots else parts[key], inner)
-    for name in overlay.removed:
-        parts.pop(name, None)
+def _is_in_dataset(root: Any, path: parts.Path) -> bool:
+    """Whether a part belongs to an inner dataset, which has a constructor of its own."""
+    return any(_construction_of(parts.part_at(root, path[:end])) for end in range(1, len(path)))

@@ -9,20 +9,10 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from typing import Any
 
-from isolate._state.rng_adapters import global_states
-from isolate._state.tables import slot_names
-
-
-class Construction(NamedTuple):
-    """How a dataset was built, so that a fresh interpreter can get its handles by building it again."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    random_states: dict[str, bytes]
-    #: The id() of each attribute when the constructor returned. Empty until then.
-    attributes: dict[str, int]
+from isolate._state.construction import Construction
 
 
 class Target:
@@ -69,6 +59,7 @@ class Target:
 by_address: dict[int, Target] = {}
 _pinned: list[Target] = []
 _tokens = itertools.count(1)
+_building: ContextVar[tuple[Construction, ...]] = ContextVar("building", default=())
 
 
 def target_for(thing: Any) -> Target:
@@ -140,21 +131,15 @@ def record(instance: Any, initialise: Callable[..., None], args: tuple[Any, ...]
     target = target_for(instance)
     if target.construction:  # A subclass's constructor has called this one.
         return initialise(*args, **kwargs)
-    target.construction = Construction(args, kwargs, global_states(), {})
+    target.construction = Construction(args, kwargs)
     target.give_name()
     target.is_being_built = True
+    for outer in (building := _building.get()):
+        outer.inner.append(target)
+    restore = _building.set((*building, target.construction))
     try:
         initialise(*args, **kwargs)
     finally:
         target.is_being_built = False
-    attributes = attributes_of(instance)
-    target.construction.attributes.update({name: id(value) for name, value in attributes.items()})
-
-
-def attributes_of(thing: Any) -> dict[str, Any]:
-    """Its __dict__ and its slots."""
-    found = dict(getattr(thing, "__dict__", {}))
-    for name in slot_names(type(thing)):
-        with contextlib.suppress(AttributeError):
-            found[name] = object.__getattribute__(thing, name)
-    return found
+        _building.reset(restore)
+    target.construction.finish(instance)

@@ -20,8 +20,9 @@ import numpy as np
 from isolate._options import Options
 from isolate._process.script import importable_script
 from isolate._state.carrying import generator_in
+from isolate._state.construction import Construction
 from isolate._state.rng_adapters import adapter_for, global_states
-from isolate._state.targets import Construction, Target
+from isolate._state.targets import Target
 from isolate._supervise.fingerprint import length_of, record_mark
 
 #: Set by `scan`, whose reports can then say how the dataset was made.

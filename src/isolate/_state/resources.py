@@ -1,0 +1,150 @@
+"""What the kernel shows of the files, ports, threads and children that a constructor leaves behind."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import os
+import pathlib
+import re
+import stat
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
+#: Files are stamped by a clock that lags by up to one tick.
+_CLOCK_REALTIME_COARSE = 5
+
+
+def open_files() -> dict[int, os.stat_result]:
+    found = {}
+    with contextlib.suppress(OSError):
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):  # such as the descriptor of the listing itself
+                found[descriptor] = os.fstat(descriptor)
+    return found
+
+
+def written_files() -> dict[int, tuple[int, int]]:
+    """By descriptor, the identity of each named file that this process has open for writing."""
+    found = {}
+    for descriptor, status in open_files().items():
+        with contextlib.suppress(OSError):  # The link's permissions are the descriptor's.
+            is_named = stat.S_ISREG(status.st_mode) and status.st_nlink
+            if is_named and descriptor > 2 and os.lstat(f"/proc/self/fd/{descriptor}").st_mode & stat.S_IWUSR:
+                found[descriptor] = identity(status)
+    return found
+
+
+def identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
+
+
+def descriptor_of(thing: Any) -> int | None:
+    """For Python's own file objects only, since another's fileno() may do anything."""
+    if issubclass(type(thing), _FILES):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            return int(thing.fileno())
+    return None
+
+
+class Resources:
+    """Make it before a constructor runs, and call `finish()` after."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._before = open_files()
+        self._threads = threading.active_count()
+        self._start = 0
+        with contextlib.suppress(OSError, AttributeError):
+            self._start = time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
+        self.opened: dict[int, os.stat_result] = {}
+        self.has_threads = False
+
+    def finish(self) -> None:
+        before, self._before = self._before, {}
+        for descriptor, status in open_files().items():
+            if descriptor not in before or identity(before[descriptor]) != identity(status):
+                self.opened[descriptor] = status
+        self.has_threads = threading.active_count() > self._threads
+
+    def written_since(self) -> list[str]:
+        """The files that the constructor made, and that have been written to since."""
+        found = []
+        for descriptor, path in self._paths.items():
+            with contextlib.suppress(OSError):
+                then, now = self.opened[descriptor], os.fstat(descriptor)
+                has_changed = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
+                if has_changed and stat.S_ISREG(now.st_mode) and self._is_new(then):
+                    found.append(path)
+        return found
+
+    def meanings(self, value: Any) -> set[Any]:
+        """What a value could stand for. One process's answer proves nothing, since a count may equal a descriptor."""
+        if (descriptor := descriptor_of(value)) is not None:
+            return self._file_meanings(descriptor)
+        if type(value) is int and 0 <= value < 1 << 32:
+            return self._file_meanings(value) | self._port_meanings(value) | self._process_meanings(value)
+        if issubclass(type(value), str | bytes | pathlib.PurePath) and len(text := os.fspath(value)) < 4096:
+            return set(self._text_meanings(os.fsdecode(text)))
+        return set()
+
+    def _is_new(self, status: os.stat_result) -> bool:
+        is_named = stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR) and status.st_nlink
+        return not is_named or status.st_ctime_ns >= self._start
+
+    def _file_meanings(self, descriptor: int) -> set[Any]:
+        if (status := self.opened.get(descriptor)) is None:
+            return set()
+        return {("file", identity(status)), ("new" if self._is_new(status) else "old", stat.S_IFMT(status.st_mode))}
+
+    def _port_meanings(self, number: int) -> set[Any]:
+        return {(end,) for end, port in self._ports if port == number}
+
+    def _process_meanings(self, number: int) -> set[Any]:
+        if os.path.exists(f"/proc/{self._pid}/task/{number}") or number == self._pid:
+            return {("process or thread",)}
+        with contextlib.suppress(OSError, ValueError, IndexError), open(f"/proc/{number}/stat", "rb") as file:
+            if int(file.read().rpartition(b")")[2].split()[1]) == self._pid:
+                return {("child",)}
+        return set()
+
+    def _text_meanings(self, text: str) -> Iterator[Any]:
+        for port in re.findall(r":(\d{1,5})\b", text):
+            yield from self._port_meanings(int(port))
+        if self._paths and text and "\0" not in text:
+            path = os.path.realpath(text)
+            for descriptor, opened in self._paths.items():
+                if opened == path:
+                    yield from self._file_meanings(descriptor)
+                elif opened.startswith(path + os.sep) and self._is_new(self.opened[descriptor]):
+                    yield ("folder of a new file",)
+
+    @functools.cached_property
+    def _paths(self) -> dict[int, str]:
+        found = {}
+        for descriptor, status in self.opened.items():
+            with contextlib.suppress(OSError):
+                if identity(os.fstat(descriptor)) == identity(status):
+                    found[descriptor] = os.readlink(f"/proc/self/fd/{descriptor}").removesuffix(" (deleted)")
+        return found
+
+    @functools.cached_property
+    def _ports(self) -> set[tuple[str, int]]:
+        """Read from /proc, since a socket object around a descriptor could change whether that blocks."""
+        sockets = {str(status.st_ino) for status in self.opened.values() if stat.S_ISSOCK(status.st_mode)}
+        found = set()
+        for table in ("tcp", "tcp6", "udp", "udp6") if sockets else ():
+            with contextlib.suppress(OSError), open(f"/proc/self/net/{table}") as file:
+                for fields in map(str.split, file):
+                    if fields[9] in sockets:
+                        found |= {("own port", int(fields[1][-4:], 16)), ("peer's port", int(fields[2][-4:], 16))}
+        return {(end, port) for end, port in found if port}
+
+
+def are_different_files(one: set[Any], other: set[Any]) -> bool:
+    """Whether two values' meanings are two files that were there before their constructors ran."""
+    return {meaning[0] for meaning in one & other} == {"old"}
