@@ -46,7 +46,7 @@ def test_what_describes_a_handle_stays_and_all_else_is_the_callers(tmp_path):
         class Data:
             def __init__(self, items, rng):
                 self.pid, self.thread, self.raw = os.getpid(), threading.get_ident(), Raw()
-                self.spool, self.unnamed = tempfile.NamedTemporaryFile("w+"), tempfile.TemporaryFile()
+                self.spool, self.unnamed = tempfile.NamedTemporaryFile("w+", dir="."), tempfile.TemporaryFile()
                 self.spool_path, (self.fd, self.path) = self.spool.name, tempfile.mkstemp(dir=".")
                 self.folder = tempfile.TemporaryDirectory(dir=".")
                 self.db_path = os.path.join(self.folder.name, "db")
@@ -168,6 +168,15 @@ def test_a_dataset_that_pickles_is_built_again_on_request(tmp_path):
                 self.parts = [Inner()]
             def __getitem__(self, index): ...
 
+        @fresh
+        class Mapped:
+            def __init__(self):
+                self.rows = np.memmap("rows", "u1", "w+", shape=2)
+            def __getitem__(self, index): ...
+
+        mapped = Mapped()
+        mapped.rows[:] = 7
+        assert rebuilt(mapped).rows.tolist() == mapped.rows.tolist() == [7, 7]
         data = Data()
         data.helper.scale = 2
         helper = rebuilt(data).helper
@@ -262,7 +271,7 @@ NATIVE = """
 """
 
 
-@pytest.mark.parametrize("ending", ["if __name__ == '__main__':\n    main()", "main(True)"], ids=["imported", "by value"])
+@pytest.mark.parametrize("ending", ["if __name__ == '__main__':\n    main()", "main(True)"], ids=["imported", "sent"])
 def test_native_libraries_are_loaded_again(ending, tmp_path):
     plain, sandboxed, seeded, refused = run_script(tmp_path, PREAMBLE, NATIVE, ending).stdout.splitlines()
     assert sandboxed == plain

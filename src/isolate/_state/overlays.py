@@ -62,11 +62,11 @@ class Division:
             for descriptor, file in resources.written_files().items()
         }
 
-    def file_modes(self) -> str:
-        """Of the files that were opened by name, and not for appending."""
+    def has_emptied_file(self) -> bool:
+        """Whether a file's mode shows that opening it again would empty it, or fail."""
         files = [part for part in self.handles.values() if resources.descriptor_of(part) is not None]
-        modes = [str(getattr(file, "mode", "")) for file in files if type(getattr(file, "name", 0)) is not int]
-        return "".join(mode for mode in modes if "a" not in mode)
+        named = [file for file in files if type(getattr(file, "name", 0)) is not int]
+        return any({"w", "x"} & set(str(getattr(file, "mode", ""))) for file in named)
 
     def losses(self, suspects: list[Suspect]) -> set[str]:
         """isolate cannot know whether a changed attribute is an epoch, or the position of a handle."""

@@ -18,6 +18,7 @@ from isolate._state.construction import Construction
 from isolate._state.contents import CannotTransfer
 from isolate._state.nodes import is_scalar
 from isolate._state.overlays import Division
+from isolate._state.resources import identity
 from isolate._state.shared_memory import SharedMemory, Unshareable
 from isolate._transport.arrays import Reduction
 from isolate._transport.codec import Encoder, Side, explain
@@ -162,8 +163,7 @@ class TransferPickler(Encoder):
         division = Division(
             dataset, built, lambda part: self.pickles(part, known=known, whole=whole), self.memory.is_pointer
         )
-        # Where there is another way, take it rather than have the sandbox refuse to empty a file.
-        if set(division.file_modes()) & set("wx+" if can_pickle else "wx" if has_setup else ""):
+        if has_setup and not can_pickle and division.has_emptied_file():
             raise rebuilding.refusal(kind, "that may empty a file.")
         for path in division.late if built.attributes and (can_pickle or not has_setup) else ():
             if len(path) == 1 or can_pickle:
@@ -182,7 +182,10 @@ class TransferPickler(Encoder):
                 )
         suspects = division.suspects()
         self.memory.losses |= division.losses(suspects)
-        recipe = kind, built.args, built.kwargs, built.random_states, division.written_files()
+        written, pickled = division.written_files(), None
+        if can_pickle and any(identity(status) in written for status in built.resources.opened.values()):
+            pickled = TransferPickler(self.side, {}, memory=self.memory, unreduced=[id(dataset)]).encode(dataset)
+        recipe = kind, built.args, built.kwargs, built.random_states, written, pickled
         return rebuilding.construct, recipe, (division.overlay, suspects), None, None, rebuilding.lay_over
 
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import operator
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -58,13 +59,24 @@ def refusal(kind: type, reason: str) -> CannotTransfer:
 
 
 def construct(
-    kind: type, args: Any, kwargs: Any, random_states: dict[str, bytes], written: dict[tuple[int, int], str]
+    kind: type,
+    args: Any,
+    kwargs: Any,
+    random_states: dict[str, bytes],
+    written: dict[tuple[int, int], str],
+    pickled: bytes | None,
 ) -> Any:
+    """If the constructor would empty one of the files in `written`, `pickled` is the dataset to use instead."""
     restorers = [_restorer(part) for _, part in parts.walk([*args, *kwargs.values()], width=64)]
     resources = Resources()
-    with preserving_global_states(), _guarding(kind, written):
-        set_global_states(random_states)
-        dataset = kind(*args, **kwargs)
+    try:
+        with preserving_global_states(), _guarding(kind, written):
+            set_global_states(random_states)
+            dataset = kind(*args, **kwargs)
+    except CannotTransfer:
+        if pickled is None:
+            raise
+        return pickle.loads(pickled)
     resources.finish()
     for restore in filter(None, restorers):
         restore()
@@ -73,6 +85,8 @@ def construct(
 
 
 def lay_over(dataset: Any, state: tuple[Overlay, list[Suspect]]) -> None:
+    if id(dataset) not in _resources:  # It came by pickle after all.
+        return
     overlay, suspects = state
     kept = _values_to_keep(dataset, suspects, _resources.pop(id(dataset)))
     _apply(overlay, {one.origin: parts.part_at(dataset, one.origin) for one in _overlays_in(overlay)})
