@@ -15,6 +15,7 @@ from processes import is_gone
 from same_support import assert_same
 
 import isolate
+from isolate._diagnosis import deadlock
 
 
 def test_draws_and_changes_interleave_as_without_isolate():
@@ -164,7 +165,8 @@ class Prefetcher:
 
 
 @pytest.mark.parametrize(("good", "monitored"), [(0, False), (2, True)])
-def test_the_exception_that_killed_the_producer_reaches_the_consumer(good, monitored):
+def test_the_exception_that_killed_the_producer_reaches_the_consumer(good, monitored, monkeypatch):
+    monkeypatch.setattr(deadlock, "_STILL_SECONDS_BESIDE_TIMED_WAITS", 1.0)
     received = []
     with pytest.raises(TypingError, match="cannot compile") as caught:
         received.extend(isolate.sandboxed(Prefetcher(good, monitored)))

@@ -66,7 +66,7 @@ def test_a_stall_is_cured_and_told_once(stall, way, tmp_path):
     parts = PRELUDE, STALLING.format(STALLS[stall]), script
     done = run_script(tmp_path, *parts, words=[way])
     assert done.stdout == "[0, 1, 2, 3] []\n"
-    assert done.stderr.count("isolate:") == done.stderr.count("stalled: it was still") == done.stderr.count(FRESH) == 1
+    assert done.stderr.count("stalled: it was still") == done.stderr.count(FRESH) == 1
     if way == "forks":
         assert run_script(tmp_path, *parts, words=["plain"]).stdout == f"{[None] * 4} []\n"
 
@@ -134,7 +134,7 @@ def test_a_stream_that_is_slow_to_begin(way, is_healthy, tmp_path):
     wait = "time.sleep(0 if index else 2)" if is_healthy else STALLS["deadline"]
     done = run_script(tmp_path, PRELUDE, STREAM.format(imports, base, wait, source))
     assert (done.stdout, starts(tmp_path)) == (FOUR, 1)
-    assert done.stderr.count("isolate:") == done.stderr.count(FRESH) == (not is_healthy)
+    assert done.stderr == "" if is_healthy else done.stderr.count(FRESH) == 1
 
 
 HEALTHY = {

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 
 RESET = (
     "{} has changed in a sandbox or worker, and the next one, or a copy, starts without that change: isolate could not "
@@ -29,9 +31,26 @@ UNWATCHED = (
 
 #: The run's log, which all workers share, adds the function that gives a warning unless it knows the fact.
 outlets: list[Callable[[tuple[object, ...], str], None]] = []
+_held = threading.local()
 
 
 def warn(message: str, names: Iterable[str]) -> None:
+    if (held := getattr(_held, "notices", None)) is not None:
+        return held.append((message, list(names)))  # type: ignore[no-any-return]
     for name in sorted(names):
         for outlet in outlets:
             outlet((message[:32], re.sub(r"\[\d+\]", "[]", name)), message.format(name))
+
+
+@contextlib.contextmanager
+def holding() -> Iterator[list[tuple[str, list[str]]]]:
+    """Gives this thread's warnings only if they are left in the list, for a sandbox that may be thrown away."""
+    outer = getattr(_held, "notices", None)
+    held: list[tuple[str, list[str]]] = []
+    _held.notices = held
+    try:
+        yield held
+    finally:
+        _held.notices = outer
+    for notice in held:
+        warn(*notice)

@@ -6,6 +6,7 @@ sandbox from its recorded constructor, and is then given those of its attributes
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 import tempfile
@@ -56,6 +57,8 @@ class TransferPickler(Encoder):
         self.could_rebuild = False
         #: The names of the native libraries that it has met.
         self.libraries: set[str] = set()
+        #: Counts the queues and events that it has met. The threads at their other ends do not come along.
+        self.conditions = 0
         self._rebuilds = rebuilds
         self._known = known
         self._patched_by_setup = patched_by_setup
@@ -70,6 +73,7 @@ class TransferPickler(Encoder):
         if (shared := self.memory.reduce(thing)) is not NotImplemented:
             return shared
         if not self.side.forked:  # If a change does not pickle for a fork, the caller simply forks again.
+            self.conditions += type(thing) is threading.Condition
             if type(thing) in _LOCKS:
                 return _new_lock, (type(thing) is not type(threading.Lock()),)
             if type(thing) is tempfile._TemporaryFileWrapper:  # In text mode it would pickle, but not load.
@@ -121,6 +125,13 @@ class TransferPickler(Encoder):
             trial.reset()
         return native or not trial.libraries
 
+    def may_need_thread(self, value: Any, whole: Collection[int] = ()) -> bool:
+        trial = self._trial_pickler(None, whole)
+        with contextlib.suppress(Exception):
+            trial.dump(value)
+        trial.reset()
+        return bool(trial.conditions)
+
     def _trial_pickler(self, known: dict[int, Any] | None = None, whole: Collection[int] = ()) -> TransferPickler:
         known = {**self._known, **known} if known else self._known
         shared: dict[str, Any] = {"rebuilds": self._rebuilds, "memory": self.memory, "reductions": self._reductions}
@@ -133,6 +144,8 @@ class TransferPickler(Encoder):
         can_pickle = can_pickle and not any(map(self.memory.is_pointer, attributes.values()))
         # The constructor may have set up a native library, or kept a handle as a number.
         is_wanted = self._rebuilds or not (is_plain and can_pickle)
+        if construction and construction.resources.has_threads:
+            is_wanted = is_wanted or self.may_need_thread(dataset, whole)
         if construction and (is_wanted or self._has_number(dataset, construction)):
             try:
                 return self._rebuild(dataset, construction, can_pickle)

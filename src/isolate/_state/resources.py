@@ -11,7 +11,7 @@ import re
 import stat
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
@@ -19,12 +19,23 @@ _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io
 _CLOCK_REALTIME_COARSE = 5
 
 
-def open_files() -> dict[int, os.stat_result]:
-    found = {}
+def _open_numbers() -> set[str]:
+    """It runs twice for each of a thousand datasets that may each hold a file, so it looks at no descriptor."""
     with contextlib.suppress(OSError):
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
-            with contextlib.suppress(OSError):  # such as the descriptor of the listing itself
-                found[descriptor] = os.fstat(descriptor)
+        folder = os.open("/proc/self/fd", os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.close(copy := os.dup(folder))  # listdir's own copy will have this number.
+            return set(os.listdir(folder)) - {str(folder), str(copy)}
+        finally:
+            os.close(folder)
+    return set()
+
+
+def open_files(but: Collection[str] = ()) -> dict[int, os.stat_result]:
+    found = {}
+    for descriptor in map(int, _open_numbers().difference(but)):
+        with contextlib.suppress(OSError):
+            found[descriptor] = os.fstat(descriptor)
     return found
 
 
@@ -56,7 +67,7 @@ class Resources:
 
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self._before = open_files()
+        self._before = _open_numbers()
         self._threads = threading.active_count()
         self._start = 0
         with contextlib.suppress(OSError, AttributeError):
@@ -65,10 +76,7 @@ class Resources:
         self.has_threads = False
 
     def finish(self) -> None:
-        before, self._before = self._before, {}
-        for descriptor, status in open_files().items():
-            if descriptor not in before or identity(before[descriptor]) != identity(status):
-                self.opened[descriptor] = status
+        self.opened, self._before = open_files(but=self._before), set()
         self.has_threads = threading.active_count() > self._threads
 
     def written_since(self) -> list[str]:

@@ -21,9 +21,9 @@ from isolate._state.walk import Function
 from isolate._transport.classes import is_importable
 from isolate._transport.codec import Side
 
-#: A module's name or a class; the variables that pickle; the names of the others; and the names of those that cannot
-#: be a record of whether a handle is open.
-_Variables = tuple[Any, dict[str, Any], list[str], list[str]]
+#: A module's name or a class; the variables that pickle; the names of the others; of those that cannot be a record of
+#: whether a handle is open; and of those that may need a thread.
+_Variables = tuple[Any, dict[str, Any], list[str], list[str], list[str]]
 
 
 class Packed(NamedTuple):
@@ -59,13 +59,14 @@ def pack(
 def unpack(pickled: bytes, find: Callable[[Any], Any]) -> Any:
     unpickler = TransferUnpickler(pickled, find)
     prefix, variables = unpickler.load()
-    for holder, values, handles, settings in variables:
+    for holder, values, handles, settings, with_threads in variables:
         holder = importlib.import_module(holder) if isinstance(holder, str) else holder
         # If a handle stays behind, so must a variable such as `loaded = True`, which would claim that it is there.
         only_missing = any(vars(holder).get(name) is None for name in handles)
         for name, value in values.items():
             present = vars(holder).get(name, UNBOUND)
             is_pinned = prefix != sys.prefix and library_name(present)  # Another environment has its own.
+            is_pinned = is_pinned or (name in with_threads and type(present) is type(value))
             if present is UNBOUND or not (
                 (only_missing and name not in settings) or is_pinned or _is_same_definition(present, value)
             ):
@@ -91,7 +92,13 @@ def _variables_of(node: Node, pickler: TransferPickler, assigned: set[str]) -> _
         f"{node.name_of(name)} does not pickle, so it has only what importing its module gives it" for name in handles
     )
     settings = [name for name in values.keys() - assigned if is_scalar(values[name]) or library_name(values[name])]
-    return holder, {name: value for name, value in values.items() if name not in handles}, handles, settings
+    values = {name: value for name, value in values.items() if name not in handles}
+    has_attributes = (name for name, value in values.items() if hasattr(value, "__dict__") and not callable(value))
+    with_threads = [name for name in has_attributes if pickler.may_need_thread(values[name])]
+    pickler.memory.losses.update(
+        f"{node.name_of(name)} may need its thread, so it is as importing its module makes it" for name in with_threads
+    )
+    return holder, values, handles, settings, with_threads
 
 
 def _is_handle(value: Any, pickler: TransferPickler, native: bool) -> bool:

@@ -16,6 +16,7 @@ from isolate._errors import SandboxError
 from isolate._options import Options
 from isolate._process.outcomes import Raised, Returned, Stalled
 from isolate._process.watchdog import SUSPECT_SECONDS, Limits, Response
+from isolate._state import notices
 from isolate._supervise import warm_up
 from isolate._supervise.retry import Attempt, is_fork_error
 from isolate._supervise.run_log import run_log
@@ -77,9 +78,11 @@ class Trials:
             slot = new_slot()
             slot.suspicion, slot.rebuilds = suspicion, rebuilds or self.start_method.rebuilds
             try:
-                if isinstance(ending := attempt(slot), Returned):
-                    self._adopt(slot, outcome, name, was_fresh=suspected.is_fresh)
-                    return slot, ending
+                with notices.holding() as held:
+                    if isinstance(ending := attempt(slot), Returned):
+                        self._adopt(slot, outcome, name, was_fresh=suspected.is_fresh)
+                        return slot, ending
+                    held.clear()
             finally:
                 if slot.suspicion:
                     slot.close()
