@@ -34,7 +34,7 @@ def sandboxed(target: Any = _NOTHING, /, **options: Any) -> Any:
     """Runs a function, a method, or the samples of a dataset, class or iterable, in a subprocess.
 
     on_crash: "raise", "replace", or a function `failure -> sample`. It covers crashes, exits and hangs.
-    timeout: seconds for one call, not counting start-up.
+    timeout: seconds for one call, not counting start-up, compilation or waits for a core.
     retries: further tries of one sample; 0 runs a call at most once.
     max_failures: the distinct bad samples of a dataset that are passed over before it stops; None for no limit.
     describe: `(dataset, index) -> text`, for reports.
