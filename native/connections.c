@@ -150,7 +150,9 @@ static void check(bool is_thorough, bool call_has_ended) {
         bool only_writes = one->has_delivered && !one->is_read;
         bool is_due = call_has_ended || only_writes || one->held_bytes >= MAX_HELD_BYTES;
         if (one->held && (is_due || now() - one->written_at > HOLD_SECONDS)) deliver(one);
-        if (call_has_ended && one->real >= 0 && one->has_delivered && !one->is_read) put_back(one);
+        /* The pair stays open, since a child of this process may have the substitute. */
+        if (call_has_ended && one->has_delivered && !one->is_read && is_in_place(one))
+            put_in_place(one->real, one->number);
         holds_bytes |= one->held != NULL;
     }
 }

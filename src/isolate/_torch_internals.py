@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -74,6 +75,16 @@ def rank() -> int | None:
         return int(distributed.get_rank())
     text = os.environ.get("RANK", "")
     return int(text) if text.isdecimal() else None
+
+
+def take_place_in_world(size: int, rank: int) -> None:
+    """In a fresh interpreter, where a dataset that shards by rank would take itself for the only one.
+
+    The group has no backend, so it tells the rank and the size, and a collective raises.
+    """
+    if size > 1:
+        distributed = importlib.import_module("torch.distributed")
+        distributed.distributed_c10d._update_default_pg(distributed.ProcessGroup(rank, size))
 
 
 def world() -> tuple[int, int]:

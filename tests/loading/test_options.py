@@ -112,14 +112,13 @@ class Logging(Numbers):
 
 
 @with_and_without_workers
-def test_a_writable_file_earns_one_warning_as_under_the_decorator(tmp_path, workers):
+@pytest.mark.filterwarnings("error:isolate")
+def test_a_log_is_written_as_under_the_decorator(tmp_path, workers):
     dataset = Logging(2)
     with open(tmp_path / "log", "a") as dataset.log:
         dataset.log.write("header\n")
-        with pytest.warns(RuntimeWarning, match=r"\.log is a connection or a writable file.*setup=") as caught:
-            for _ in range(2):
-                list(isolate.DataLoader(dataset, num_workers=workers))
-    assert sum("writable file" in str(warning.message) for warning in caught) == 1
+        for _ in range(2):
+            list(isolate.DataLoader(dataset, num_workers=workers))
     assert (tmp_path / "log").read_text() == "header\n" + "sample\n" * 4
 
 

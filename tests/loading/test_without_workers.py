@@ -33,7 +33,7 @@ def test_the_first_sample_of_a_pass_is_not_blamed_for_what_the_last_pass_leaked(
 
 
 def test_an_exception_in_setup_costs_one_batch(tmp_path):
-    loader = isolate.DataLoader(Numbers(4), 2, setup=Fault("raise", once=tmp_path / "struck"))
+    loader = isolate.DataLoader(Numbers(4), 2, setup=Fault("raise", once=tmp_path / "struck"), start="fork")
     assert kinds(outcomes(loader)) == [KeyError, [2, 3]]
 
 

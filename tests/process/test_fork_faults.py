@@ -171,7 +171,7 @@ def test_a_file_offset_is_shared(tmp_path):
     assert run_script(tmp_path, PREAMBLE, script).stdout == "2 3 4\n2 2 2\n"
 
 
-def test_a_writable_file_earns_a_warning_and_is_written_once(tmp_path):
+def test_a_files_buffer_is_written_once(tmp_path):
     class Data:
         @isolate.sandboxed
         def __getitem__(self, index):
@@ -180,8 +180,7 @@ def test_a_writable_file_earns_a_warning_and_is_written_once(tmp_path):
     data = Data()
     with open(tmp_path / "log", "a") as data.log:
         data.log.write("header\n")
-        with pytest.warns(RuntimeWarning, match=r"Data\.log is a connection or a writable file.*setup="):
-            data[0]
+        data[0]
         del data
     assert (tmp_path / "log").read_text() == "header\nsample\n"
 

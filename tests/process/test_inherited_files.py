@@ -64,7 +64,7 @@ def test_no_line_of_a_log_is_lost_in_any_mode(way, tmp_path):
 
 SCRATCH = {
     "read back": "file.write(bytes([index])); file.seek(0); value = file.read()[0]; file.seek(0); file.truncate()",
-    "decoded by name": "file.seek(0); file.write(bytes([index])); file.flush(); value = open(file.name, 'rb').read()[0]",
+    "read by name": "file.seek(0); file.write(bytes([index])); file.flush(); value = open(file.name, 'rb').read()[0]",
     "native code": "np.uint8([index]).tofile(file); file.seek(-1, 1); value = int(np.fromfile(file, 'u1', 1)[0])",
 }
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from isolate._diagnosis.facts import Incident
-from isolate._process.outcomes import Died, Raised
+from isolate._process.outcomes import Died, Raised, SharedDescriptor
 from isolate._supervise.retry import MAX_BLAMELESS, Attempt, RetryPolicy, Step, death_to_report
 
 RETRY, GO_FRESH, BACK_TO_FORK, SPLIT, GIVE_UP, RAISE, BORROW = Step
@@ -36,6 +36,8 @@ idle_death = died("signal", began=False, was_alone=False)
 does_not_pickle = raised("it does not pickle", is_fresh=True, stage="start")
 lacks_numpy = died("exit", began=False, is_fresh=True, stage="start")
 setup_crash = died("signal", stage="setup")
+shares = Attempt(crash.outcome._replace(shared=SharedDescriptor(5, 77, "a pipe")), is_fresh=False)
+FREE = {"can_borrow": True}
 
 
 def steps(attempts, retries=1, is_automatic=True, **more):
@@ -54,7 +56,20 @@ TABLE = {
     "a deadlock goes fresh at once": ([deadlock, trial(deadlock)], {}, [GO_FRESH, GIVE_UP]),
     "a deadlock with no retries": ([deadlock], {"retries": 0}, [GIVE_UP]),
     "a deadlock that must stay forked": ([deadlock, deadlock], {"is_automatic": False}, [RETRY, GIVE_UP]),
-    "a timeout is final": ([timeout], {"retries": 5}, [GIVE_UP]),
+    "a timeout is tried once, fresh": ([timeout, trial(timeout)], {"retries": 5}, [GO_FRESH, GIVE_UP]),
+    "a timeout at a known site": ([timeout], {"is_known_site": True}, [GIVE_UP]),
+    "a timeout after a trial on suspicion": ([timeout._replace(was_tried=True)], {}, [GIVE_UP]),
+    "a timeout with no retries": ([timeout], {"retries": 0}, [GIVE_UP]),
+    "no fresh step for a timeout": ([timeout, trial(does_not_pickle)], {}, [GO_FRESH, GIVE_UP]),
+    "a shared descriptor, with no fresh step": ([shares, trial(does_not_pickle)], FREE, [GO_FRESH, BORROW]),
+    "or one that raises": ([shares, trial(raised())], FREE, [GO_FRESH, BORROW]),
+    "and another has it": ([shares, trial(does_not_pickle)], {}, [GO_FRESH, RAISE]),
+    "a loan comes first": ([shares], {**FREE, "prefers_loan": True}, [BORROW]),
+    "unless another has it": ([shares], {"prefers_loan": True}, [GO_FRESH]),
+    "it must stay forked": ([shares, raised()], {**FREE, "is_automatic": False}, [BORROW, RAISE]),
+    "a shared descriptor with no retries": ([shares], {**FREE, "retries": 0}, [RAISE]),
+    "it uses no retry": ([shares, trial(crash), trial(crash)], {}, [GO_FRESH, RETRY, GIVE_UP]),
+    "it splits no batch": ([shares._replace(position=1)], {}, [GO_FRESH]),
     "memory, after other samples": ([died("memory", was_alone=False), died("memory")], {}, [RETRY, GIVE_UP]),
     "the OOM killer": ([oom._replace(was_alone=False), oom], {}, [RETRY, GIVE_UP]),
     "a kill uses no retry": ([kill, kill, crash, crash], {}, [RETRY, RETRY, RETRY, GO_FRESH]),
@@ -115,7 +130,14 @@ def test_a_refusal_names_the_work_the_interpreter_and_the_cause():
 
 @pytest.mark.parametrize(
     ("attempts", "reported"),
-    [([kill, crash], crash), ([kill], kill), ([died("memory")], None), ([lacks_numpy], None), ([fork_error()], None)],
+    [
+        ([kill, crash], crash),
+        ([kill], kill),
+        ([died("memory")], None),
+        ([lacks_numpy], None),
+        ([fork_error()], None),
+        ([shares], None),
+    ],
 )
 def test_what_is_reported_of_work_that_passes_in_the_end(attempts, reported):
     assert death_to_report(attempts) is reported
@@ -124,6 +146,7 @@ def test_what_is_reported_of_work_that_passes_in_the_end(attempts, reported):
 @pytest.mark.parametrize("retries", [0, 1, 3])
 def test_every_repeating_pattern_of_failures_comes_to_an_end(retries):
     kinds = [crash, deadlock, kill, oom, idle_death, setup_crash, fork_error(), raised(stage="start"), lacks_numpy]
+    kinds += [timeout, shares]
     for pattern in itertools.product(kinds, repeat=2):
         attempts, is_fresh, step = [], False, RETRY
         for attempt in itertools.islice(itertools.cycle(pattern), MAX_BLAMELESS + retries + 3):

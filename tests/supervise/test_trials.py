@@ -75,7 +75,8 @@ def test_the_trial_draws_what_the_fork_would_have(tmp_path):
     script = """
         if __name__ == "__main__":
             random.seed(1)
-            print([*load(protected(Data)(), 3), random.random()] == [*map(random.Random.random, [random.Random(1)] * 4)])
+            same = random.Random(1)
+            print([*load(protected(Data)(), 3), random.random()] == [same.random() for _ in range(4)])
     """
     assert run_script(tmp_path, PRELUDE, STALLING.format(STALLS["spin"]), script, words=["alone"]).stdout == "True\n"
 
@@ -92,7 +93,8 @@ def test_a_stall_outside_the_samples(place, tmp_path):
 
         if __name__ == "__main__":
             workers = sys.argv[1] != "setup"
-            print([int(batch[0]) for batch in isolate.DataLoader(range(4), num_workers=+workers, **{sys.argv[1]: stall})])
+            loader = isolate.DataLoader(range(4), num_workers=+workers, **{sys.argv[1]: stall})
+            print([int(batch[0]) for batch in loader])
     """
     done = run_script(tmp_path, PRELUDE, script, words=[place])
     assert (done.stdout, done.stderr.count(FRESH)) == (FOUR, 1)
@@ -139,6 +141,7 @@ def test_a_stream_that_is_slow_to_begin(way, is_healthy, tmp_path):
 
 HEALTHY = {
     "sleeps": "time.sleep(1.5)",
+    "is slow only while a cache is cold": "while len(open('starts').read()) < 2: time.sleep(0.1)",
     "computes": "end = time.process_time() + 1.5\n            while time.process_time() < end: pass",
     "waits for a server": "ours, theirs = socket.socketpair()\n            ours.settimeout(100)\n"
     "            threading.Timer(1.5, theirs.close).start()\n            ours.recv(1)",
@@ -257,3 +260,21 @@ def test_a_samples_own_exception_leaves_the_state_as_without_a_trial(tmp_path):
     """
     done = run_script(tmp_path, PRELUDE, script)
     assert (done.stdout, done.stderr, starts(tmp_path)) == ("True\n", "", 1)
+
+
+@with_torch
+def test_a_fresh_interpreter_knows_the_rank(tmp_path):
+    script = """
+        import torch.distributed as dist
+
+        class Shard:
+            def __getitem__(self, index):
+                return f"{dist.get_rank()} of {dist.get_world_size()}" if dist.is_initialized() else "alone"
+
+        if __name__ == "__main__":
+            from torch.testing._internal.distributed.fake_pg import FakeStore
+            dist.init_process_group("fake", rank=2, world_size=3, store=FakeStore())
+            data = isolate.sandboxed(Shard(), start="fresh")
+            print(data[0], *load(data, 1, "loader"), sep=", ")
+    """
+    assert run_script(tmp_path, PRELUDE, script).stdout == "2 of 3, 2 of 3\n"

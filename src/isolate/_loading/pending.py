@@ -120,4 +120,5 @@ class WorkerQueue:
             return attempt
         position = position if 0 <= position < len(task.indices) else -1
         recent = [index for batch in self._served for index in batch] + task.indices[: max(position, 0)]
-        return attempt._replace(position=position, recent=recent[-HISTORY:])
+        was_cold = attempt.was_cold and position <= 0
+        return attempt._replace(position=position, recent=recent[-HISTORY:], was_cold=was_cold)

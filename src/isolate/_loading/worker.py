@@ -49,9 +49,12 @@ class PickledSource(NamedTuple):
     pickled: bytes
     #: The shared name of each of the dataset's parts.
     names: list[str]
+    #: The number of ranks, and the trainer's own.
+    world: tuple[int, int]
 
     def load(self) -> Source:
         importlib.import_module("torch.utils.data")
+        _torch_internals.take_place_in_world(*self.world)
         run_log.join(self.trainer)
         StateApplier(Graph(), {}, bytes).apply(self.settings)
         source: Source = transfer.unpack(self.pickled, {}.__getitem__)

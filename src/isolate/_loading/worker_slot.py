@@ -209,7 +209,7 @@ class WorkerSlot(SandboxSlot):
             self.dismiss_predecessor()
         if isinstance(outcome, Returned):
             self._served += 1
-            if not (self._has_passed or self.suspicion) and outcome.value[0] == BATCH:
+            if not (self._has_passed or self.suspicion or queued[0].task.per_sample) and outcome.value[0] == BATCH:
                 self._trials.note_first_pass(self._first_seconds)
                 self._has_passed = self._trials.has_passed = True
             return outcome
@@ -233,8 +233,7 @@ class WorkerSlot(SandboxSlot):
         assert self.sandbox
         try:
             if outcome := self.sandbox.receive():
-                self._outcomes.append(outcome)
-                self._answers += 1
+                self._take_late(outcome)
         except BaseException:  # A reply may be lost, and the next would pass for it.
             self.stop()
             raise
@@ -254,6 +253,10 @@ class WorkerSlot(SandboxSlot):
             if self._phase(stage, position) == "first sample":
                 self._first_seconds = max(self._first_seconds, watchdog.clock.seconds / self._samples_in(stage))
 
+    def _take_late(self, outcome: Outcome) -> None:
+        self._outcomes.append(outcome)
+        self._answers += 1
+
     def _watchdog_for(self, stage: int, position: int) -> Watchdog:
         assert self.sandbox
         name, task, timeout = self._name(position), self._current_task(), self._options.timeout
@@ -267,7 +270,7 @@ class WorkerSlot(SandboxSlot):
         """As for Trials.limits."""
         if self._current_task() is None:
             return "setup" if stage in (SETUP, INIT) else "start"
-        has_batch = self._served or len(self._outcomes) > (not self._has_started)
+        has_batch = self._has_passed or len(self._outcomes) > (not self._has_started)
         return "sample" if has_batch or (position > 0 and stage != COLLATE) else "first sample"
 
     def _may_try(self) -> bool:
@@ -347,6 +350,7 @@ class WorkerSlot(SandboxSlot):
         graph.walk(0, self._source)
         try:
             pickled = self._pack(self._source, "loader", graph.nodes_by_root[0], {}, parts[0])
-            return PickledSource(os.getpid(), graph.settings(), pickled, [target_for(one).give_name() for one in parts])
+            names = [target_for(one).give_name() for one in parts]
+            return PickledSource(os.getpid(), graph.settings(), pickled, names, _torch_internals.world())
         finally:
             graph.release()

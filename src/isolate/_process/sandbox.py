@@ -26,6 +26,7 @@ from isolate._files import nameless_file
 from isolate._native import lib
 from isolate._process import connections, exceptions, forking, output, spawn
 from isolate._process.child import EXIT_SECONDS, Child, reap_the_dying
+from isolate._process.clock import OwnClock
 from isolate._process.descriptors import close_private, open_private
 from isolate._process.exiting import OwnedProcess
 from isolate._process.inheritance import Inheritance
@@ -41,11 +42,13 @@ from isolate._process.outcomes import (
 )
 from isolate._process.protocol import (
     OVER_MEMORY,
+    POSITION,
     RAISED,
     REQUESTS,
     RETURNED,
     SHARED,
     SHARED_INODE,
+    STAGE,
     UNREADABLE,
     Handler,
     Launch,
@@ -84,6 +87,8 @@ class Sandbox(OwnedProcess):
         self.needs_renewal = False
         #: That of the latest request, if it has taken more than a moment.
         self.watchdog: Watchdog | None = None
+        #: The most time that any piece of work has had here.
+        self.longest_seconds = 0.0
         self._lent, self._on_end = lent, on_end
         self._is_ready = False
         self._sent = self._answered = 0
@@ -185,6 +190,19 @@ class Sandbox(OwnedProcess):
         """After Stalled."""
         self._signal(signal.SIGCONT)
 
+    def await_progress(self, seconds: float) -> Outcome | bool:
+        """Resumes it. Returns what has come of its request within that time, or else whether it has moved on."""
+        before, clock, last = tuple(self.progress[STAGE : POSITION + 1]), OwnClock(is_first=False), time.monotonic()
+        self.resume()
+        while clock.seconds < seconds:
+            if outcome := self.receive():
+                return outcome
+            if tuple(self.progress[STAGE : POSITION + 1]) != before:
+                return True
+            clock.advance(self._child.server, (now := time.monotonic()) - last)
+            last = now
+        return False
+
     def send(self, while_blocked: Callable[[], None] | None = None) -> None:
         """Sends the staged request. If the sandbox is gone, that shows when its reply is awaited."""
         self._sent += 1
@@ -238,6 +256,7 @@ class Sandbox(OwnedProcess):
         if self._child.has_ended():  # A child of the sandbox may hold the channel open.
             return None if self.is_readable() else self._examine_death()
         verdict = watchdog.verdict(self._child.server, self._is_ready, self._bystanders)
+        self.longest_seconds = max(self.longest_seconds, watchdog.clock.seconds)
         if isinstance(verdict, Stalled):
             self._signal(signal.SIGSTOP)
             return verdict

@@ -147,9 +147,11 @@ class CallHandler(StateApplier):
         return False, None
 
 
-def fresh_handler(with_torch: bool) -> CallHandler:
-    if with_torch and importlib.util.find_spec("torch"):
+def fresh_handler(world: tuple[int, int] | None) -> CallHandler:
+    """`world` is the caller's number of ranks and its own rank, or None if it has not imported torch."""
+    if world and importlib.util.find_spec("torch"):
         importlib.import_module("torch")
+        _torch_internals.take_place_in_world(*world)
     return CallHandler(Graph(), {}, [])
 
 

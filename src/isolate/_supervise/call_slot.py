@@ -83,6 +83,7 @@ class CallSlot(SandboxSlot):
         self._gone: list[int] = []
         #: The answers that have come during a trial. The caller takes on their changes only if that passes.
         self._held: list[tuple[Request, View, Returned | Raised]] = []
+        self._late: list[Outcome] = []
         self.change_log = ChangeLog()
         self._admit(targets)
 
@@ -146,6 +147,7 @@ class CallSlot(SandboxSlot):
 
     def stop(self, grace: float = 0.0) -> None:
         self._prepared.clear()
+        self._late.clear()
         self.change_log.is_open = False
         super().stop(grace)
 
@@ -246,8 +248,11 @@ class CallSlot(SandboxSlot):
                 break
             self._was_tried = True
             sandbox.resume()
-            outcome = sandbox.wait()
+            outcome = self._late.pop() if self._late else sandbox.wait()
         return outcome
+
+    def _take_late(self, outcome: Outcome) -> None:
+        self._late.append(outcome)
 
     def _try_fresh(self, request: Request, suspicion: Suspicion) -> Returned | None:
         first_item, targets = request.may_try, [self._targets[token] for token in request.tokens]
@@ -344,7 +349,8 @@ class CallSlot(SandboxSlot):
 
     def _start_fresh(self, start_method: StartMethod) -> None:
         self.close()
-        sandbox = self._start(functools.partial(fresh_handler, self._has_torch), start_method)
+        world = _torch_internals.world() if self._has_torch else None
+        sandbox = self._start(functools.partial(fresh_handler, world), start_method)
         self._tracker = self._new_tracker(sandbox.side)
         self._tracker.send_settings()
 

@@ -78,7 +78,7 @@ class Recovery:
         elif step is Step.GIVE_UP:
             for death in deaths if any(one.is_trial for one in self._attempts) else ():
                 run_log().learn("site", self._bad_samples.family, death.incident.site)
-            if deaths[0].incident.cause == "timeout" and deaths[0].was_alone and not deaths[0].recent:
+            if deaths[0].incident.cause == "timeout" and deaths[0].was_cold:
                 warm_up.note_timeout(self._start_method.family)
             return self._bad_samples.record_bad(self._case, deaths)
         return raised

@@ -45,6 +45,8 @@ class Attempt(NamedTuple):
     is_trial: bool = False
     #: Whether it was suspended on the way, for a fresh interpreter that did no better.
     was_tried: bool = False
+    #: Whether the process had yet to give a sample.
+    was_cold: bool = False
 
     @property
     def is_in_start_up(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from isolate._errors import SandboxError
 from isolate._options import Options
 from isolate._process.exiting import StoppedWhenFreed
-from isolate._process.outcomes import Died, Raised, ReplyUnreadable, Stalled
+from isolate._process.outcomes import Died, Outcome, Raised, ReplyUnreadable, Stalled
 from isolate._process.protocol import Handler
 from isolate._process.sandbox import Sandbox
 from isolate._process.template import Template
@@ -64,6 +64,17 @@ class SandboxSlot(StoppedWhenFreed):
     def close(self) -> None:
         self.stop()
 
+    def recovers(self, seconds: float) -> bool:
+        """Gives a stalled sandbox that much more time."""
+        assert self.sandbox
+        progress = self.sandbox.await_progress(seconds)
+        if not isinstance(progress, bool | Died):
+            self._take_late(progress)
+        return bool(progress) and not isinstance(progress, Died)
+
+    def _take_late(self, outcome: Outcome) -> None:
+        raise NotImplementedError
+
     def _start(
         self, make_handler: Callable[[], Handler], start_method: StartMethod, template: Template | None = None
     ) -> Sandbox:
@@ -90,6 +101,7 @@ class SandboxSlot(StoppedWhenFreed):
         attempt = Attempt(
             _as_error(outcome, result), self.is_fresh, stage, was_alone=not self._served, was_tried=self._was_tried
         )
+        attempt = attempt._replace(was_cold=not self._has_passed)
         if attempt.is_in_start_up or not isinstance(outcome, Raised):
             self.stop()
         return attempt

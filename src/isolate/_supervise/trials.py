@@ -28,6 +28,8 @@ _PATIENT = Stalled(60.0, was_busy=True)
 #: To do better than a stalled fork, a trial must need less than this share of the fork's time.
 _SHARE = 0.75
 
+_PLAIN_BUGS = NameError, TypeError, ValueError, LookupError, AttributeError, AssertionError, FileNotFoundError
+
 AnySlot = TypeVar("AnySlot", bound=SandboxSlot)
 
 
@@ -45,8 +47,8 @@ class Trials:
     ) -> Limits:
         """`phase` is "start", "setup", "first sample" or "sample". `may_try`: whether a trial could do the work."""
         is_first = phase != "sample"
-        if timeout and self._options.timeout and phase == "first sample":
-            timeout += warm_up.first_timeout(self._family, self._options.timeout) - self._options.timeout
+        if timeout and self._options.timeout and slot.sandbox:
+            timeout += warm_up.extra_time(self._family, self._options.timeout, is_first, slot.sandbox.longest_seconds)
         if suspicion := slot.suspicion:
             stall = suspicion.outcome
             if isinstance(stall, Stalled) and phase.endswith(suspicion.phase):
@@ -79,17 +81,18 @@ class Trials:
             slot.suspicion, slot.rebuilds = suspicion, rebuilds or self.start_method.rebuilds
             try:
                 with notices.holding() as held:
-                    if isinstance(ending := attempt(slot), Returned):
+                    ending = attempt(slot)
+                    if isinstance(ending, Returned) and not _recovers(suspected, outcome, slot):
                         self._adopt(slot, outcome, name, was_fresh=suspected.is_fresh)
                         return slot, ending
                     held.clear()
             finally:
                 if slot.suspicion:
                     slot.close()
+            if isinstance(ending, Returned):
+                return None
             result = ending
-            is_slow = result and result.has_died and result.incident.cause == "timeout"
-            is_same_error = result and not result.has_died and _text_of(result.outcome) == _text_of(outcome)
-            if is_slow or not slot.could_rebuild or is_same_error:
+            if not (slot.could_rebuild and _may_lack_constructor(result, outcome)):
                 break
         if isinstance(outcome, Raised):
             run_log().learn("raises anyway", self._family, suspected.is_fresh)
@@ -121,6 +124,19 @@ class Trials:
             self.start_method.stay_fresh(f"{name} stalled: it was still {how} after {outcome.seconds:g} s", slot.losses)
         elif not was_fresh:
             self.start_method.stay_fresh(f"{name} raised {_text_of(outcome)}", slot.losses)
+
+
+def _may_lack_constructor(trial: Attempt | None, first: Stalled | Raised) -> bool:
+    """A constructor may take long, so it is not run again for a sample that is merely slow, or has a plain bug."""
+    if trial is None or trial.has_died:
+        return not (trial and trial.incident.cause == "timeout")
+    return not (isinstance(trial.error, _PLAIN_BUGS) and _text_of(trial.outcome) == _text_of(first))
+
+
+def _recovers(suspected: SandboxSlot, outcome: Stalled | Raised, trial: SandboxSlot) -> bool:
+    """The trial may have been quick only because the fork had filled a cache. A healthy fork is then as quick."""
+    assert trial.sandbox
+    return isinstance(outcome, Stalled) and suspected.recovers(0.5 + 1.5 * trial.sandbox.longest_seconds)
 
 
 def _text_of(outcome: object) -> str:

@@ -15,12 +15,12 @@ _FACTORS = (4, 16)
 _MAX_EXTRA_SECONDS = 120.0
 
 
-def first_timeout(family: str, timeout: float) -> float:
-    """The time limit for the first sample of a process."""
+def extra_time(family: str, timeout: float, is_first: bool, longest: float) -> float:
+    """For a sample that may be the first of its process. `longest` is the most that any has taken in that process."""
     if measured := run_log().values_of("warm-up", family):
-        return timeout + 1.5 * float(measured[0])
-    count = len(run_log().values_of("cold timeout", family))
-    return min(timeout * _FACTORS[count - 1], timeout + _MAX_EXTRA_SECONDS) if 0 < count <= len(_FACTORS) else timeout
+        return 1.5 * float(measured[0]) if is_first or longest < measured[0] / 2 else 0.0
+    count = len(run_log().values_of("cold timeout", family)) if is_first else 0
+    return min(timeout * (_FACTORS[count - 1] - 1), _MAX_EXTRA_SECONDS) if 0 < count <= len(_FACTORS) else 0.0
 
 
 def note_timeout(family: str) -> None:
