@@ -5,7 +5,6 @@
    that may be wild, and the unwinder can wait for a lock: each such step is an attempt, which a second fault or a timer
    ends by jumping out of it. Thread-local variables are no use here, since their first use in a thread can call
    malloc. */
-#include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
 #include <setjmp.h>
@@ -20,9 +19,12 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
+#include <ucontext.h>
 #include <unistd.h>
 #include "crash.h"
 #include "crash_evidence.h"
+#include "crash_handlers.h"
+#include "relay.h"
 
 #define HANDLER_STACK_SIZE (256 * 1024)
 #define ATTEMPT_NANOSECONDS 500000000
@@ -36,13 +38,14 @@ int Py_IsInitialized(void);
 struct record {
     int64_t ending, signal, code, sent_by_other, sender, exit_code;
     uint64_t address, stack_pointer, maps_size, python_done, python_size, serving_thread, unwinding_faulted;
+    int64_t printed_before_offer; /* plus 1, and not positive if the fault was not offered */
 };
 
 struct thread {
     uint64_t done, id, python_id, depth, frames[ISOLATE_BOX_MAX_FRAMES];
 };
 
-_Static_assert(ISOLATE_BOX_RECORD + sizeof(struct record) <= ISOLATE_BOX_NOTE, "the record overlaps the note");
+_Static_assert(ISOLATE_BOX_RECORD + sizeof(struct record) <= ISOLATE_BOX_OFFERED, "the record is too long");
 _Static_assert(ISOLATE_BOX_THREADS + ISOLATE_BOX_MAX_THREADS * sizeof(struct thread) == ISOLATE_BOX_MAPS, "layout");
 
 /* What the handlers keep about one thread, outside the box, since the box is never read back. */
@@ -52,13 +55,17 @@ static struct thread_state {
     sigjmp_buf escape;
     void *context;
     struct thread *thread;
-    bool wild_jump;
+    bool wild_jump, is_found;
     volatile bool faulted;
 } states[ISOLATE_BOX_MAX_THREADS];
 
 static const int faults[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT, SIGTRAP, SIGSYS};
 static char *box;
 static volatile struct record *record;
+static volatile uint64_t *offered;
+static volatile pid_t offering_thread;
+static uintptr_t offered_instruction;
+static int64_t printed_before_offer;
 static int box_descriptor, stack_signal, stopped_count;
 static struct stat box_file;
 static pid_t armed_process; /* A fork of this process must not write to the box. */
@@ -120,7 +127,8 @@ static void unwind(struct thread_state *state) {
 
 static void copy_maps(struct thread_state *state) {
     (void)state;
-    isolate_copy_maps(box + ISOLATE_BOX_MAPS, ISOLATE_BOX_PYTHON - ISOLATE_BOX_MAPS, (uint64_t *)&record->maps_size);
+    isolate_copy_maps(box + ISOLATE_BOX_MAPS, ISOLATE_BOX_PYTHON - ISOLATE_BOX_MAPS, (uint64_t *)&record->maps_size,
+                      record->ending != 0);
 }
 
 static void run_faulthandler(struct thread_state *state) {
@@ -142,7 +150,8 @@ static void write_python_stacks(struct thread_state *state) {
 /* A library's last message is often still in stdout's buffer. Other streams are left alone: what they hold may be
    the parent's, which would then be written twice. */
 static void flush_output(struct thread_state *state) {
-    if (state->context) {
+    (void)state;
+    if (record->ending != ISOLATE_BOX_EXITED) {
         isolate_write_buffered_stdout();
     } else {
         fflush(stdout);
@@ -150,23 +159,36 @@ static void flush_output(struct thread_state *state) {
     }
 }
 
-/* Of several threads that fail at once, the first writes the record and ends the process. */
-static struct thread_state *begin_ending(void *context) {
+static bool take_record(void) {
     pid_t nobody = 0;
-    if (!__atomic_compare_exchange_n(&states[0].id, &nobody, this_thread(), false, __ATOMIC_SEQ_CST,
-                                     __ATOMIC_SEQ_CST)) {
-        if (nobody == this_thread()) return NULL;
-        stop_forever();
-    }
+    return __atomic_compare_exchange_n(&states[0].id, &nobody, this_thread(), false, __ATOMIC_SEQ_CST,
+                                       __ATOMIC_SEQ_CST);
+}
+
+static struct thread_state *begin_record(void *context) {
+    *offered = offering_thread = 0;
     *record = (struct record){0};
     return claim_slot(0, context);
 }
 
-static void describe_ending(struct thread_state *state) {
+/* Of several threads that fail at once, the first writes the record and ends the process. */
+static struct thread_state *begin_ending(void *context) {
+    if (states[0].id == this_thread()) return NULL;
+    while (!take_record()) usleep(10000); /* The holder may only be describing an offer. */
+    /* From here on a fault must end an attempt, whatever a library has done to the handlers. */
+    for (size_t i = 0; i < COUNT(faults); i++) isolate_take_signal(faults[i], false);
+    return begin_record(context);
+}
+
+static void write_stacks(struct thread_state *state) {
     attempt(state, copy_maps);
     attempt(state, unwind);
     record->unwinding_faulted = state->faulted;
     write_python_stacks(state);
+}
+
+static void describe_ending(struct thread_state *state) {
+    write_stacks(state);
     attempt(state, flush_output);
     shutdown(caller_socket, SHUT_WR);
 }
@@ -181,26 +203,78 @@ static _Noreturn void die_of(int number) {
     _exit(128 + number);
 }
 
-static void on_fatal_signal(int number, siginfo_t *info, void *context) {
-    if (getpid() != armed_process) die_of(number);
+static void write_signal(struct thread_state *state, int number, siginfo_t *info) {
+    bool sent = !info || info->si_code <= 0;
+    record->signal = number;
+    record->code = info ? info->si_code : SI_USER;
+    record->sender = sent && info ? info->si_pid : 0;
+    record->sent_by_other = sent && info && info->si_pid != armed_process;
+    record->address = sent ? 0 : (uintptr_t)info->si_addr;
+    record->stack_pointer = info ? isolate_stack_pointer_in(state->context) : 0;
+    state->wild_jump = number == SIGSEGV && !sent && (uintptr_t)info->si_addr == isolate_instruction_in(state->context);
+}
+
+static void find_offer(struct thread_state *state) {
+    state->is_found = isolate_is_handling(state->context);
+}
+
+void isolate_end_attempt(void) {
     struct thread_state *state = own_state();
     if (state && state->attempting) {
         state->faulted = true;
         siglongjmp(state->escape, 1);
     }
-    if (!(state = begin_ending(context))) die_of(number);
+}
 
-    bool sent = info->si_code <= 0, sent_by_other = sent && info->si_pid != armed_process;
-    record->signal = number;
-    record->code = info->si_code;
-    record->sent_by_other = sent_by_other;
-    record->sender = sent ? info->si_pid : 0;
-    record->address = sent ? 0 : (uintptr_t)info->si_addr;
-    record->stack_pointer = isolate_stack_pointer_in(context);
+void isolate_crash(int number, void *info, void *context, void *offered_info, void *offered_context) {
+    if (getpid() != armed_process) die_of(number);
+    /* The record is of this very fault. It is kept, since the handler may have set the process's end in motion. */
+    if (offered_info && offered_context == context && offering_thread == this_thread() && *offered && take_record()) {
+        if (offering_thread == this_thread()) die_of(number);
+        states[0].id = 0;
+    }
+    int64_t printed = offering_thread == this_thread() && *offered ? printed_before_offer : 0;
+    struct thread_state *state = begin_ending(context);
+    if (!state) die_of(number);
+    write_signal(state, number, info);
     record->ending = ISOLATE_BOX_SIGNALLED;
-    state->wild_jump = number == SIGSEGV && !sent && (uintptr_t)info->si_addr == isolate_instruction_in(context);
-    if (!sent_by_other) describe_ending(state);
+    if (record->sent_by_other) die_of(number);
+    if (offered_info && offered_context != context) {
+        /* A handler that aborts, or raises its signal again, is not the cause. But it may have left long ago. */
+        state->context = offered_context;
+        attempt(state, find_offer);
+        bool is_found = state->is_found;
+        state = claim_slot(0, is_found ? offered_context : context);
+        if (is_found) {
+            info = offered_info;
+            number = ((siginfo_t *)info)->si_signo;
+        }
+        write_signal(state, number, info);
+    }
+    if (state->thread->frames[0] == offered_instruction) record->printed_before_offer = printed;
+    describe_ending(state);
     die_of(number);
+}
+
+void isolate_describe_offer(void *info, void *context) {
+    if (getpid() != armed_process || !take_record()) return;
+    sigset_t mask;
+    pthread_sigmask(SIG_SETMASK, NULL, &mask);
+    mcontext_t registers = ((ucontext_t *)context)->uc_mcontext; /* Unwinding may change them. */
+    struct thread_state *state = begin_record(context);
+    write_signal(state, ((siginfo_t *)info)->si_signo, info);
+    write_stacks(state);
+    ((ucontext_t *)context)->uc_mcontext = registers;
+    record->printed_before_offer = printed_before_offer = isolate_relay_now() + 1;
+    offered_instruction = isolate_instruction_in(context);
+    offering_thread = state->id;
+    *offered = ISOLATE_BOX_DONE;
+    __atomic_store_n(&state->id, 0, __ATOMIC_SEQ_CST);
+    pthread_sigmask(SIG_SETMASK, &mask, NULL);
+}
+
+void isolate_withdraw_offer(void) {
+    if (offering_thread && offering_thread == this_thread()) *offered = offering_thread = 0;
 }
 
 #ifdef __GLIBC__
@@ -241,6 +315,8 @@ static void on_stack_signal(int number, siginfo_t *info, void *context) {
 
 static int use_own_stack(void) {
     static __thread void *memory;
+    stack_t now; /* A runtime may insist on the stack that it has set. */
+    if (sigaltstack(NULL, &now) == 0 && !(now.ss_flags & SS_DISABLE) && now.ss_size >= HANDLER_STACK_SIZE) return 0;
     if (!memory) {
         void *fresh = mmap(NULL, HANDLER_STACK_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (fresh == MAP_FAILED) return -1;
@@ -249,17 +325,10 @@ static int use_own_stack(void) {
     return sigaltstack(&(stack_t){.ss_sp = memory, .ss_size = HANDLER_STACK_SIZE}, NULL);
 }
 
-/* A Java machine faults in its normal work. It passes on the faults that are not its own to the handler before it. */
-static bool belongs_to_java(int number) {
-    struct sigaction now;
-    Dl_info owner;
-    return sigaction(number, NULL, &now) == 0 && now.sa_handler != SIG_DFL && now.sa_sigaction != on_fatal_signal &&
-           dladdr((void *)now.sa_sigaction, &owner) && strstr(owner.dli_fname, "libjvm.");
-}
-
 int isolate_stack_signal(void) { return SIGRTMAX - 5; }
 
 int isolate_arm(int descriptor) {
+    if (armed_process != getpid()) states[0].id = 0; /* A thread of the parent may have been describing an offer. */
     armed_process = 0;
     if (fstat(descriptor, &box_file) || use_own_stack()) return -errno;
     /* A mapping of its own, since Python's goes when the interpreter shuts down. It replaces any earlier box. */
@@ -270,6 +339,8 @@ int isolate_arm(int descriptor) {
     box_descriptor = descriptor;
     record = (struct record *)(box + ISOLATE_BOX_RECORD);
     *record = (struct record){0};
+    offered = (uint64_t *)(box + ISOLATE_BOX_OFFERED);
+    *offered = offering_thread = 0;
     serving_thread = pthread_self();
     stack_signal = isolate_stack_signal();
 
@@ -283,13 +354,15 @@ int isolate_arm(int descriptor) {
     sigset_t ours;
     sigemptyset(&ours);
     sigaddset(&ours, stack_signal);
-    action.sa_sigaction = on_fatal_signal;
     for (size_t i = 0; i < COUNT(faults); i++) {
-        if (!belongs_to_java(faults[i]) && sigaction(faults[i], &action, NULL)) return -errno;
+        /* Nothing recovers from abort(), and a crash printer could wait there for the lock of a damaged heap. */
+        int error = isolate_take_signal(faults[i], faults[i] != SIGABRT);
+        if (error) return error;
         sigaddset(&ours, faults[i]);
     }
     /* numba gives up by raising SIGTERM, which must not pass for a kill from outside. */
-    if (sigaction(SIGTERM, NULL, &previous) == 0 && previous.sa_handler == SIG_DFL) sigaction(SIGTERM, &action, NULL);
+    if (sigaction(SIGTERM, NULL, &previous) == 0 && previous.sa_handler == SIG_DFL)
+        isolate_take_signal(SIGTERM, false);
     pthread_sigmask(SIG_UNBLOCK, &ours, NULL);
 #ifdef __GLIBC__
     /* Registered again for each box, since the handler that was registered last runs first. */

@@ -1,6 +1,7 @@
 /* The black box: a shared file in which a dying or stuck process describes itself. Offsets are in bytes, and every
    field is a 64-bit word. The first 64 bytes are BlackBox.progress. */
 #define ISOLATE_BOX_RECORD 64       /* struct record */
+#define ISOLATE_BOX_OFFERED 248     /* ISOLATE_BOX_DONE while the record is of a fault that a library's handler has */
 #define ISOLATE_BOX_NOTE 256        /* written from Python */
 #define ISOLATE_BOX_THREADS 8192    /* struct thread[]; the first is the one that crashed or called exit() */
 #define ISOLATE_BOX_MAPS 139264     /* the executable lines of /proc/self/maps */
@@ -22,6 +23,16 @@ int isolate_arm(int descriptor);
 void isolate_disarm(int descriptor);
 /* Shuts this socket down once a crash is described, so that its reader need not wait for the process to be freed. */
 void isolate_hang_up_when_ending(int socket);
+
+/* For crash_handlers.c. `info` and `context` are a signal handler's arguments. */
+/* Does not return if this thread has faulted while it was writing to the box. */
+void isolate_end_attempt(void);
+/* Records the crash and ends the process. The offered fault, if there is one, is recorded instead if its handler is
+   still running. `info` and `context` may both be null. */
+void isolate_crash(int number, void *info, void *context, void *offered_info, void *offered_context);
+/* Records a fault that the process may survive, and takes this thread's record back. */
+void isolate_describe_offer(void *info, void *context);
+void isolate_withdraw_offer(void);
 
 /* Stops a thread of an armed process for good, once it has written its native stack. If it is asked again, it
    writes the Python stacks. */

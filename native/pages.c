@@ -1,6 +1,7 @@
 #include <errno.h>
 #include <malloc.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -80,6 +81,16 @@ size_t isolate_allocated_size(uintptr_t address) { return malloc_usable_size((vo
 
 void isolate_keep_freed_memory(void) {
 #ifdef __GLIBC__
+    /* The settings that say when memory goes back to the system. Whoever has made one has chosen for themselves. */
+    static const char *const settings[][2] = {
+        {"MALLOC_MMAP_THRESHOLD_", "glibc.malloc.mmap_threshold="},
+        {"MALLOC_TRIM_THRESHOLD_", "glibc.malloc.trim_threshold="},
+        {"MALLOC_MMAP_MAX_", "glibc.malloc.mmap_max="},
+        {"MALLOC_TOP_PAD_", "glibc.malloc.top_pad="},
+    };
+    const char *tunables = getenv("GLIBC_TUNABLES");
+    for (size_t i = 0; i < sizeof settings / sizeof *settings; i++)
+        if (getenv(settings[i][0]) || (tunables && strstr(tunables, settings[i][1]))) return;
     mallopt(M_MMAP_THRESHOLD, 32 << 20); /* the most that glibc takes */
     mallopt(M_TRIM_THRESHOLD, 256 << 20);
 #endif

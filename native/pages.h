@@ -11,5 +11,6 @@ int isolate_copy_over(uintptr_t from, uintptr_t to, size_t size);
 
 /* The size of a block from malloc. */
 size_t isolate_allocated_size(uintptr_t address);
-/* Makes malloc keep freed memory, so that large samples are not computed in fresh pages each time. */
+/* Makes malloc keep freed memory, so that large samples are not computed in fresh pages each time. It does nothing
+   if the environment has settings for that. */
 void isolate_keep_freed_memory(void);

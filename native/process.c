@@ -1,3 +1,4 @@
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -11,6 +12,7 @@
 #include "process.h"
 
 #define GUARD_PERIOD_US 5000
+#define OWN_STACK_SIZE (1024 * 1024)
 
 int isolate_die_with_parent(void) { return prctl(PR_SET_PDEATHSIG, SIGKILL) ? -errno : 0; }
 
@@ -62,9 +64,27 @@ int isolate_withhold_from_forks(int descriptor, int substitute) {
     return -pthread_atfork(NULL, NULL, withhold);
 }
 
-void isolate_flush_stdio(void) { fflush(NULL); }
+#ifdef __GLIBC__
+static __thread pthread_once_t once;
+static __thread int once_in_progress;
 
-void isolate_unbuffer_stdout(void) { setvbuf(stdout, NULL, _IONBF, 0); }
+static void read_once(void) { once_in_progress = once; }
+
+/* glibc counts forks, to tell a pthread_once that is in progress from one that a fork has cut short. While the routine
+   runs, the control word holds that count above two bits of state. */
+int isolate_forks_since_exec(void) {
+    once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_once);
+    return (once_in_progress & 3) == 1 ? once_in_progress >> 2 : -1;
+}
+#else
+int isolate_forks_since_exec(void) { return -1; }
+#endif
+
+uintptr_t isolate_find_function(const char *path, const char *name) {
+    void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
+    return library ? (uintptr_t)dlsym(library, name) : 0;
+}
 
 static volatile int64_t *answer_slot;
 
@@ -84,6 +104,26 @@ int isolate_answer_questions(int signal, uintptr_t answer) {
     return handle(signal, answer_question);
 }
 
+int isolate_start_own_thread(void *(*run)(void *)) {
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, OWN_STACK_SIZE);
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    /* A thread starts with its maker's name, which is how the deadlock rule knows it. */
+    char name[16] = {0};
+    prctl(PR_GET_NAME, name);
+    prctl(PR_SET_NAME, "isolate-guard");
+    pthread_t thread;
+    int error = pthread_create(&thread, &attributes, run, NULL);
+    if (error == EINVAL) error = pthread_create(&thread, NULL, run, NULL); /* Thread-local variables fill the stack. */
+    prctl(PR_SET_NAME, name);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
+    return -(error ? error : pthread_detach(thread));
+}
+
 int64_t isolate_private_memory(void) {
     char text[128] = {0};
     int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
@@ -101,11 +141,9 @@ static struct {
     pthread_t served;
 } guard;
 
-/* The caller may be busy training while a sample takes too much memory, so the sandbox watches itself. The deadlock
-   rule knows this thread by its name, and does not count it as a sign of life. */
+/* The caller may be busy training while a sample takes too much memory, so the sandbox watches itself. */
 static void *watch_memory(void *unused) {
     (void)unused;
-    prctl(PR_SET_NAME, "isolate-guard");
     while (isolate_private_memory() <= guard.limit) usleep(GUARD_PERIOD_US);
     *guard.flag = 1;
     pthread_kill(guard.served, SIGABRT); /* The crash handler records where that thread is. */
@@ -118,11 +156,5 @@ int isolate_guard_memory(int64_t limit, uintptr_t flag) {
     guard.limit = limit;
     guard.flag = (volatile int64_t *)flag;
     guard.served = pthread_self();
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before); /* Signals for the process must not land on the guard. */
-    pthread_t thread;
-    int error = pthread_create(&thread, NULL, watch_memory, NULL);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return -(error ? error : pthread_detach(thread));
+    return isolate_start_own_thread(watch_memory);
 }

@@ -11,13 +11,20 @@ int isolate_survive(int signal);
 /* Puts `substitute` in the place of `descriptor` in every child, even one that C code forks behind Python's back. */
 int isolate_withhold_from_forks(int descriptor, int substitute);
 
-void isolate_flush_stdio(void);
-void isolate_unbuffer_stdout(void);
+/* How many forks lie between the start of the program and this process. -1 if libc does not tell. */
+int isolate_forks_since_exec(void);
+
+/* A function of a library that is loaded already, and that now stays loaded; or 0. Unlike ctypes, it does not hold the
+   GIL while it waits for the loader's lock, whose holder may need the GIL. */
+uintptr_t isolate_find_function(const char *path, const char *name);
 
 /* On `signal`, writes to `answer` whether a timer or a child process could still wake this process. */
 #define ISOLATE_NOTHING_PENDING 1
 #define ISOLATE_SOMETHING_PENDING 2
 int isolate_answer_questions(int signal, uintptr_t answer);
+
+/* Starts a thread that gets no signals, and that the deadlock rule does not count as a sign of life. */
+int isolate_start_own_thread(void *(*run)(void *));
 
 /* Resident bytes that no file backs. */
 int64_t isolate_private_memory(void);

@@ -132,12 +132,4 @@ static PyObject *receive_method(PyObject *Py_UNUSED(module), PyObject *const *ar
     return Py_BuildValue("ly#N", kind, payload, ours ? (Py_ssize_t)size : 0, descriptors);
 }
 
-/* output_size() -> how much a sandbox has written to the files that are its stdout and stderr */
-static PyObject *output_size_method(PyObject *Py_UNUSED(module), PyObject *const *Py_UNUSED(args), Py_ssize_t count) {
-    if (!check_argument_count(count, 0)) return NULL;
-    return PyLong_FromLongLong(lseek(STDOUT_FILENO, 0, SEEK_CUR) + lseek(STDERR_FILENO, 0, SEEK_CUR));
-}
-
-PyMethodDef packets_methods[] = {
-    FAST_METHOD(send), FAST_METHOD(receive), FAST_METHOD(output_size), {NULL, NULL, 0, NULL},
-};
+PyMethodDef packets_methods[] = {FAST_METHOD(send), FAST_METHOD(receive), {NULL, NULL, 0, NULL}};

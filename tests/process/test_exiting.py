@@ -3,6 +3,7 @@
 import pytest
 from marks import needs
 from sandbox_support import run
+from scripts import variables
 
 LOGS = """
         class Logs:
@@ -70,3 +71,82 @@ def test_workers_are_left_to_a_daemon_thread_that_only_waits_for_them(tmp_path):
         time.sleep(0.1)
     """
     assert run(tmp_path, code) == ("", "")
+
+
+COUNTS = """
+        import atexit, gc, itertools
+
+        def count():
+            yield from itertools.count()
+"""
+ENDINGS = {
+    "global": "held = make(); next(held)",
+    "cycle": "held = [make()]; held.append(held); next(held[0]); gc.disable(); del held",
+    "fork": "held = make(); next(held); os.fork() and os.wait()",
+    "late handler": "atexit.register(lambda: next(globals().setdefault('held', make())))",
+    # A module that something still holds has its globals cleared, later ones first.
+    "cleared modules": "gc.held = make(); next(gc.held); sys.modules_kept = list(sys.modules.values())",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_no_half_used_generator_prints_at_the_end(tmp_path, ending):
+    code = f"""
+        def make():
+            wrappers = isolate.sandboxed, isolate.locked("a"), isolate.locked("b", scope="machine")
+            return zip(*(wrap(count)() for wrap in wrappers), isolate.sandboxed(range(9)))
+
+        {ENDINGS[ending]}
+    """
+    assert run(tmp_path, COUNTS + code, env=variables(ISOLATE_LOCK_DIR=tmp_path)) == ("", "")
+
+
+@pytest.mark.parametrize("scope", ["process", "machine"])
+def test_a_lock_that_a_daemon_thread_holds_at_the_end_holds_up_no_finaliser(tmp_path, scope):
+    code = f"""
+        import queue
+
+        class Reader:
+            @isolate.locked("a", scope={scope!r})
+            def __del__(self, write=os.write):
+                write(1, b"closed")
+
+        reader, steps = Reader(), isolate.locked("a", scope={scope!r})(count)()
+        next(steps)
+        inside = queue.Queue(1)  # The thread runs no code of this script, which would keep its globals alive.
+        hold = isolate.locked("a", scope={scope!r})(sorted)
+        threading.Thread(target=hold, args=[map(inside.put, range(9))], daemon=True).start()
+        inside.get()
+    """
+    assert run(tmp_path, COUNTS + code, env=variables(ISOLATE_LOCK_DIR=tmp_path)) == ("closed", "")
+
+
+@needs("torch")
+def test_a_batcher_with_threads_can_be_left_anywhere_and_outlast_the_main_thread(tmp_path):
+    code = """
+        def batches(processor=lambda record, options, out: True):
+            return iter(isolate.Batcher(range(40), processor, shape=(1,), batch_size=1, sampler="linear", lock="a"))
+
+        def drop_in_the_pool(record, options, out):
+            if record == 1:
+                started.wait()
+                held.clear()
+                dropped.set()
+            return True
+
+        started, dropped = threading.Event(), threading.Event()
+        held = [batches(drop_in_the_pool)]
+        next(held[0])
+        started.set()
+        dropped.wait()
+
+        left = batches()
+        next(left)
+        with isolate.locked("a"):
+            del left
+
+        left, late = batches(), batches()
+        next(left)
+        threading.Thread(target=lambda: (threading.main_thread().join(), print(len(list(late))))).start()
+    """
+    assert run(tmp_path, code) == ("40\n", "")

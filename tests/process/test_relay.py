@@ -3,9 +3,11 @@
 import json
 import logging
 import os
+import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 import warnings
 
@@ -195,3 +197,69 @@ def test_files_that_the_sandbox_wrote_are_flushed_when_it_stops(tmp_path):
     """
     assert run(tmp_path, code)[0] == "the caller's exit handler\n"
     assert (tmp_path / "log.txt").read_text() == "unflushed"
+
+
+@both_starts
+def test_opening_a_standard_stream_by_its_path_loses_nothing(start, capsys):
+    @isolate.sandboxed(start=start)
+    def talk(name, number):
+        os.write(number, b"before\n")
+        os.system(f"echo shell > /dev/{name}; echo tee | tee /dev/fd/3 3>&{number} > /dev/null")
+        with open(f"/dev/{name}", "w") as file:
+            file.write("opened\n")
+        os.write(number, b"after\n")
+
+    for _ in range(2):
+        talk("stdout", 1)
+        talk("stderr", 2)
+    assert capsys.readouterr() == ("before\nshell\ntee\nopened\nafter\n" * 2,) * 2
+
+
+@pytest.mark.parametrize("ending", [lambda: os._exit(3), lambda: os.kill(os.getpid(), signal.SIGKILL), os.abort])
+def test_the_last_words_reach_the_report_however_sudden_the_end(ending, capsys):
+    @isolate.sandboxed(retries=0)
+    def die(number):
+        os.write(2, b"x" * 200_000 + b"\nlast %d\n" % number)
+        ending()
+
+    for number in range(10):
+        with pytest.raises(isolate.CrashError) as caught:
+            die(number)
+        assert caught.value.failure.output[-1] == f"last {number}"
+        assert capsys.readouterr().err.startswith("x" * 200_000 + f"\nlast {number}\n")
+
+
+def test_a_library_that_holds_the_gil_can_write_any_amount_while_the_caller_does_not_read(tmp_path):
+    code = """
+        import ctypes
+
+        @isolate.sandboxed
+        def flood():
+            os.kill(os.getppid(), signal.SIGSTOP)
+            try:
+                return ctypes.PyDLL(None).write(1, b"x" * 20_000_000, 20_000_000)
+            finally:
+                os.kill(os.getppid(), signal.SIGCONT)
+
+        assert flood() == 20_000_000
+    """
+    assert len(run(tmp_path, code)[0]) == 20_000_000
+
+
+def test_signals_cut_no_print_short(capsys):
+    @isolate.sandboxed
+    def talk():
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+        print("x" * 20_000_000)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+    talk()
+    assert len(capsys.readouterr().out) == 20_000_001
+
+
+def test_output_goes_on_after_the_sandbox_has_been_idle(capsys):
+    call(print, "before")
+    time.sleep(0.4)  # An idle sandbox closes the inherited pipes that its caller has closed.
+    call(print, "after")
+    assert capsys.readouterr().out == "before\nafter\n"

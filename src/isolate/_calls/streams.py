@@ -9,6 +9,7 @@ import contextlib
 import functools
 import operator
 import os
+import sys
 import threading
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -191,8 +192,9 @@ class Stream:
             call.close()
         return None
 
-    def _is_running(self) -> bool:
-        return self._is_open and self._call.is_running and self._process == os.getpid()
+    def _is_running(self, is_finalizing: Any = sys.is_finalizing) -> bool:
+        """Once Python is finalizing, a sandbox is left to the kernel. The globals may be gone by then."""
+        return not is_finalizing() and self._is_open and self._call.is_running and self._process == os.getpid()
 
 
 class StatefulIterator:

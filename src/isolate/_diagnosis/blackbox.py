@@ -21,7 +21,7 @@ from isolate._files import forbid_shrinking, nameless_file
 from isolate._native import checked, lib
 
 _SIZE: int = lib.ISOLATE_BOX_PYTHON
-_RECORD = struct.Struct("6q7Q")
+_RECORD = struct.Struct("6q7Qq")
 _THREAD_HEAD = struct.Struct("4Q")
 _THREAD_SIZE: int = _THREAD_HEAD.size + 8 * lib.ISOLATE_BOX_MAX_FRAMES
 _NOTE_HEAD = struct.Struct("II")  # size and checksum
@@ -44,6 +44,7 @@ class Record(NamedTuple):
     python_size: int
     serving_thread: int
     unwinding_faulted: int
+    printed_before_offer: int
 
 
 class ThreadRecord(NamedTuple):
@@ -71,6 +72,7 @@ class BlackBox:
         self._noted = False
         #: Eight integers that the sandbox and its caller share. _process/protocol.py names them.
         self.progress = memoryview(self._memory)[: lib.ISOLATE_BOX_RECORD].cast("q")
+        self._offered = memoryview(self._memory)[lib.ISOLATE_BOX_OFFERED : lib.ISOLATE_BOX_NOTE].cast("q")
         self.oom_kills_at_start = procfs.oom_kills() if fd is None else None
 
     def arm(self) -> None:
@@ -78,6 +80,8 @@ class BlackBox:
         have been installed.
         """
         # A fatal error in the interpreter turns faulthandler off, which would put older handlers back over ours.
+        # Turning it off now does the same to a library's handlers.
+        lib.isolate_note_handlers()
         faulthandler.disable()
         # Registering exposes faulthandler's dumping function as a signal handler, where the helper picks it up.
         number = lib.isolate_stack_signal()
@@ -96,6 +100,8 @@ class BlackBox:
         )
 
     def clear_note(self) -> None:
+        """Call it before each sample. It also forgets a fault whose handler has left by longjmp."""
+        self._offered[0] = 0
         if self._noted:
             self._noted = False
             _NOTE_HEAD.pack_into(self._memory, lib.ISOLATE_BOX_NOTE, 0, 0)
@@ -105,6 +111,7 @@ class BlackBox:
             lib.isolate_disarm(self.fd)
             # If a view of `progress` is still held, the mapping goes when the view does.
             with contextlib.suppress(BufferError):
+                self._offered.release()
                 self.progress.release()
                 self._memory.close()
             descriptor, self.fd = self.fd, -1
@@ -124,6 +131,10 @@ class BlackBox:
 
     def has_recorded_ending(self) -> bool:
         return self.record().ending in (lib.ISOLATE_BOX_SIGNALLED, lib.ISOLATE_BOX_EXITED)
+
+    def has_offered_fault(self) -> bool:
+        """Whether the record is of a fault that went to a library's handler, which has not returned."""
+        return bool(self._offered[0] == lib.ISOLATE_BOX_DONE)
 
     def dying_thread(self) -> ThreadRecord:
         return self._thread(0)

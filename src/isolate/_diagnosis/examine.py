@@ -32,11 +32,18 @@ _ALLOCATOR_COMPLAINT = re.compile(
 )
 
 
-def examine_exit(box: BlackBox, status: int | None, output: bytes) -> Incident:
-    """`status` is from waitpid, or None if someone else reaped the process. `output` is the tail of what it printed."""
+def examine_exit(box: BlackBox, status: int | None, output: bytes, printed: int = 0) -> Incident:
+    """`status` is from waitpid, or None if someone else reaped the process. `output` is the tail of the `printed`
+    bytes that it has written.
+    """
     record = box.record()
-    signalled = record.ending == lib.ISOLATE_BOX_SIGNALLED and 0 < record.signal < signal.NSIG
+    # A library's handler ends the process with a signal of the same kind, or with a status other than 0.
+    has_failed = status is None or (os.WTERMSIG(status) in _FAULTS if os.WIFSIGNALED(status) else status != 0)
+    signalled = record.ending == lib.ISOLATE_BOX_SIGNALLED or (box.has_offered_fault() and has_failed)
+    signalled = signalled and 0 < record.signal < signal.NSIG
     exited = record.ending == lib.ISOLATE_BOX_EXITED and 0 <= record.exit_code < 256
+    if signalled and 0 < record.printed_before_offer <= printed:  # A crash printer would bury the library's last words.
+        output = output[: record.printed_before_offer - 1 - printed]
     incident = Incident(cause="exit", note=box.note(), output=last_lines(output))
 
     # The record is trusted over the exit status, which may show only a later kill of a process that was already dying.

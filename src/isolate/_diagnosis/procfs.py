@@ -20,7 +20,6 @@ class Process(NamedTuple):
     state: str  # R running, S sleeping, D in the kernel, T or t stopped, Z dead
     parent: int
     session: int
-    flags: int
     cpu_seconds: float
     resident_bytes: int
 
@@ -98,7 +97,6 @@ def process(pid: int | Literal["self"]) -> Process | None:
         state=words[0],
         parent=int(words[1]),
         session=int(words[3]),
-        flags=int(words[6]),
         cpu_seconds=(int(words[11]) + int(words[12])) / os.sysconf("SC_CLK_TCK"),
         resident_bytes=int(words[21]) * os.sysconf("SC_PAGE_SIZE"),
     )

@@ -7,7 +7,9 @@ import contextlib
 import functools
 import inspect
 import itertools
+import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -33,6 +35,7 @@ from isolate._options import (
 )
 from isolate._state.rng_adapters import save_states
 from isolate.locks import locked
+from isolate.locks._locked import is_held
 
 if sys.platform == "linux":
     from isolate._loading import engine
@@ -42,6 +45,8 @@ if TYPE_CHECKING:
 
 #: Gives what came of a task that runs in this process.
 _Pending = Callable[[], tuple[int, Any]]
+
+_THREAD_NAME = "isolate-batcher"
 
 
 class Batcher:
@@ -168,15 +173,27 @@ class Batcher:
         return _torch_internals.pinned(batch) if self._pins else batch
 
     def _in_threads(self, tasks: Iterator[Task]) -> Iterator[_Pending]:
-        threads = ThreadPoolExecutor(self._workers, "isolate-batcher")
-        futures = (threads.submit(self._source.fill, task, WorkerContext.in_trainer(), self._lock) for task in tasks)
+        threads = ThreadPoolExecutor(self._workers, _THREAD_NAME)
+        process, is_finalizing = os.getpid(), sys.is_finalizing  # The globals are gone at shutdown.
+
+        def submit(task: Task) -> _Pending:
+            fill = functools.partial(self._source.fill, task, WorkerContext.in_trainer(), self._lock)
+            try:
+                return threads.submit(fill).result
+            except RuntimeError:  # Python stops all pools when the main thread ends, though other threads go on.
+                return fill
+
+        futures = map(submit, tasks)
         try:
             pending = collections.deque(itertools.islice(futures, self._prefetch * self._workers))
             while pending:
                 pending.extend(itertools.islice(futures, 1))
-                yield pending.popleft().result
+                yield pending.popleft()
         finally:
-            threads.shutdown(cancel_futures=True)
+            if not is_finalizing() and process == os.getpid():
+                # A collection can bring any thread here: one of the pool's own, or one that has the lock they wait for.
+                is_awaited = threading.current_thread().name.startswith(_THREAD_NAME) or is_held(self._lock)
+                threads.shutdown(wait=not is_awaited, cancel_futures=True)
 
     def _inline(self, tasks: Iterator[Task]) -> Iterator[_Pending]:
         rngs = engine.rngs_of(self._source) if sys.platform == "linux" else []  # Finding them takes the C helper.

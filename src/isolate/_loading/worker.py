@@ -28,7 +28,7 @@ from isolate._loading.source import (
 from isolate._loading.tasks import Task
 from isolate._native import lib
 from isolate._options import Options
-from isolate._process import server
+from isolate._process import flushing, server
 from isolate._process.protocol import POSITION, STAGE
 from isolate._state import transfer
 from isolate._state.applier import StateApplier
@@ -86,7 +86,7 @@ class Worker:
     def __init__(self, source: Source | None = None, inherited_files: Sequence[Any] = ()) -> None:
         assert server.current
         self._server = server.current
-        self._server.inherited_files += inherited_files
+        self._server.inherited_files += flushing.drop_buffers(inherited_files)
         self._source = source
         self._context: WorkerContext | None = None
         self._snapshot: Snapshot | None = None

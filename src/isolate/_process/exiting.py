@@ -82,7 +82,8 @@ def stop_together(
 
 def _stop_at_exit() -> None:
     # The newest first: a template is in use until its sandboxes have gone.
-    stop_together(reversed(list(_started.values())), lambda process: process.is_in_use())
+    started = [reference() for reference in _started.valuerefs()]  # A copy: a daemon thread may start another.
+    stop_together(filter(None, reversed(started)), lambda process: process.is_in_use())
 
 
 _started: weakref.WeakValueDictionary[int, OwnedProcess] = weakref.WeakValueDictionary()

@@ -31,7 +31,7 @@ def fork(main: Callable[[], None], keep: Iterable[int], steps_down: bool = False
     if sys.version_info >= (3, 12):
         _silence_warning_about_threads()
     collector.freeze_in_children()
-    lib.isolate_flush_stdio()  # or the child would write the caller's buffered output again
+    lib.isolate_flush_stdio(False)  # The child drops what this leaves, or it would be written twice.
     random_state = random.getstate()
     on_main_thread = threading.current_thread() is threading.main_thread()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
@@ -52,6 +52,7 @@ def _run_child(
     steps_down: bool,
 ) -> NoReturn:
     try:
+        lib.isolate_drop_stdio()
         if on_main_thread:  # The kernel ties this to the forking thread, which only the main one outlives.
             lib.isolate_die_with_parent()
         if steps_down:

@@ -1,36 +1,44 @@
-"""Brings a sandbox's prints, warnings and log records to the caller, whose streams and handlers may be anything.
-
-Output goes to two files in memory, not pipes: a library can write any amount without waiting for a reader, and what
-it wrote just before a crash is still there.
-"""
+"""Brings a sandbox's prints, warnings and log records to the caller, whose streams and handlers may be anything."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import io
 import logging
-import mmap
 import os
 import sys
 import threading
+import time
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from isolate._native import lib
 from isolate._process import exceptions
+from isolate._process.descriptors import close_private
+from isolate._process.spool import SpoolEnds
 from isolate._transport.channel import Channel
 
-_CHUNK = 1 << 20
 _LONGEST_TEXT = 16_000
 _PLAIN = (str, int, float, bool, type(None))
 
 
-def divert(stdout: int, stderr: int, channel: Channel) -> None:
-    """In the sandbox: sends output to the two files, and warnings and threads' uncaught exceptions to the channel."""
-    for source, target, name in ((stdout, 1, "stdout"), (stderr, 2, "stderr")):
-        os.dup2(source, target)
+class _Unbuffered(io.FileIO):
+    def write(self, data: Any) -> int:
+        """A signal cuts a write to a pipe short, and the text layer would not write the rest."""
+        rest = whole = memoryview(memoryview(data).tobytes())
+        while rest:
+            if (written := super().write(rest)) is None:  # A program has made the pipe non-blocking.
+                time.sleep(0.001)
+            rest = rest[written or 0 :]
+        return len(whole)
+
+
+def divert(stdout: SpoolEnds, stderr: SpoolEnds, channel: Channel) -> None:
+    """In the sandbox: sends output to the two spools, and warnings and threads' uncaught exceptions to the channel."""
+    has_relay = lib.isolate_start_relay(stdout.reader, stdout.file, stderr.reader, stderr.file) == 0  # `ulimit -u`
+    for spool, target, name in ((stdout, 1, "stdout"), (stderr, 2, "stderr")):
+        os.dup2(spool.writer if has_relay else spool.file, target)
+        close_private(spool.writer)
         _replaced.append(getattr(sys, name))
         # Code may have kept the original stream, so it is set up again in place. This drops the caller's unwritten
         # text, and takes no lock that a thread of the caller's might have held.
@@ -39,7 +47,7 @@ def divert(stdout: int, stderr: int, channel: Channel) -> None:
             stream = io.TextIOWrapper.__new__(io.TextIOWrapper)
         with contextlib.suppress(ValueError):
             _replaced.append(stream.buffer)
-        stream.__init__(io.FileIO(target, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
+        stream.__init__(_Unbuffered(target, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
         setattr(sys, name, stream)
     lib.isolate_unbuffer_stdout()
 
@@ -105,6 +113,7 @@ def _loggers() -> list[logging.Logger]:
 
 
 def _try_to_send(channel: Channel, event: tuple[Any, ...]) -> bool:
+    lib.isolate_relay_now()  # What was printed before the event is shown before it.
     try:
         return channel.send_event(event)
     except Exception:  # The event does not pickle, or this is a child of the sandbox, which has no channel.
@@ -128,38 +137,3 @@ def show_record(fields: dict[str, Any], handled: bool) -> None:
     logger = logging.getLogger(fields["name"])
     if logger.hasHandlers() or not handled:
         logger.callHandlers(logging.makeLogRecord(fields))
-
-
-class Spool:
-    """The caller's side of one of the two files."""
-
-    def __init__(self, descriptor: int, stream: Callable[[], Any]) -> None:
-        self.descriptor = descriptor
-        self._stream = stream
-        self._read = 0
-        self._freed = 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-
-    def forward(self) -> bytes:
-        """Writes what is new to the caller's stream, and returns its last 4096 bytes."""
-        size = os.fstat(self.descriptor).st_size
-        if size < self._read:  # Someone opened /dev/stdout for writing, which emptied it.
-            self._read = self._freed = 0
-        tail = b""
-        while self._read < size and (chunk := os.pread(self.descriptor, min(_CHUNK, size - self._read), self._read)):
-            self._read += len(chunk)
-            tail = (tail + chunk)[-4096:]
-            stream, text = self._stream(), self._decoder.decode(chunk)
-            with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, full, or None
-                encoding = getattr(stream, "encoding", None) or "utf-8"
-                stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-                stream.flush()
-        if self._read - self._freed >= _CHUNK:
-            self._free()
-        return tail
-
-    def _free(self) -> None:
-        size = (self._read - self._freed) // _CHUNK * _CHUNK
-        with contextlib.suppress(OSError, ValueError), mmap.mmap(self.descriptor, size, offset=self._freed) as pages:
-            pages.madvise(mmap.MADV_REMOVE)
-        self._freed += size

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import os
 import signal
@@ -22,7 +21,6 @@ from isolate._diagnosis.examine import examine_exit, examine_stuck
 from isolate._diagnosis.facts import Cause, Incident
 from isolate._diagnosis.text import last_lines
 from isolate._errors import SandboxError
-from isolate._files import nameless_file
 from isolate._native import lib
 from isolate._process import connections, exceptions, forking, output, spawn
 from isolate._process.child import EXIT_SECONDS, Child, reap_the_dying
@@ -55,6 +53,7 @@ from isolate._process.protocol import (
 )
 from isolate._process.script import importable_script
 from isolate._process.server import Ends, dumps_core, serve_fork, survived_signals
+from isolate._process.spool import TAIL, Spool
 from isolate._process.template import Template
 from isolate._process.watchdog import TICK, Limits, Watchdog
 from isolate._transport.blocks import Garbled
@@ -121,10 +120,9 @@ class Sandbox(OwnedProcess):
         with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
             self._spools = []
             for stream in (lambda: sys.stdout, lambda: sys.stderr):
-                (spool,) = open_private(lambda: [nameless_file("output")])
-                on_failure.callback(close_private, spool)
-                fcntl.fcntl(spool, fcntl.F_SETFL, os.O_APPEND)
-                self._spools.append(output.Spool(spool, stream))
+                self._spools.append(spool := Spool(stream))
+                on_failure.callback(spool.close)
+                always.callback(close_private, spool.ends.writer)
             socket, their_socket = open_private(lambda: socket_pair(TICK))
             on_failure.callback(close_private, socket)
             always.callback(close_private, their_socket)
@@ -134,7 +132,7 @@ class Sandbox(OwnedProcess):
             on_failure.callback(close_private, *self._lifeline)
             self._box = box = BlackBox()
             on_failure.callback(box.close)
-            ends = Ends(their_socket, their_lifeline, *(spool.descriptor for spool in self._spools))
+            ends = Ends(their_socket, their_lifeline, *self._spools[0].ends, *self._spools[1].ends)
             if self.is_fresh:
                 script = importable_script()
                 self.side = Side(is_caller=True, forked=False, main_names=script.names)
@@ -282,7 +280,7 @@ class Sandbox(OwnedProcess):
                 self._child.await_exit(EXIT_SECONDS if self.is_idle else grace)
         finally:
             self._child.kill()
-            self._forward_output()
+            self._forward_output(is_last=True)
             self._release(is_orderly=not self._child.status)
 
     def _signal(self, number: int) -> None:
@@ -310,17 +308,17 @@ class Sandbox(OwnedProcess):
             case _:
                 raise Garbled("it told of an event that made no sense")
 
-    def _forward_output(self) -> None:
+    def _forward_output(self, is_last: bool = False) -> None:
         for spool in self._spools:
-            self._last_output = (self._last_output + spool.forward())[-8192:]
+            self._last_output = (self._last_output + spool.forward(is_last))[-2 * TAIL :]
 
     def _examine_death(self) -> Died:
         if self._box.has_recorded_ending() and not self._child.has_ended() and not dumps_core():
             self._child.reap_later()
         elif not self._child.await_exit():
             return self._kill("garbled", "it closed its channel")
-        self._forward_output()
-        incident = examine_exit(self._box, self._child.status, self._last_output)
+        self._forward_output(is_last=True)
+        incident = examine_exit(self._box, self._child.status, self._last_output, sum(one.size for one in self._spools))
         if self._launch.max_memory and self.progress[OVER_MEMORY] == 1:
             detail = f"it grew by more than twice max_memory={self._launch.max_memory:,} bytes"
             incident = replace(incident, cause="memory", detail=detail, signal=None, hint=None, heap_corruption=False)
@@ -329,7 +327,7 @@ class Sandbox(OwnedProcess):
         return self._died(incident)
 
     def _kill(self, cause: Cause, detail: str) -> Died:
-        self._forward_output()
+        self._forward_output(is_last=True)
         box, printed = self._box, self._last_output
         try:
             if cause == "garbled":
@@ -356,7 +354,9 @@ class Sandbox(OwnedProcess):
         """`is_orderly`: it was not cut short while it may have been waiting for something."""
         self.is_open = False
         self._on_end(is_orderly)
-        close_private(self._channel.descriptor, *self._lifeline, *(spool.descriptor for spool in self._spools))
+        close_private(self._channel.descriptor, *self._lifeline)
+        for spool in self._spools:
+            spool.close()
         self._channel.close()
         self._box.close()
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import gc
-import io
 import multiprocessing.util
 import os
 import pickle
@@ -19,8 +17,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from isolate._diagnosis.blackbox import BlackBox
 from isolate._errors import SandboxError
-from isolate._native import address_of, checked, lib, packets
-from isolate._process import exceptions, output
+from isolate._native import address_of, checked, lib
+from isolate._process import exceptions, flushing, output
 from isolate._process.descriptors import open_private
 from isolate._process.forking import JOB_SIGNALS
 from isolate._process.inheritance import Inheritance
@@ -37,6 +35,7 @@ from isolate._process.protocol import (
     Handler,
     Launch,
 )
+from isolate._process.spool import SpoolEnds
 from isolate._transport import classes
 from isolate._transport.blocks import Garbled
 from isolate._transport.channel import Channel, Unreadable
@@ -54,8 +53,13 @@ class Ends(NamedTuple):
 
     channel: int
     lifeline: int
+    # Two SpoolEnds, laid flat.
     stdout: int
+    stdout_reader: int
+    stdout_writer: int
     stderr: int
+    stderr_reader: int
+    stderr_writer: int
 
 
 def survived_signals() -> list[int]:
@@ -103,7 +107,7 @@ class Server:
         # A child that returns instead of leaving would answer too, and its reply would pass for the next sample.
         checked(lib.isolate_withhold_from_forks(ends.channel, ends.lifeline))
         self.channel = Channel(ends.channel, side)
-        output.divert(ends.stdout, ends.stderr, self.channel)
+        output.divert(SpoolEnds(*ends[2:5]), SpoolEnds(*ends[5:8]), self.channel)
         classes.forget_caller()
         self._survived = list(survived)
         _reset_signals(self._survived)
@@ -173,7 +177,7 @@ class Server:
             self._exit_as_asked(error)
         except BaseException as error:
             status, value = RAISED, exceptions.pack(error, channel.side)
-        rest = handler.changes(), packets.output_size(), limited and self.needs_renewal()
+        rest = handler.changes(), lib.isolate_relay_now(), limited and self.needs_renewal()
         try:
             channel.stage((status, value, *rest))
         except (MemoryError, OSError) as error:
@@ -198,11 +202,7 @@ class Server:
 
     def _leave(self, code: int) -> NoReturn:
         """Flushes what was written here. The caller's exit handlers and finalisers are not ours to run."""
-        opened_here = [thing for thing in gc.get_objects() if type(thing) in (io.TextIOWrapper, io.BufferedWriter)]
-        for file in [*self.inherited_files, *opened_here]:
-            with contextlib.suppress(Exception):
-                file.flush()
-        lib.isolate_flush_stdio()
+        flushing.flush_before_leaving(self.inherited_files)
         multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # A Queue sends what it still holds.
         lib.isolate_check_connections(False)
         os._exit(code)

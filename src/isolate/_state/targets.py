@@ -48,8 +48,8 @@ class Target:
         for slot in list(self._slots):
             slot.renew(self.token)
 
-    def leave(self) -> None:
-        if by_address and by_address.get(self._address) is self:  # The globals are gone at shutdown.
+    def leave(self, is_finalizing: Any = sys.is_finalizing) -> None:  # The globals are gone at shutdown.
+        if not is_finalizing() and by_address.get(self._address) is self:
             del by_address[self._address]
             for slot in list(self._slots):
                 slot.forget(self.token)

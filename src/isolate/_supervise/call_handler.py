@@ -12,7 +12,7 @@ from typing import Any
 
 from isolate import _torch_internals
 from isolate._options import takes_dataset
-from isolate._process import server
+from isolate._process import flushing, server
 from isolate._state import transfer
 from isolate._state.applier import StateApplier
 from isolate._state.graph import Graph
@@ -35,7 +35,7 @@ class CallHandler(StateApplier):
         super().__init__(graph, roots, lambda blob: TransferUnpickler(blob, self._find).load())
         assert server.current
         self._server = server.current
-        self._server.inherited_files += inherited_files
+        self._server.inherited_files += flushing.drop_buffers(inherited_files)
         self._tokens: tuple[int, ...] = ()
         self._stream: Any = None
         self._recorder: Recorder | None = None

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import io
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from isolate import _torch_internals
+from isolate._process import flushing
 from isolate._state.graph import Graph
 from isolate._state.nodes import Node
 from isolate._state.rngs import Rng
@@ -17,14 +16,13 @@ from isolate._supervise.run_log import run_log, warn_once
 
 
 def writable_files(graph: Graph) -> list[Any]:
-    return [value for _, _, value in _values(graph.nodes.values()) if _is_writable_file(value)]
+    files = flushing.writable_files_in(value for _, _, value in _values(graph.nodes.values()))
+    return list({id(file): file for file in files}.values())
 
 
 def flush(files: list[Any]) -> None:
     """Empties their buffers before a fork, so that the sandbox can flush them without writing anything twice."""
-    for file in files:
-        with contextlib.suppress(OSError, ValueError):
-            file.flush()
+    flushing.flush_before_fork(files)
 
 
 def warn_of_copied_generators(graph: Graph, changes: dict[Any, Any]) -> None:
@@ -51,12 +49,3 @@ def warn_of_copied_generators(graph: Graph, changes: dict[Any, Any]) -> None:
 
 def _values(nodes: Iterable[Node]) -> Iterator[tuple[Node, Any, Any]]:
     return ((node, *item) for node in nodes if isinstance(node, Table) for item in node.known.items())
-
-
-def _is_writable_file(value: Any) -> bool:
-    if type(value) not in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO):
-        return False
-    try:
-        return bool(value.writable() and value.fileno() > 2)
-    except (OSError, ValueError):
-        return False

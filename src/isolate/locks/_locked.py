@@ -125,6 +125,11 @@ class Guard:
         return function
 
 
+def is_held(guard: Guard | None) -> bool:
+    """Whether this thread holds any of the guard's locks."""
+    return guard is not None and any(lock.held() for lock in guard._locks)
+
+
 def _named_by(target: object) -> object:
     """What pickle would find under the target's name."""
     found: object = sys.modules.get(getattr(target, "__module__", ""))
@@ -156,7 +161,14 @@ class _LockedSteps:
     def __init__(self, generator: Generator[Any, Any, Any], guard: Guard) -> None:
         self.send = guard._around_call(generator.send)
         self.throw = guard._around_call(generator.throw)
-        self.close = guard._around_call(generator.close)
+        self._close = guard._around_call(generator.close)
+
+    def close(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        try:
+            self._close()
+        except Exception:
+            if not is_finalizing():  # By then the modules that a lock needs may have lost their globals.
+                raise
 
     def __iter__(self) -> _LockedSteps:
         return self

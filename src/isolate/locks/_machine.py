@@ -16,6 +16,7 @@ import hashlib
 import os
 import re
 import stat
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +25,9 @@ from typing import Any
 from isolate import _atfork
 from isolate.locks import _process
 from isolate.locks._process import deadlock_error, process_lock, waiting_chain
+
+with contextlib.suppress(ImportError):  # Not on first use, which may come when Python can import nothing any more.
+    import fcntl
 
 # Not $TMPDIR, because schedulers give each job its own. The 1 is the version of the layout.
 _DEFAULT_FOLDER = "/tmp/isolate-locks-1-{user}"
@@ -44,8 +48,6 @@ class _LockFile:
         _open_files.add(self)
 
     def lock(self, *, wait: bool, shared: bool = False) -> bool:
-        import fcntl
-
         try:
             fcntl.flock(self.descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
@@ -67,8 +69,6 @@ class _LockFile:
             return False
 
     def close(self) -> None:
-        import fcntl
-
         if self in _open_files:
             # Closing is not enough if C code has forked, which runs no Python hook.
             fcntl.flock(self.descriptor, fcntl.LOCK_UN)
@@ -173,6 +173,9 @@ class MachineLock:
             self._local.acquire()
         elif not self._local.try_acquire():
             return False
+        if sys.is_finalizing():  # Python has stopped the other threads for good, with the files that they hold.
+            for left in [one for one in _open_files if one.user[0] == self.name]:
+                left.close()
         has_local, file = True, None
         try:
             file = _LockFile(self.name, ".lock")
@@ -209,10 +212,8 @@ class MachineLock:
 
 def machine_lock(name: str) -> MachineLock:
     """The one lock of that name."""
-    try:
-        import fcntl  # noqa: F401
-    except ImportError:
-        raise NotImplementedError('scope="machine" needs flock, which this system lacks: use scope="process"') from None
+    if "fcntl" not in globals():
+        raise NotImplementedError('scope="machine" needs flock, which this system lacks: use scope="process"')
     if not _locks:
         _atfork.register("machine_locks", before=_before_fork, after_in_child=_after_fork_in_child)
     return _locks.get(name) or _locks.setdefault(name, MachineLock(name))

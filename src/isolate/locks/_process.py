@@ -14,6 +14,7 @@ from isolate import _atfork
 T = TypeVar("T")
 
 FORK_WAIT_SECONDS = 5.0
+_EXIT_WAIT_SECONDS = 1.0
 # A wait with no deadline lets a sandbox's watchdog see a deadlock, but on Windows Ctrl-C cannot end such a wait.
 _WAIT_SLICE_SECONDS = 0.1 if sys.platform == "win32" else -1
 
@@ -124,6 +125,11 @@ class ProcessLock:
                 lock.holder_awaits = awaited
 
     def _block(self) -> None:
+        # Python has stopped daemon threads for good, so a holder will never leave. It gets time to finish a call in C.
+        if sys.is_finalizing() and hasattr(self.mutex, "_at_fork_reinit"):
+            if self.mutex.acquire(timeout=_EXIT_WAIT_SECONDS):
+                return
+            self.mutex._at_fork_reinit()
         while not self.mutex.acquire(timeout=_WAIT_SLICE_SECONDS):
             pass
 
@@ -172,7 +178,7 @@ def _held_locks() -> list[ProcessLock]:
 
 
 def _another_thread_is_forking() -> bool:
-    return bool(_forkers) and threading.get_ident() not in _forkers
+    return bool(_forkers) and threading.get_ident() not in _forkers and not sys.is_finalizing()
 
 
 def _before_fork() -> None:

@@ -1,0 +1,5 @@
+/* Remembers the libraries' handlers that are in place now, for an isolate_take_signal that finds them gone. */
+void isolate_note_handlers(void);
+
+/* Installs our handler. If `defers`, a library's handler that it replaces still gets each fault first. */
+int isolate_take_signal(int number, int defers);
