@@ -18,12 +18,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
-#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 #include "connections.h"
+#include "process.h"
 
 #define HOLD_SECONDS 1.0
 #define MAX_HELD_BYTES (256 << 20)
@@ -166,7 +166,6 @@ void isolate_check_connections(int is_thorough) {
 /* It takes the events only under the mutex, or a reply could slip out between an event and its inspection. */
 static void *watch(void *unused) {
     (void)unused;
-    prctl(PR_SET_NAME, "isolate-guard");
     for (;;) {
         bool has_event = poll(&(struct pollfd){.fd = events, .events = POLLIN}, 1, PERIOD_MS) > 0;
         pthread_mutex_lock(&mutex);
@@ -179,14 +178,7 @@ static void *watch(void *unused) {
 int isolate_watch_connections(uintptr_t report) {
     shared_report = (volatile uint64_t *)report;
     serving_thread = pthread_self();
-    if (!connections) return 0;
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    pthread_t thread;
-    int error = pthread_create(&thread, NULL, watch, NULL);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return -(error ? error : pthread_detach(thread));
+    return connections ? isolate_start_own_thread(watch) : 0;
 }
 
 static int moved_up(int descriptor, int lowest) {

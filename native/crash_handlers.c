@@ -14,6 +14,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <ucontext.h>
@@ -166,12 +167,12 @@ static int install(int number, int layer) {
 }
 
 /* The interpreter's handlers are faulthandler's, which ours stands in for, and the one that would run Python code only
-   after the faulting instruction has passed. */
+   after the faulting instruction has passed. That of torch's worker would only announce a death that we prevent. */
 static bool can_recover(struct sigaction *action) {
     Dl_info owner, python;
     if (action->sa_handler == SIG_DFL || action->sa_handler == SIG_IGN) return false;
-    return !dladdr((void *)action->sa_handler, &owner) || !dladdr((void *)Py_IsInitialized, &python) ||
-           owner.dli_fbase != python.dli_fbase;
+    if (!dladdr((void *)action->sa_handler, &owner) || !dladdr((void *)Py_IsInitialized, &python)) return true;
+    return owner.dli_fbase != python.dli_fbase && !strstr(owner.dli_fname, "libtorch_python.");
 }
 
 /* The layer that this handler is, or lies under. LAYERS if none is free. */

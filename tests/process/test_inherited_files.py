@@ -87,6 +87,7 @@ def test_a_scratch_file_is_not_shared(use, tmp_path):
     done = run_script(tmp_path, PRELUDE, script, words=["forks"])
     assert done.stdout == f"{EIGHT}2\n"
     assert done.stderr.count("would share the file") == 1
+    assert not list(tmp_path.glob("tmp*"))
 
 
 def test_the_trainer_sees_what_its_own_calls_write_in_place(tmp_path):

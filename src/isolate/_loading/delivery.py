@@ -15,6 +15,9 @@ from isolate._loading.source import BATCH, ENDED, as_error
 from isolate._loading.tasks import Task, Tasks
 from isolate._process.outcomes import Raised
 
+#: A longer wait for the pool has gone into a trial, which must not count towards torch's timeout.
+_LONGEST_WAIT = 0.25
+
 
 class Delivery:
     """Tasks go to the workers in turn, as torch's do, so that each worker's random draws are the same.
@@ -89,7 +92,9 @@ class Delivery:
                 answers, deadline = pool.answers, time.monotonic() + self._timeout
             elif self._timeout and time.monotonic() > deadline:
                 raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
+            began = time.monotonic()
             pool.wait()
+            deadline += max(0.0, time.monotonic() - began - _LONGEST_WAIT)
         return None
 
     def _submit(self) -> PendingBatch | None:

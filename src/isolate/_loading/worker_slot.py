@@ -233,7 +233,7 @@ class WorkerSlot(SandboxSlot):
         assert self.sandbox
         try:
             if outcome := self.sandbox.receive():
-                self._take_late(outcome)
+                self._keep(outcome)
         except BaseException:  # A reply may be lost, and the next would pass for it.
             self.stop()
             raise
@@ -253,7 +253,7 @@ class WorkerSlot(SandboxSlot):
             if self._phase(stage, position) == "first sample":
                 self._first_seconds = max(self._first_seconds, watchdog.clock.seconds / self._samples_in(stage))
 
-    def _take_late(self, outcome: Outcome) -> None:
+    def _keep(self, outcome: Outcome) -> None:
         self._outcomes.append(outcome)
         self._answers += 1
 

@@ -56,7 +56,9 @@ def guard(modes: dict[int, int], lent: Container[int], report: int) -> bool:
 
 def give_own_epoll(descriptor: int) -> None:
     """An event loop's epoll is shared too, and would go on waiting for the real descriptors."""
-    if registrations := _REGISTRATION.findall(procfs.read(f"/proc/self/fdinfo/{descriptor}")):
+    registrations = _REGISTRATION.findall(procfs.read(f"/proc/self/fdinfo/{descriptor}"))
+    # A library's fork hook may have started a thread, which is waiting in a new one already.
+    if registrations and len(procfs.tasks(os.getpid())) == 1:
         with contextlib.suppress(OSError), select.epoll() as own:
             for number, events, data in registrations:
                 lib.isolate_add_to_epoll(own.fileno(), int(number), int(events, 16), int(data, 16))

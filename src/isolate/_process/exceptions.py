@@ -63,7 +63,8 @@ def unpack(packed: Packed) -> BaseException:
     error: BaseException = RuntimeError(text.strip().rpartition("\n")[2])
     for way in ways:
         with contextlib.suppress(Exception):
-            error = _rebuild(*pickle.loads(way))
+            str(rebuilt := _rebuild(*pickle.loads(way)))  # Its text may need an attribute that did not pickle.
+            error = rebuilt
             break
     error.__cause__ = SandboxTraceback(f"\n{text.rstrip()}")
     return error

@@ -47,7 +47,7 @@ class Inheritance:
         _lent.update(lent)
         names = self.find_pipes()
         streams = {names.get(descriptor) for descriptor in range(3)}
-        offsets, modes = {}, {}
+        offsets, modes, callers = {}, {}, set(self._names.values())
         for descriptor, name in names.items():
             with contextlib.suppress(OSError):
                 kind = stat.S_IFMT(os.fstat(descriptor).st_mode)
@@ -55,7 +55,9 @@ class Inheritance:
                     if descriptor not in own and (name not in streams or _mode_of(descriptor) == os.O_RDONLY):
                         offsets[descriptor] = self._offsets[descriptor]
                 elif kind in (stat.S_IFSOCK, stat.S_IFIFO) and descriptor not in own and name not in streams:
-                    modes[descriptor] = _mode_of(descriptor)
+                    # A library's fork hook may have opened it just now.
+                    if name in callers or name == procfs.descriptor_name(self._caller, descriptor):
+                        modes[descriptor] = _mode_of(descriptor)
         self._has_connections = connections.guard(modes, _lent, report)
         self.needs_checks = files.give_own_offsets(offsets, _lent) or self._has_connections
         for descriptor in (descriptor for descriptor, name in names.items() if name == "anon_inode:[eventpoll]"):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import multiprocessing.util
 import operator
 import os
 import pickle
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -81,6 +83,8 @@ def construct(
     for restore in filter(None, restorers):
         restore()
     _resources[id(dataset)] = resources
+    for _, part in parts.walk(dataset, width=64):
+        _remove_on_leaving(part)
     return dataset
 
 
@@ -92,6 +96,14 @@ def lay_over(dataset: Any, state: tuple[Overlay, list[Suspect]]) -> None:
     _apply(overlay, {one.origin: parts.part_at(dataset, one.origin) for one in _overlays_in(overlay)})
     for path, value in kept.items():
         parts.with_part_at(dataset, path, value)
+
+
+def _remove_on_leaving(part: Any) -> None:
+    """A sandbox skips Python's exit, and each would leave its own copy of a spool on the disk."""
+    if type(part) is tempfile._TemporaryFileWrapper:
+        multiprocessing.util.Finalize(None, part.close, exitpriority=0)
+    elif type(part) is tempfile.TemporaryDirectory:  # The finaliser of one that came by pickle does nothing.
+        multiprocessing.util.Finalize(None, vars(part)["_finalizer"], exitpriority=0)
 
 
 def _values_to_keep(dataset: Any, suspects: list[Suspect], resources: Resources) -> dict[Path, Any]:

@@ -116,7 +116,7 @@ def _assigned_in(code: types.CodeType) -> set[str]:
 
 
 def _is_same_definition(present: Any, value: Any) -> bool:
-    if isinstance(present, types.ModuleType):
+    if present is value or isinstance(present, types.ModuleType):  # An Enum refuses even its own member.
         return present is value
     name = getattr(present, "__qualname__", None) if callable(present) else None
     return name is not None and "<" not in name and name == getattr(value, "__qualname__", None)

@@ -251,7 +251,7 @@ class CallSlot(SandboxSlot):
             outcome = self._late.pop() if self._late else sandbox.wait()
         return outcome
 
-    def _take_late(self, outcome: Outcome) -> None:
+    def _keep(self, outcome: Outcome) -> None:
         self._late.append(outcome)
 
     def _try_fresh(self, request: Request, suspicion: Suspicion) -> Returned | None:

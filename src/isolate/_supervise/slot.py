@@ -69,10 +69,11 @@ class SandboxSlot(StoppedWhenFreed):
         assert self.sandbox
         progress = self.sandbox.await_progress(seconds)
         if not isinstance(progress, bool | Died):
-            self._take_late(progress)
+            self._keep(progress)
         return bool(progress) and not isinstance(progress, Died)
 
-    def _take_late(self, outcome: Outcome) -> None:
+    def _keep(self, outcome: Outcome) -> None:
+        """Keeps what has come from the sandbox until it is asked for."""
         raise NotImplementedError
 
     def _start(
