@@ -50,14 +50,17 @@ class Inheritance:
         offsets, modes, callers = {}, {}, set(self._names.values())
         for descriptor, name in names.items():
             with contextlib.suppress(OSError):
-                kind = stat.S_IFMT(os.fstat(descriptor).st_mode)
-                if kind == stat.S_IFREG and descriptor in self._offsets and name == self._names[descriptor]:
-                    if descriptor not in own and (name not in streams or _mode_of(descriptor) == os.O_RDONLY):
-                        offsets[descriptor] = self._offsets[descriptor]
-                elif kind in (stat.S_IFSOCK, stat.S_IFIFO) and descriptor not in own and name not in streams:
-                    # A library's fork hook may have opened it just now.
-                    if name in callers or name == procfs.descriptor_name(self._caller, descriptor):
-                        modes[descriptor] = _mode_of(descriptor)
+                kind, mode = stat.S_IFMT(os.fstat(descriptor).st_mode), _mode_of(descriptor)
+                is_file = kind == stat.S_IFREG
+                if descriptor in own or (name in streams and not (is_file and mode == os.O_RDONLY)):
+                    continue
+                if is_file and descriptor in self._offsets and name == self._names[descriptor]:
+                    offsets[descriptor] = self._offsets[descriptor]
+                elif kind in (stat.S_IFSOCK, stat.S_IFIFO) and (
+                    # If not, a library's fork hook has opened it just now.
+                    name in callers or name == procfs.descriptor_name(self._caller, descriptor)
+                ):
+                    modes[descriptor] = mode
         self._has_connections = connections.guard(modes, _lent, report)
         self.needs_checks = files.give_own_offsets(offsets, _lent) or self._has_connections
         for descriptor in (descriptor for descriptor, name in names.items() if name == "anon_inode:[eventpoll]"):
