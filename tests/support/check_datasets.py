@@ -1,7 +1,12 @@
 """Datasets for the tests of `python -m isolate check`. Each class, called without arguments, is a factory."""
 
+import ctypes
+import itertools
 import os
 import random
+import socket
+import sqlite3
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -99,6 +104,82 @@ class Pooled(Sound):
 
     def __getitem__(self, index):
         return self.pool.submit(abs, index).result()
+
+
+class KeptAlive(Sound):
+    """Its connection to a server is made once. Forked workers take each other's answers."""
+
+    def __init__(self):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            self.connection = socket.create_connection(listener.getsockname())
+            with listener.accept()[0] as accepted:
+                self.server = subprocess.Popen(["cat"], stdin=accepted, stdout=accepted)
+
+    def __getitem__(self, index):
+        self.connection.sendall(bytes([index]))
+        time.sleep(0.001 * (index % 4))
+        return self.connection.recv(1)
+
+
+class Piped(Sound):
+    """Forked workers take each other's answers from a child process."""
+
+    def __init__(self):
+        self.child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+    def __getitem__(self, index):
+        self.child.stdin.write(bytes([index]))
+        time.sleep(0.001 * (index % 4))
+        return self.child.stdout.read(1)
+
+
+class ThreadBound(Sound):
+    def __init__(self):
+        self.database = sqlite3.connect(":memory:")
+
+    def __getitem__(self, index):
+        return self.database.execute("select ?", [index]).fetchone()
+
+
+class OpenMP(Sound):
+    """Each sample is a parallel region of two threads, in the system's GNU OpenMP."""
+
+    def __getitem__(self, index):
+        ctypes.CDLL("libgomp.so.1").GOMP_parallel(ctypes.CDLL(None).getpid, None, 2, 0)
+        return index
+
+
+class LockedAtFork(Sound):
+    """Another thread holds the lock whenever the process forks."""
+
+    def __init__(self):
+        self.lock = threading.Lock()
+        self.turns = threading.Barrier(2)
+        threading.Thread(target=self.hold, name="holder", daemon=True).start()
+        os.register_at_fork(before=self.next_turn, after_in_parent=self.next_turn)
+
+    def next_turn(self):
+        self.turns.wait()
+        self.turns.wait()
+
+    def hold(self):
+        for step in itertools.cycle([self.lock.acquire, self.lock.release]):
+            self.turns.wait()
+            step()
+            self.turns.wait()
+
+    def __getitem__(self, index):
+        with self.lock:
+            return index
+
+
+class PooledWithDeadline(Sound):
+    """It pickles. In a fork it waits with a deadline, so a sandbox can only suspect the stall."""
+
+    pool = ThreadPoolExecutor(1, "decoder")
+
+    def __getitem__(self, index):
+        return self.pool.submit(abs, index).result(timeout=3600)
 
 
 class BadSample(Sound):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass, field
 
 SERIAL, SERIAL_AGAIN, THREAD_SEEDING = "serial", "serial again", "rehearsal"
@@ -12,6 +13,10 @@ WAYS = {"threads": (THREADS,), "fork": FORKS, "spawn": (SPAWN,)}
 
 LOCK, SANDBOX, DECORATOR = "lock", "sandbox", "decorator"
 LOADER, DECORATED_LOADER = "isolate.DataLoader", "loader + decorator"
+
+
+def scan_advice(factory: str) -> str:
+    return f"List the bad samples with: python -m isolate scan {shlex.quote(factory)}"
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class TrialConfig:
     cure: str | None = None
     #: Until this many samples are loaded, the trial may overrun to a few times `seconds`.
     min_loads: int = 0
+    #: Find out which inherited descriptors the worker uses.
+    watches_descriptors: bool = False
 
     # What the serial runs found out.
     #: Samples per second.

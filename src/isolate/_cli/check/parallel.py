@@ -18,8 +18,8 @@ from typing import Any, NoReturn
 
 from ..doctor.events import Reporter, summarise
 from ..doctor.location import record_crashes
-from . import cures
-from .config import FORK_AFTER_USE, SPAWN, TrialConfig
+from . import cures, inherited
+from .config import FORK_AFTER_USE, FORKS, SPAWN, TrialConfig
 from .dataset import build, describe_error, user_line_in
 from .seeding import Seeded
 from .serial import Reference
@@ -149,6 +149,15 @@ def load_in_workers(factory: Callable[[], Any], config: TrialConfig, reporter: R
                     break
     # torch is imported as late as possible, since some hangs do not happen if torch's OpenMP is loaded first.
     make_loader, dataset = cures.loader_for_workers(config, dataset)
+    if config.watches_descriptors:
+        with inherited.watching_descriptors(dataset, reporter) as watched:
+            return _run_loaders(make_loader, watched, reference, config, reporter)
+    return _run_loaders(make_loader, dataset, reference, config, reporter)
+
+
+def _run_loaders(
+    make_loader: Callable[..., Any], dataset: Seeded, reference: Reference, config: TrialConfig, reporter: Reporter
+) -> dict[str, Any]:
     checker = SampleChecker(reference, config, reporter, skip=())
     min_rounds = 1 if config.way == SPAWN else 2
     for number in checker.rounds(min_rounds):
@@ -163,6 +172,8 @@ def load_in_workers(factory: Callable[[], Any], config: TrialConfig, reporter: R
             multiprocessing_context="spawn" if config.way == SPAWN else "fork",
             worker_init_fn=functools.partial(_start_worker, reporter.folder),
         )
+        if config.way in FORKS and not config.cure:
+            inherited.report_threads(reporter)
         try:
             batches = iter(loader)
         except Exception as error:

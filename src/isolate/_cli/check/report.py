@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from .. import printable
 from ..doctor.environment import Environment
 from ..doctor.text import heading, paragraph, table, version_table
-from .config import DECORATED_LOADER, DECORATOR, LOADER, LOCK, SANDBOX, SERIAL, SERIAL_AGAIN, SPAWN, THREADS
-from .results import FAULTS, RIGHT, Result, Row
+from .config import DECORATED_LOADER, DECORATOR, LOADER, LOCK, SANDBOX, SERIAL, SERIAL_AGAIN, SPAWN, THREADS, scan_advice
+from .results import FAULTS, RAISED, RIGHT, Result, Row
 
 
 def cure_as_code(result: Result) -> str | None:
@@ -43,6 +43,7 @@ def report(factory: str, environment: Environment, result: Result) -> list[str]:
         "",
         *table([("way", "protection", "outcome", "loads", "samples/s", "cause"), *rows], right=(3, 4)),
         "",
+        *_mechanisms(result),
         *_conclusion(factory, result),
     ]
 
@@ -59,7 +60,7 @@ def comparison(factory: str, compared: Sequence[Environment], results: Sequence[
     for environment, result in zip(compared, results, strict=True):
         lines += ["", f"{printable(environment.label)}: {heading(environment)}"]
         lines += table((", ".join(filter(None, [row.way, row.cure])), row.cause) for row in result.rows if row.cause)
-        lines += _conclusion(factory, result)
+        lines += [*_mechanisms(result), *_conclusion(factory, result)]
     return lines
 
 
@@ -79,6 +80,15 @@ def _cell(row: Row | None) -> str:
     return "-" if row is None else f"{row.outcome}, {_rate(row)}/s" if _rate(row) else row.outcome
 
 
+def _mechanisms(result: Result) -> list[str]:
+    """One paragraph for each mechanism, with the rows that show it."""
+    rows: dict[str, list[str]] = {}
+    for row in result.rows:
+        if row.why:
+            rows.setdefault(row.why, []).append(", ".join(filter(None, [row.way, row.cure])))
+    return [line for why, names in rows.items() for line in [*paragraph(f"Why ({'; '.join(names)}): {why}"), ""]]
+
+
 def _conclusion(factory: str, result: Result) -> list[str]:
     failed = result.failed_ways()
     line = cure_as_code(result)
@@ -94,13 +104,16 @@ def _conclusion(factory: str, result: Result) -> list[str]:
     elif SERIAL in failed or SERIAL_AGAIN in failed:
         lines = paragraph("Fault: it fails even in a serial run, so neither threads nor workers are the cause.")
         if result.rows[-1].loads:
-            lines += [printable(f"List the bad samples with: python -m isolate scan {factory}")]
+            lines += [printable(scan_advice(factory))]
     elif line:
         lines = paragraph(f"Fault in: {'; '.join(failed)}. The cheapest change that made everything right:")
         lines += ["", *(f"    {printable(part)}" for part in line.split("\n"))]
     else:
         tried = any(row.cure not in (None, LOCK) and row.outcome in FAULTS for row in result.rows)
         lines = paragraph(f"Fault in: {'; '.join(failed)}.{' None of the cures made everything right.' * tried}")
+    if result.length and any(row.outcome == RAISED and not row.cure for row in result.rows):
+        lines += ["", "The samples that raised had passed in the serial run. Others may raise even there."]
+        lines += [printable(scan_advice(factory))]
     remarks = list(result.remarks)
     spawn_works = any((row.way, row.cure, row.outcome) == (SPAWN, None, RIGHT) for row in result.rows)
     if failed and spawn_works and THREADS not in failed:

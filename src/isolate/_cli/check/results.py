@@ -31,6 +31,8 @@ class Row:
     samples_per_second: float | None = None
     #: The library that crashed or hung. None for a damaged heap, since the library that notices is seldom to blame.
     library: str | None = None
+    #: The mechanism of a fault, as far as it is known.
+    why: str | None = None
 
 
 @dataclass

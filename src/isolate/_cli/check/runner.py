@@ -7,11 +7,14 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from isolate._process.watchdog import SUSPECT_SECONDS
+
 from .. import CannotRun
 from ..doctor import child
 from ..doctor.child import Ending, Event
 from ..doctor.environment import Environment
 from ..progress import Progress
+from . import why
 from .config import (
     DECORATED_LOADER,
     DECORATOR,
@@ -26,12 +29,15 @@ from .config import (
     THREADS,
     TrialConfig,
 )
-from .results import FAULTS, RIGHT, SKIPPED, UNSTABLE, Result, Row, row_for
+from .results import FAULTS, HUNG, RIGHT, SKIPPED, UNSTABLE, Result, Row, row_for
 
 # A silence counts as a hang once it is this many times as long as the slowest sample of the serial run.
 _HANG_FACTOR = 20
 # While there is no such measure, as during imports, a silence may last this many times --timeout.
 _START_UP_FACTOR = 10
+# To cure a stall, a sandbox may start this many interpreters in turn: one with a pickled copy of the dataset, one that
+# builds the dataset again, and then those of the other workers.
+_STARTS_FOR_A_CURE = 3
 # Races are rare, so the trial with threads gets this many times the usual time.
 _RACE_TIME_FACTOR = 3
 # Threads make this many passes, and a cure loads this many times the samples that it took for the fault to show.
@@ -152,9 +158,24 @@ class TrialRunner:
             config = dataclasses.replace(config, seconds=_RACE_TIME_FACTOR * config.seconds, min_loads=loads)
         elif way in FORKS and not cure:
             config = dataclasses.replace(config, min_loads=_MIN_LOADS_IN_FORKS)
-        row = row_for(config, self._run_child(config))
+        ending = self._run_child(config)
+        row = row_for(config, ending)
+        if row.outcome in FAULTS and not cure:
+            row = dataclasses.replace(row, why=self._explain(row, ending))
         self._result.rows.append(row)
         return row.outcome == RIGHT
+
+    def _explain(self, fault: Row, ending: Ending) -> str | None:
+        """Unless the stuck worker's threads tell why, the trial is repeated with a single thread or worker."""
+        if fault.outcome == HUNG and (stall := why.explain_stall(ending)):
+            return stall
+        if fault.way in FORKS and self._environment.no_sandbox:
+            return None  # Without the C helper, neither threads nor descriptors can be examined.
+        config = dataclasses.replace(self._config, way=fault.way, workers=1, threads=1, min_loads=fault.loads)
+        config = dataclasses.replace(config, watches_descriptors=fault.way in FORKS)
+        alone = self._run_child(config)
+        found = why.explain_by_trial_alone(fault, ending, row_for(config, alone), alone)
+        return " ".join(filter(None, [found, why.known_mechanism(ending)]))
 
     def _serial_row(self, way: str, ending: Ending) -> Row:
         """A crash or deadlock in a serial run is a fault. Anything else leaves nothing to compare with."""
@@ -166,7 +187,7 @@ class TrialRunner:
             raise CannotRun(f"{self._environment.python} could not start a trial: {row.cause}")
         if ending.how == "silence":
             raise CannotRun(f"the serial run hangs or is very slow: {row.cause}. If it is slow, raise --timeout.")
-        return row
+        return dataclasses.replace(row, why=why.known_mechanism(ending))
 
     def _update_config(self, **facts: Any) -> None:
         self._config = dataclasses.replace(self._config, **facts)
@@ -174,10 +195,20 @@ class TrialRunner:
     def _run_child(self, config: TrialConfig) -> Ending:
         name = ", ".join(filter(None, [config.way, config.cure]))
         protected = config.cure not in (None, LOCK)
+        started, start_up, has_loaded = time.monotonic(), 0.0, False
+
+        def tick(event: Event | None) -> None:
+            nonlocal start_up, has_loaded
+            if event and event["event"] in ("starting", "loading"):
+                start_up = start_up or time.monotonic() - started  # Unlike the serial run's, it includes torch.
+                has_loaded = has_loaded or event["loads"] > 0
+            self._progress.update(f"{self._environment.label}: {name}")
 
         def allowed_silence(event: Event | None) -> float:
             # A new worker, or a new round of threads, may import and build everything again.
             steady = max(self._timeout, _HANG_FACTOR * self._slowest, 3 * self._start_up)
+            if protected:  # A sandbox suspects a stall soon in its first samples, and may take longer after those.
+                steady += SUSPECT_SECONDS[has_loaded] + _STARTS_FOR_A_CURE * max(start_up, self._start_up)
             unknown = config.way == SERIAL or not event or event["event"] == "building"
             return max(steady, _START_UP_FACTOR * self._timeout) if unknown else steady
 
@@ -188,7 +219,7 @@ class TrialRunner:
             f"{__package__}.trial",
             dataclasses.asdict(config),
             allowed_silence=allowed_silence,
-            tick=lambda event: self._progress.update(f"{self._environment.label}: {name}"),
+            tick=tick,
             see_deadlocks=not protected,  # The sandbox recovers from a deadlock by itself.
         )
         self._progress.advance()

@@ -15,7 +15,7 @@ from isolate._state.rng_adapters import global_states
 
 from .. import CannotRun
 from ..doctor.events import Reporter
-from .config import TrialConfig
+from .config import TrialConfig, scan_advice
 from .dataset import EndOfStream, IndexedStream, build, describe_error, loading_classes
 from .seeding import Seeded, ThreadSeeded, seed_globals
 from .values import Fields, approximate_bytes, differences, snapshot
@@ -59,7 +59,7 @@ def record_reference(factory: Callable[[], Any], config: TrialConfig, reporter: 
         except EndOfStream:
             break
         except Exception as error:
-            raise CannotRun(f"even in a serial run, sample {index} raises {describe_error(error)}") from error
+            raise _sample_raises("even in a serial run", index, error, dataset, config) from error
         reference.samples[index] = snapshot(sample)
         durations.append(time.monotonic() - started)
         if global_states() != before:
@@ -97,7 +97,7 @@ def check_repeatability(factory: Callable[[], Any], config: TrialConfig, reporte
             try:
                 found = differences(reference.samples[index], snapshot(Seeded(dataset)[index]), unstable)
             except Exception as error:
-                raise CannotRun(f"in a second serial run, sample {index} raises {describe_error(error)}") from error
+                raise _sample_raises("in a second serial run", index, error, dataset, config) from error
             if found:
                 unstable.update(found)
                 how = f"sample {index} {next(iter(found.values()))}"
@@ -132,6 +132,11 @@ def check_thread_seeding(factory: Callable[[], Any], config: TrialConfig, report
         "can_seed_per_thread": _matches_reference(dataset, reference, config.ignored, reporter)
         and global_states() == before
     }
+
+
+def _sample_raises(when: str, index: int, error: Exception, dataset: Any, config: TrialConfig) -> CannotRun:
+    advice = "" if isinstance(dataset, IndexedStream) else f". {scan_advice(config.factory)}"  # scan needs a length.
+    return CannotRun(f"{when}, sample {index} raises {describe_error(error)}{advice}")
 
 
 def _matches_reference(dataset: Seeded, reference: Reference, ignored: Collection[str], reporter: Reporter) -> bool:

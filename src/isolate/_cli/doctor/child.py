@@ -19,6 +19,7 @@ from isolate._diagnosis.procfs import wait_until
 from isolate._diagnosis.text import last_lines, signal_name
 
 from .location import Location, locate_crash, locate_hang, record_files
+from .threads import ThreadState
 from .watch import Watch, process_tree
 
 Event = dict[str, Any]
@@ -39,6 +40,9 @@ class Ending:
     #: The last lines that the child and its workers printed.
     output: list[str] = field(default_factory=list)
     location: Location = field(default_factory=Location)
+    #: The child's id. After a hang, the threads of the child and of its stuck workers, by process.
+    pid: int = 0
+    threads: dict[int, list[ThreadState]] = field(default_factory=dict)
 
     def all(self, name: str) -> list[Event]:
         return [event for event in self.events if event["event"] == name]
@@ -64,14 +68,16 @@ def run(
         (folder / "arguments").write_text(json.dumps(arguments))
         (folder / "events").touch()
         with _started([python, "-m", module, name], variables, folder / "output") as pid:
+            ending.pid = pid
             deadlocked = _follow(pid, folder, ending, allowed_silence, tick, see_deadlocks)
             output = _tail(folder / "output")
             ending.output = [line.strip("\0 ") for line in last_lines(output) if line.strip("\0 ")]
             done = ending.last("done")
             if ending.how in ("deadlock", "silence"):
-                ending.location = locate_hang(
-                    folder, [deadlocked] if deadlocked else [member.pid for member in process_tree(pid)]
-                )
+                stuck = [deadlocked] if deadlocked else [member.pid for member in process_tree(pid)]
+                ending.location, ending.threads = locate_hang(folder, stuck)
+                if pid not in stuck:
+                    ending.threads |= locate_hang(folder, [pid])[1]
             elif not done or "died" in done:
                 ending.location = locate_crash(folder, output)
             elif not done.get("abruptly"):

@@ -11,11 +11,13 @@ import faulthandler
 import os
 import signal
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from isolate._diagnosis import python_stacks
+
+from .threads import ThreadState, thread_states, with_stacks
 
 if TYPE_CHECKING:
     from isolate._diagnosis.blackbox import BlackBox
@@ -31,6 +33,10 @@ class Location(NamedTuple):
     place: str | None = None
     heap_corruption: bool = False
     signal: str | None = None
+    #: What is known about such a crash.
+    hint: str | None = None
+    #: The process that hangs.
+    pid: int | None = None
 
     def __str__(self) -> str:
         """The text that follows a word such as "SIGSEGV" or "deadlock"."""
@@ -77,9 +83,9 @@ def locate_crash(folder: Path, output: bytes) -> Location:
     return _most_precise(locations)
 
 
-def locate_hang(folder: Path, pids: Iterable[int]) -> Location:
-    """Taking the stacks stops the processes for good, so the caller must kill them next."""
-    locations = []
+def locate_hang(folder: Path, pids: Collection[int]) -> tuple[Location, dict[int, list[ThreadState]]]:
+    """Also gives each process's threads. Taking the stacks stops them for good, so the caller must kill them next."""
+    locations, threads = [], {}
     for pid, path in record_files(folder).items():
         if pid not in pids:
             continue
@@ -91,12 +97,15 @@ def locate_hang(folder: Path, pids: Iterable[int]) -> Location:
             continue
         from isolate._diagnosis.examine import examine_stuck
 
+        states = thread_states(pid)
         with _opened(path) as box:
             incident = examine_stuck(box, pid, "timeout", None, b"")
-        locations.append(_from_incident(incident))
+            stacks = {record.id: record.addresses for record in box.stopped_threads(len(states))}
+        threads[pid] = with_stacks(pid, states, stacks, incident.python_stack)
+        locations.append(_from_incident(incident)._replace(pid=pid))
         # When threads do the loading, the main thread only waits for them.
-        locations += [Location(place=place(thread.python_stack)) for thread in incident.other_threads]
-    return _most_precise(locations)
+        locations += [Location(place=place(thread.python_stack), pid=pid) for thread in incident.other_threads]
+    return _most_precise(locations), threads
 
 
 def place(stack: Sequence[str]) -> str | None:
@@ -118,7 +127,8 @@ def _opened(path: Path) -> Iterator[BlackBox]:
 
 def _from_incident(incident: Incident) -> Location:
     library = " ".join(filter(None, [incident.library, incident.library_version]))
-    return Location(library or None, place(incident.python_stack), incident.heap_corruption, incident.signal)
+    where = place(incident.python_stack)
+    return Location(library or None, where, incident.heap_corruption, incident.signal, incident.hint)
 
 
 def _from_text(path: Path) -> Location:
