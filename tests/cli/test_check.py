@@ -1,6 +1,8 @@
 """`python -m isolate check`, on datasets that really race, crash and deadlock."""
 
+import ctypes.util
 import json
+import re
 import sys
 import sysconfig
 import venv
@@ -26,6 +28,10 @@ def outcomes(result, cure=None):
     return {way: row["outcome"] for (way, used), row in result["rows"].items() if used == cure}
 
 
+def why(result, way):
+    return result["rows"][way, None]["why"]
+
+
 def test_a_sound_dataset_with_random_augmentation_raises_no_alarm():
     status, result = check("Augmented", "--no-cures")
     assert (status, result["verdict"], result["line"], result["remarks"]) == (0, "sound", None, [])
@@ -43,6 +49,7 @@ def test_a_silent_race_is_cured_by_the_lock():
     for cure in (["threads", "lock"], ["threads", "sandbox"], ["fork,", "after", "use", "isolate.DataLoader"]):
         assert [*cure, "right"] in [row[: len(cure) + 1] for row in rows]
     assert '@isolate.locked("racy")  # on Racy.__getitem__' in done.stdout
+    assert "which points to a race between the threads." in " ".join(done.stdout.split())
 
 
 def test_the_lock_is_named_after_the_library_that_crashed():
@@ -56,6 +63,45 @@ def test_a_shared_file_offset_is_cured_by_the_sandbox():
     assert (status, result["line"]) == (1, "dataset = isolate.sandboxed(dataset)")
     assert outcomes(result)["fork, before use"] == "wrong data"
     assert outcomes(result, "sandbox") == {"fork, before use": "right", "fork, after use": "right"}
+    assert re.match(r"Samples move the offset of the file \S+check_datasets.py\. ", why(result, "fork, before use"))
+
+
+@pytest.mark.parametrize(
+    ("name", "what"),
+    [("KeptAlive", r"the connection to 127.0.0.1 port \d+"), ("Piped", r"a pipe .* from the child process cat")],
+)
+def test_a_shared_connection_is_named(name, what):
+    _, result = check(name, "--no-cures", "--way", "fork")
+    assert re.match(rf"Samples read from {what}\. It was opened before the fork", why(result, "fork, before use"))
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("gomp"), reason="needs GNU OpenMP")
+def test_a_pool_that_the_fork_lost_is_named():
+    _, result = check("OpenMP", "--no-cures", "--way", "fork")
+    assert why(result, "fork, before use") is None
+    assert "The threads of GNU OpenMP were lost in the fork: the parent had 1," in why(result, "fork, after use")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("LockedAtFork", "for a lock. .* The parent had these"), ("JoinsLockedThread", "own threads, .* not its holder")],
+)
+def test_a_lock_that_was_held_at_the_fork_is_traced_to_a_lost_thread(name, words):
+    _, result = check(name, "--no-cures", "--way", "fork")
+    assert re.search(f'{words}: "holder" at check_datasets.py:', why(result, "fork, before use"))
+
+
+def test_a_refusal_in_another_thread_is_not_called_a_race():
+    done = run_command(None, "check", "check_datasets:ThreadBound", "--seconds", 1, "--no-cures", "--way", "threads")
+    assert "refuses to work outside the thread that built the dataset." in " ".join(done.stdout.split())
+    assert "python -m isolate scan check_datasets:ThreadBound" in done.stdout
+
+
+def test_a_cure_gets_the_time_to_get_over_a_stall():
+    options = ["--way", "fork", "--timeout", 1, "--workers", 1, "--samples", 2]
+    _, result = check("PooledWithDeadline", *options)
+    assert re.match(r'The worker waits with a deadline\. .*: "decoder_0"\.', why(result, "fork, after use"))
+    assert result["cure"] == "sandbox"
 
 
 def test_a_pool_that_neither_forks_nor_pickles_needs_the_decorator():
@@ -79,6 +125,8 @@ def test_an_endless_loop_in_a_worker_is_timed_out():
     row = result["rows"]["fork, after use", None]
     assert (status, row["outcome"]) == (1, "hung")
     assert "still computing" in row["cause"]
+    assert row["why"].startswith("The worker spins in libfaults.so.")
+    assert "were lost" not in row["why"]
 
 
 @pytest.mark.parametrize("name", ["AugmentedAndRacy", "UnseededAndRacy"])
@@ -118,6 +166,7 @@ def test_an_iterable_is_read_by_one_worker():
     ("name", "reason"),
     [
         ("Raising", "raises ValueError: no such \\x1b[2J file at check_datasets.py:"),
+        ("Raising", "List the bad samples with: python -m isolate scan check_datasets:Raising"),
         ("needs_arguments", "the factory needs arguments"),
         ("no_dataset", "the factory returned a"),
         ("empty", "the dataset is empty"),

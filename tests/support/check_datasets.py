@@ -162,8 +162,11 @@ class LockedAtFork(Sound):
         self.turns.wait()
         self.turns.wait()
 
+    def steps(self):
+        return [self.lock.acquire, self.lock.release]
+
     def hold(self):
-        for step in itertools.cycle([self.lock.acquire, self.lock.release]):
+        for step in itertools.cycle(self.steps()):
             self.turns.wait()
             step()
             self.turns.wait()
@@ -171,6 +174,24 @@ class LockedAtFork(Sound):
     def __getitem__(self, index):
         with self.lock:
             return index
+
+
+class JoinsLockedThread(LockedAtFork):
+    """A native thread wants a pthread mutex that was held at the fork, and the sample waits in pthread_join."""
+
+    def __init__(self):
+        self.libc, self.mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+        super().__init__()
+
+    def steps(self):
+        return [lambda: self.libc.pthread_mutex_lock(self.mutex), lambda: self.libc.pthread_mutex_unlock(self.mutex)]
+
+    def __getitem__(self, index):
+        thread = ctypes.c_void_p()
+        self.libc.pthread_create(ctypes.byref(thread), None, self.libc.pthread_mutex_lock, self.mutex)
+        self.libc.pthread_join(thread, None)
+        self.libc.pthread_mutex_unlock(self.mutex)
+        return index
 
 
 class PooledWithDeadline(Sound):

@@ -41,7 +41,7 @@ def report_threads(reporter: Reporter) -> None:
 
 @contextlib.contextmanager
 def watching_descriptors(dataset: Seeded, reporter: Reporter) -> Iterator[Seeded]:
-    """Gives a dataset for one forked worker, and sends the event "shared" for each inherited descriptor that it uses."""
+    """Gives a dataset for one forked worker, and sends the event "shared" for each inherited descriptor in use."""
     watched = _Watched(dataset.dataset, reporter)
     try:
         yield watched

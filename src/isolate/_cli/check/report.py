@@ -8,7 +8,18 @@ from collections.abc import Sequence
 from .. import printable
 from ..doctor.environment import Environment
 from ..doctor.text import heading, paragraph, table, version_table
-from .config import DECORATED_LOADER, DECORATOR, LOADER, LOCK, SANDBOX, SERIAL, SERIAL_AGAIN, SPAWN, THREADS, scan_advice
+from .config import (
+    DECORATED_LOADER,
+    DECORATOR,
+    LOADER,
+    LOCK,
+    SANDBOX,
+    SERIAL,
+    SERIAL_AGAIN,
+    SPAWN,
+    THREADS,
+    scan_advice,
+)
 from .results import FAULTS, RAISED, RIGHT, Result, Row
 
 

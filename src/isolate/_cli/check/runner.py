@@ -175,7 +175,7 @@ class TrialRunner:
         config = dataclasses.replace(config, watches_descriptors=fault.way in FORKS)
         alone = self._run_child(config)
         found = why.explain_by_trial_alone(fault, ending, row_for(config, alone), alone)
-        return " ".join(filter(None, [found, why.known_mechanism(ending)]))
+        return " ".join(filter(None, [found, why.known_mechanism(fault, ending)]))
 
     def _serial_row(self, way: str, ending: Ending) -> Row:
         """A crash or deadlock in a serial run is a fault. Anything else leaves nothing to compare with."""
@@ -187,7 +187,7 @@ class TrialRunner:
             raise CannotRun(f"{self._environment.python} could not start a trial: {row.cause}")
         if ending.how == "silence":
             raise CannotRun(f"the serial run hangs or is very slow: {row.cause}. If it is slow, raise --timeout.")
-        return dataclasses.replace(row, why=why.known_mechanism(ending))
+        return dataclasses.replace(row, why=why.known_mechanism(row, ending))
 
     def _update_config(self, **facts: Any) -> None:
         self._config = dataclasses.replace(self._config, **facts)

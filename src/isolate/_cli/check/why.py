@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from isolate._diagnosis.facts import Incident
+from isolate._diagnosis.hints import hint_for
+
 from ..doctor.child import Ending
 from ..doctor.threads import SPINNING, ThreadState
 from .config import FORKS, SPAWN, THREADS
-from .results import RAISED, RIGHT, Row
+from .results import CRASHED, RAISED, RIGHT, Row
 
 _MAX_NAMED = 4
 _ACTIVITIES = {
@@ -26,14 +29,14 @@ def explain_stall(ending: Ending) -> str | None:
     worker, forking = ending.threads.get(ending.location.pid or 0), ending.last("forking")
     if not forking or not worker or ending.location.pid == ending.pid or not worker[0].waits_for_threads:
         return None
-    stuck = next((thread for thread in worker[1:] if thread.id == worker[0].awaited), worker[0])
+    stuck = next((thread for thread in worker[1:] if thread.id in (worker[0].joined, worker[0].holder)), worker[0])
     subject = "The worker" if stuck is worker[0] else "The worker waits for one of its own threads, which"
     doing = f"{subject} {_doing(stuck)}"
     parent = {thread.id: thread for thread in ending.threads.get(ending.pid, ())}
     # A native thread that has ended since may have been ended for the fork, as OpenBLAS does with its pool.
     lost = {number: name for number, name in forking["threads"] if name or number in parent}
-    if stuck.awaited in lost:
-        holder = _describe({stuck.awaited: lost[stuck.awaited]}, parent)
+    if stuck.holder in lost:
+        holder = _describe({stuck.holder: lost[stuck.holder]}, parent)
         return f"{doing}, for a lock that was held at the fork. The fork copied the lock, but not its holder: {holder}."
     for library in stuck.libraries:
         count = sum(library in parent[number].libraries for number, name in lost.items() if not name)
@@ -61,10 +64,12 @@ def explain_by_trial_alone(fault: Row, ending: Ending, alone: Row, ending_alone:
     return " ".join(sentences + (list(shared)[:_MAX_NAMED] or [_alone(fault, alone)]))
 
 
-def known_mechanism(ending: Ending) -> str | None:
+def known_mechanism(fault: Row, ending: Ending) -> str | None:
     """The hint that a crash report would give, without its advice, since the cures are tried."""
     hint = ending.location.hint
-    return hint and f"{hint.partition('. ')[0]}."
+    if not hint and fault.outcome == CRASHED:  # A process that ends itself with SIGTERM leaves only its output.
+        hint = hint_for(Incident(cause="exit", output=tuple(ending.output)))
+    return hint and f"Hint: {hint.partition('. ')[0]}."
 
 
 def _doing(thread: ThreadState) -> str:

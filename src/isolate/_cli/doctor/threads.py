@@ -24,9 +24,10 @@ class ThreadState(NamedTuple):
     id: int
     #: SPINNING, "endless" or "timed" for a wait for another thread, or words such as "reading".
     activity: str
-    #: The thread that it joins, or that owns the mutex that it wants. It means something only if it is a known id.
-    awaited: int | None = None
     address: int | None = None
+    #: The thread that it joins, and the holder of the mutex that it wants. Any number but a known id means nothing.
+    joined: int = 0
+    holder: int = 0
     #: The pool's runtime, such as GNU OpenMP, and the library that called it; or else only the library.
     libraries: tuple[str, ...] = ()
     wants_lock: bool = False
@@ -44,12 +45,11 @@ def thread_states(pid: int) -> list[ThreadState]:
         if task.state == "R" or not call:
             states.append(ThreadState(task.id, SPINNING if task.state == "R" else "waiting"))
         elif wait := thread_wait(pid, call):
-            futex, _, awaited = call.arguments[:3]  # pthread_join expects the id of the thread.
-            if awaited == _MUTEX_CONTENDED:
-                awaited = int.from_bytes(procfs.memory(pid, futex + _MUTEX_OWNER, 4), sys.byteorder)
-            states.append(ThreadState(task.id, wait, awaited, call.address))
+            futex, _, expected = call.arguments[:3]  # pthread_join expects the id of the thread.
+            owner = procfs.memory(pid, futex + _MUTEX_OWNER, 4) if expected == _MUTEX_CONTENDED else b""
+            states.append(ThreadState(task.id, wait, call.address, expected, int.from_bytes(owner, sys.byteorder)))
         else:
-            states.append(ThreadState(task.id, activity_of(call) or "waiting", None, call.address))
+            states.append(ThreadState(task.id, activity_of(call) or "waiting", call.address))
     return states
 
 
