@@ -148,6 +148,7 @@ def load_in_workers(factory: Callable[[], Any], config: TrialConfig, reporter: R
                 if time.monotonic() - started > config.seconds / 4:
                     break
     # torch is imported as late as possible, since some hangs do not happen if torch's OpenMP is loaded first.
+    reporter.send("building")  # That import is start-up, and must not pass for a hang.
     make_loader, dataset = cures.loader_for_workers(config, dataset)
     if config.watches_descriptors:
         with inherited.watching_descriptors(dataset, reporter) as watched:

@@ -70,7 +70,7 @@ def row_for(config: TrialConfig, ending: Ending) -> Row:
         death = f"got {name}" if name else done["died"]
         return row(CRASHED, _with_location(f"a worker {death}", ending))
     if "raised" in done:
-        cause = done["raised"].replace("Error: Seeded[", "Error: dataset[")  # The loader names our wrapper.
+        cause = re.sub(r"Error: Seeded\b", "Error: dataset", done["raised"])  # The loader names our wrapper.
         return row({"CrashError": CRASHED, "HangError": HUNG}.get(cause.partition(":")[0], RAISED), cause)
     if "refusal" in done:
         return row(RAISED, done["refusal"])

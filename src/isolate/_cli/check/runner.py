@@ -167,6 +167,8 @@ class TrialRunner:
 
     def _explain(self, fault: Row, ending: Ending) -> str | None:
         """Unless the stuck worker's threads tell why, the trial is repeated with a single thread or worker."""
+        if not ending.last("starting"):
+            return None  # It failed before there was any thread or worker.
         if fault.outcome == HUNG and (stall := why.explain_stall(ending)):
             return stall
         if fault.way in FORKS and self._environment.no_sandbox:
