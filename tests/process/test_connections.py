@@ -297,3 +297,12 @@ def test_many_idle_sockets_cost_the_samples_no_descriptors(tmp_path):
     """
     done = run_script(tmp_path, PRELUDE, script)
     assert (done.stdout, done.stderr) == ("20 True\n", "")
+
+
+def test_what_a_librarys_fork_hook_opens_is_the_forks_own(tmp_path):
+    script = """
+        address, connections = serve(), []
+        os.register_at_fork(after_in_child=lambda: connections.append(socket.create_connection(address)))
+        print(isolate.sandboxed(lambda: ask(connections[-1], 4), retries=0)())
+    """
+    assert run_script(tmp_path, PRELUDE, script).stdout == "8\n"

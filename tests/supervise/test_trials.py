@@ -14,6 +14,9 @@ PRELUDE = """
     with open("starts", "a") as starts:
         starts.write("x")
 
+    def is_fork():
+        return "train.py" in sys.orig_argv
+
     class Pool:
         def __init__(self):
             self.jobs = queue.Queue()
@@ -158,13 +161,13 @@ def test_a_slow_dataset_keeps_its_fork_and_pays_for_one_start_at_most(work, way,
         def __getitem__(self, index):
             self.calls += 1
             {HEALTHY[work]}
-            return self.calls, __name__
+            return self.calls, is_fork()
 
     if __name__ == "__main__":
         print(load(protected(Data)(), 2))
     """
     done = run_script(tmp_path, PRELUDE, script, words=[way])
-    assert (done.stdout, done.stderr) == ("[(1, '__main__'), (2, '__main__')]\n", "")
+    assert (done.stdout, done.stderr) == ("[(1, True), (2, True)]\n", "")
     assert starts(tmp_path) == (work != "waits for a server")
 
 
@@ -278,3 +281,40 @@ def test_a_fresh_interpreter_knows_the_rank(tmp_path):
             print(data[0], *load(data, 1, "loader"), sep=", ")
     """
     assert run_script(tmp_path, PRELUDE, script).stdout == "2 of 3, 2 of 3\n"
+
+
+def test_what_may_not_fit_a_rebuilt_handle_is_told_and_an_enum_comes_along(tmp_path):
+    script = """
+        import enum, sqlite3
+        class Split(enum.Enum):
+            TRAIN = 1
+
+        class Data:
+            def __init__(self): self.base, self.position = sqlite3.connect(":memory:"), 0
+            def __getitem__(self, index): return Split.TRAIN.name
+
+        if __name__ == "__main__":
+            data = isolate.sandboxed(Data, start="fresh")()
+            data.position = 5
+            print(data[0])
+    """
+    done = run_script(tmp_path, PRELUDE, script)
+    assert done.stdout == "TRAIN\n"
+    assert "makes Data.base anew, which may not fit the later changes to Data.position" in done.stderr
+
+
+def test_an_exception_after_a_deadlock_is_said_to_be_from_a_fresh_interpreter(tmp_path):
+    script = """
+        @isolate.sandboxed
+        def work():
+            if is_fork():
+                threading.Event().wait()
+            raise KeyError("not loaded")
+
+        if __name__ == "__main__":
+            work()
+    """
+    errors = run_script(tmp_path, PRELUDE, script, status=1).stderr
+    assert "work() deadlocked in a fork, so the exception that follows is from a fresh interpreter" in errors
+    assert errors.endswith("KeyError: 'not loaded'\n")
+    assert FRESH not in errors

@@ -15,9 +15,10 @@ from isolate._state.rng_adapters import global_states
 from isolate._state.targets import Target
 from isolate._supervise.bad_samples import Bad, BadSamples, Case
 from isolate._supervise.call_handler import CALL, OPEN, STATE
-from isolate._supervise.call_slot import CallSlot, FirstItem, Request
+from isolate._supervise.call_slot import CallSlot
 from isolate._supervise.recipe import Moment
 from isolate._supervise.recovery import Recovery, Split
+from isolate._supervise.request import FirstItem, Request
 from isolate._supervise.retry import Attempt
 from isolate._supervise.run_log import join_trainer
 from isolate._supervise.start_method import StartMethod

@@ -22,9 +22,9 @@ from isolate._process.outcomes import Returned
 from isolate._state.targets import Target
 from isolate._supervise.bad_samples import Case
 from isolate._supervise.call_handler import CLOSE, RECORDED, SEND, STREAM_STATE, THROW
-from isolate._supervise.call_slot import FirstItem
 from isolate._supervise.journal import Journal
 from isolate._supervise.recorder import has_method
+from isolate._supervise.request import FirstItem
 from isolate._supervise.retry import Attempt
 
 #: The latest pass, by tokens. The next takes over its sandbox, and with it the dataset as that pass left it.

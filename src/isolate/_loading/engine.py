@@ -22,7 +22,7 @@ from isolate._loading.pool import Pool
 from isolate._loading.source import Source
 from isolate._loading.tasks import Task, Tasks, population_of
 from isolate._loading.tracked_slot import OPENING, TrackedSandbox, TrackedSlot
-from isolate._loading.worker_slot import WorkerProcesses
+from isolate._loading.worker_processes import WorkerProcesses
 from isolate._options import Options
 from isolate._state.snapshot import rngs_of
 from isolate._state.targets import target_for

@@ -10,7 +10,8 @@ from isolate._errors import SandboxError
 from isolate._loading.pending import PendingBatch, WorkerQueue
 from isolate._loading.source import RETIRED, Source
 from isolate._loading.tracked_slot import TrackedSlot
-from isolate._loading.worker_slot import WorkerProcesses, WorkerSlot
+from isolate._loading.worker_processes import WorkerProcesses
+from isolate._loading.worker_slot import WorkerSlot
 from isolate._options import Options
 from isolate._process.exiting import StoppedWhenFreed
 from isolate._process.outcomes import Died, Raised, Returned

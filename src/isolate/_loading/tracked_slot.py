@@ -29,8 +29,8 @@ from isolate._process.outcomes import Raised, Returned
 from isolate._process.protocol import POSITION, STAGE
 from isolate._state.targets import target_for
 from isolate._supervise.call_handler import CALL, OPEN, SEND
-from isolate._supervise.call_slot import FirstItem
 from isolate._supervise.recorder import Replay
+from isolate._supervise.request import FirstItem
 from isolate._supervise.retry import Attempt
 from isolate._supervise.start_method import StartMethod
 from isolate._supervise.subsets import inner_datasets, parts_of, unwrap

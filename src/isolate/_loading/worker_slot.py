@@ -1,4 +1,4 @@
-"""A loader's worker processes, as the trainer sees them. Each is sent its tasks ahead, and answers them in order."""
+"""One of a loader's workers, as the trainer sees it. It is sent its tasks ahead, and answers them in order."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import collections
 import functools
 import itertools
 import os
-import select
-import time
 from typing import Any
 
 from isolate import _torch_internals
@@ -16,12 +14,12 @@ from isolate._loading.pending import WorkerQueue
 from isolate._loading.source import BATCH, BATCH_OF_SAMPLES, COLLATE, INIT, PER_SAMPLE, SETUP, Source
 from isolate._loading.worker import STAY, PickledSource, Start, Worker
 from isolate._process.child import EXIT_SECONDS
-from isolate._process.exiting import GRACE_SECONDS, stop_together
+from isolate._process.exiting import GRACE_SECONDS
 from isolate._process.outcomes import Died, Outcome, Raised, RequestUnreadable, Returned, Stalled
 from isolate._process.protocol import POSITION, STAGE
 from isolate._process.sandbox import Sandbox
 from isolate._process.template import Template
-from isolate._process.watchdog import TICK, Watchdog
+from isolate._process.watchdog import Watchdog
 from isolate._state.graph import Graph
 from isolate._state.snapshot import hand_over_root
 from isolate._state.targets import target_for
@@ -32,59 +30,6 @@ from isolate._supervise.slot import SandboxSlot, Suspicion
 from isolate._supervise.start_method import StartMethod
 from isolate._supervise.subsets import parts_of, unwrap
 from isolate._supervise.trials import Trials
-
-
-class WorkerProcesses:
-    """The forked ones all come from one template, which is forked from the trainer along with the first of them."""
-
-    def __init__(self, source: Source, count: int, seed: int) -> None:
-        self.start_method = start_method = StartMethod.for_loader(source.options, source.dataset)
-        files: list[Any] = []
-        if not start_method.is_fresh:
-            graph = Graph(contents=False)
-            graph.walk(0, unwrap(source.dataset))
-            files = hazards.writable_files(graph)
-            graph.release()
-        self._template = Template(source.options.launch, functools.partial(Worker, source, files))
-        modes = _torch_internals.mode_reader()()
-        self.slots = [
-            WorkerSlot(source, start_method, self._template, files, Start(number, count, seed, modes))
-            for number in range(count)
-        ]
-        self._checked = time.monotonic()
-
-    def start(self) -> None:
-        """Otherwise each worker starts with its first task."""
-        for slot in self.slots:
-            slot.start()
-
-    def wait(self) -> list[WorkerSlot]:
-        """Waits a moment at most, and returns the slots that may have something to be polled."""
-        poller, listening, ready = select.poll(), {}, []
-        for slot in self.slots:  # Idle workers too, since they may log or warn.
-            if (descriptor := slot.listen()) is not None:
-                listening[descriptor] = slot
-                poller.register(descriptor, select.POLLIN)
-            elif slot.queue.pending:
-                ready.append(slot)
-        for descriptor, _ in poller.poll(0 if ready else TICK * 1000):
-            listening[descriptor].receive()
-            ready.append(listening[descriptor])
-        if (now := time.monotonic()) - self._checked < TICK:
-            return ready
-        self._checked = now
-        for slot in self.slots:
-            slot.check()
-        return self.slots
-
-    def close(self) -> None:
-        try:
-            stop_together(one for slot in self.slots for one in (slot.sandbox, slot.predecessor) if one)
-        finally:
-            for slot in self.slots:
-                slot.stop()
-                slot.dismiss_predecessor()
-            self._template.stop()
 
 
 class WorkerSlot(SandboxSlot):
@@ -195,8 +140,8 @@ class WorkerSlot(SandboxSlot):
         if not self._outcomes:
             return None
         outcome = self._outcomes.popleft()
-        is_suspect = isinstance(outcome, Raised) and self._may_try() and self._trials.suspects(self, outcome.error)
-        if isinstance(outcome, Stalled | Raised) and (is_suspect or isinstance(outcome, Stalled)):
+        if type(outcome) is not Returned and self._trials.suspects(self, outcome, self._may_try()):
+            assert isinstance(outcome, Stalled | Raised)
             outcome = self._try_fresh(outcome) or outcome
         if isinstance(outcome, Stalled):
             assert self.sandbox

@@ -194,7 +194,7 @@ class TransferPickler(Encoder):
                     "Pass what it is made from, such as a path, or open it in setup=.",
                 )
         suspects = division.suspects()
-        self.memory.losses |= division.losses(suspects)
+        self.memory.mismatches |= division.losses(suspects)
         written, pickled = division.written_files(), None
         if can_pickle and any(identity(status) in written for status in built.resources.opened.values()):
             pickled = TransferPickler(self.side, {}, memory=self.memory, unreduced=[id(dataset)]).encode(dataset)

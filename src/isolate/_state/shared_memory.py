@@ -33,6 +33,8 @@ class SharedMemory:
         self._mappings: list[Mapping] | None = None
         #: What could not be shared with the sandbox, in words for the log.
         self.losses: set[str] = set()
+        #: Likewise, what may not fit the handles of a dataset that is built again.
+        self.mismatches: set[str] = set()
 
     def reduce(self, thing: Any) -> Reduction:
         if isinstance(thing, np.ndarray):

@@ -30,6 +30,8 @@ class Packed(NamedTuple):
     pickled: bytes
     #: What does not come along, in words for the log.
     losses: set[str]
+    #: Those of the losses that may alter samples, which a user who asks for a fresh interpreter would not expect.
+    mismatches: set[str]
     #: Whether a dataset with a recorded constructor went by plain pickle, so that `rebuilds=True` would differ.
     could_rebuild: bool
 
@@ -53,7 +55,8 @@ def pack(
     # The variables come first, since a constructor that runs again may read them.
     pickled = pickler.dumps(variables, f"a variable that {name} reads") + pickler.dumps(root, name)
     libraries = {f"the native library {one} is loaded anew, without what calls have set" for one in pickler.libraries}
-    return Packed(pickled, pickler.memory.losses | libraries, pickler.could_rebuild)
+    memory = pickler.memory
+    return Packed(pickled, memory.losses | memory.mismatches | libraries, memory.mismatches, pickler.could_rebuild)
 
 
 def unpack(pickled: bytes, find: Callable[[Any], Any]) -> Any:

@@ -6,9 +6,8 @@ import functools
 import pickle
 import sys
 import threading
-from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from isolate import _torch_internals
 from isolate._errors import SandboxError
@@ -25,6 +24,7 @@ from isolate._state.targets import Target
 from isolate._state.tracker import StateTracker, View
 from isolate._supervise import hazards
 from isolate._supervise.call_handler import CALL, OPEN, PREPARE, SEND, CallHandler, fresh_handler
+from isolate._supervise.request import FirstItem, Request
 from isolate._supervise.retry import Attempt
 from isolate._supervise.slot import SandboxSlot, Suspicion
 from isolate._supervise.start_method import StartMethod
@@ -35,31 +35,6 @@ from isolate._transport.codec import Encoder, Side, explain
 _EVERYTHING = 0  # No target has this token.
 
 _ANSWERS = (Returned, Raised)
-
-
-class FirstItem(NamedTuple):
-    """What another sandbox needs to give the first item of a stream that is open."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    #: Whether a result is an item, and not the stream's end or error.
-    is_item: Callable[[Any], object]
-
-
-class Request(NamedTuple):
-    action: int
-    #: Of the function, and then of its dataset if it is a method.
-    tokens: tuple[int, ...]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    timeout: float | None
-    name_for: Callable[[tuple[Any, ...]], str]
-    trials: Trials
-    #: Whether another sandbox could do it while this one lives. Items that were made again might be taken from a queue.
-    may_try: bool | FirstItem
-
-    def name(self) -> str:
-        return self.name_for(self.args)
 
 
 class CallSlot(SandboxSlot):
@@ -83,6 +58,7 @@ class CallSlot(SandboxSlot):
         self._gone: list[int] = []
         #: The answers that have come during a trial. The caller takes on their changes only if that passes.
         self._held: list[tuple[Request, View, Returned | Raised]] = []
+        #: What a stalled sandbox has sent after all.
         self._late: list[Outcome] = []
         self.change_log = ChangeLog()
         self._admit(targets)
@@ -237,11 +213,8 @@ class CallSlot(SandboxSlot):
         assert sandbox
         self._was_tried = False
         outcome = sandbox.exchange(lambda: trials.limits(self, phase, request.name, timeout, bool(request.may_try)))
-        while type(outcome) is not Returned:
-            if not isinstance(outcome, Stalled) and not (
-                isinstance(outcome, Raised) and request.may_try and trials.suspects(self, outcome.error)
-            ):
-                break
+        while type(outcome) is not Returned and trials.suspects(self, outcome, bool(request.may_try)):
+            assert isinstance(outcome, Stalled | Raised)
             if better := self._try_fresh(request, Suspicion(outcome, phase.removeprefix("first "))):
                 return better
             if isinstance(outcome, Raised):

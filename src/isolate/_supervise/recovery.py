@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -55,6 +56,8 @@ class Recovery:
             self._case = self._describe()
         step, raised, remark, deaths = self._policy(attempt, not why_not_resumable).decide(self._attempts)
         if step is Step.RAISE:
+            if attempt.is_trial and raised is attempt.outcome:
+                self._explain_exception()
             self.end_trial()
             return raised
         if step is Step.BORROW:
@@ -120,6 +123,15 @@ class Recovery:
             name=self._case.label if self._case.target else RetryPolicy.name,
             interpreter=self._options.python or RetryPolicy.interpreter,
         )
+
+    def _explain_exception(self) -> None:
+        """The exception may be the sample's own, or come from something that the fresh interpreter lacks."""
+        if blamed(self._attempts) and run_log().learn("raised fresh", self._start_method.family):
+            logging.getLogger("isolate").warning(
+                "isolate: %s deadlocked in a fork, so the exception that follows is from a fresh interpreter. If that "
+                "lacks something that the constructor does, put isolate.sandboxed on the class, or do it in setup=.",
+                plain(self._case.label),
+            )
 
     def _prefers_loan(self, shared: SharedDescriptor) -> bool:
         """The trainer waits during its own call, and may want to read what the sample has written to a file."""

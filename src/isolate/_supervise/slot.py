@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from isolate._diagnosis.text import plain
 from isolate._errors import SandboxError
 from isolate._options import Options
 from isolate._process.exiting import StoppedWhenFreed
@@ -16,6 +18,7 @@ from isolate._state import transfer
 from isolate._state.nodes import Node
 from isolate._supervise import loans
 from isolate._supervise.retry import Attempt
+from isolate._supervise.run_log import run_log
 from isolate._supervise.start_method import StartMethod
 
 
@@ -90,11 +93,14 @@ class SandboxSlot(StoppedWhenFreed):
         """Pickles `root` for the fresh interpreter. With setup=, the handles of `dataset` may be left out."""
         assert self.sandbox
         patched = dataset if self._options.setup else None
-        pickled, losses, could_rebuild = transfer.pack(
+        pickled, losses, mismatches, could_rebuild = transfer.pack(
             self.sandbox.side, root, name, nodes, known, patched, rebuilds=self.rebuilds
         )
         self.could_rebuild |= could_rebuild
         self.losses |= losses
+        for mismatch in sorted(mismatches) if self._options.starts_fresh else ():  # Otherwise StartMethod tells them.
+            if run_log().learn("mismatch", mismatch):
+                logging.getLogger("isolate").warning("isolate: in a fresh interpreter, %s.", plain(mismatch, 600))
         return pickled
 
     def _failed(self, outcome: Raised | Died | ReplyUnreadable, stage: str | None, result: str = "") -> Attempt:

@@ -14,7 +14,7 @@ from typing import TypeVar
 from isolate._diagnosis.text import plain
 from isolate._errors import SandboxError
 from isolate._options import Options
-from isolate._process.outcomes import Raised, Returned, Stalled
+from isolate._process.outcomes import Outcome, Raised, Returned, Stalled
 from isolate._process.watchdog import SUSPECT_SECONDS, Limits, Response
 from isolate._state import notices
 from isolate._supervise import warm_up
@@ -57,8 +57,11 @@ class Trials:
         is_possible = may_try and self._options.retries and not slot.is_fresh and self.start_method.may_go_fresh
         return Limits(name, timeout, is_first, self._respond if is_possible and phase != "start" else None)
 
-    def suspects(self, slot: SandboxSlot, error: BaseException) -> bool:
-        """Whether an exception earns a trial. A pickled copy that raises may lack what its constructor does."""
+    def suspects(self, slot: SandboxSlot, outcome: Outcome, may_try: bool) -> bool:
+        """Whether it earns a trial. In a fresh slot, a pickled copy that raises may lack what its constructor does."""
+        if not (isinstance(outcome, Raised) and may_try):
+            return isinstance(outcome, Stalled)
+        error = outcome.error
         # A loop over a dataset ends with one of the first two.
         is_meant = isinstance(error, IndexError | StopIteration | SandboxError) or not isinstance(error, Exception)
         if self.has_passed or is_meant or slot.suspicion or not self._options.retries or is_fork_error(error):
@@ -91,16 +94,15 @@ class Trials:
                     slot.close()
             if isinstance(ending, Returned):
                 return None
-            result = ending
-            if not (slot.could_rebuild and _may_lack_constructor(result, outcome)):
+            if not (slot.could_rebuild and _may_lack_constructor(ending, outcome)):
                 break
         if isinstance(outcome, Raised):
             run_log().learn("raises anyway", self._family, suspected.is_fresh)
-        elif result and not result.has_died and outcome.seconds == SUSPECT_SECONDS[-1]:
+        elif isinstance(ending, Attempt) and not ending.has_died and outcome.seconds == SUSPECT_SECONDS[-1]:
             logging.getLogger("isolate").warning(
                 "isolate: %s may have stalled in its fork, and cannot run in a fresh interpreter: %s",
                 plain(name),
-                plain(_text_of(result.outcome), 2000),
+                plain(_text_of(ending.outcome), 2000),
             )
         return None
 
