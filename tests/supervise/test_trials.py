@@ -74,6 +74,16 @@ def test_a_stall_is_cured_and_told_once(stall, way, tmp_path):
         assert run_script(tmp_path, *parts, words=["plain"]).stdout == f"{[None] * 4} []\n"
 
 
+@pytest.mark.parametrize("stall", ["deadline", "spin"])
+def test_a_stall_after_many_samples(stall, tmp_path):
+    script = """
+        if __name__ == "__main__":
+            print(load(protected(Data)(), 60, "alone") == list(range(60)))
+    """
+    late = f"if index < 50: return index\n            {STALLS[stall]}"
+    assert run_script(tmp_path, PRELUDE, STALLING.format(late), script, words=["late"]).stdout == "True\n"
+
+
 def test_the_trial_draws_what_the_fork_would_have(tmp_path):
     script = """
         if __name__ == "__main__":

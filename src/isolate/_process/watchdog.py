@@ -27,7 +27,7 @@ SLOW_SECONDS = 60.0
 _LONGEST_TICK = 0.25
 _STOPPED_SECONDS = 1.0
 #: A fork that has lost its threads may also spin, or wait with a deadline. It is suspected of that after so many
-#: seconds: soon, if it has served few requests or all its threads wait for each other, and in any case later.
+#: seconds: soon, unless it has served many requests and may only be pausing, and in any case later.
 SUSPECT_SECONDS = (4.0, 60.0)
 _FEW_REQUESTS = 32
 
@@ -100,7 +100,7 @@ class Watchdog:
         is_due = (clock.unexplained_seconds if later else clock.seconds) >= seconds
         if later and clock.seconds >= later[0]:
             self._suspect_after = later
-        elif is_due and (not later or self._is_early or clock.occupation == "threads"):
+        elif is_due and (not later or self._is_early or clock.occupation in ("threads", "computing")):
             assert self._limits.on_suspicion
             if (response := self._limits.on_suspicion(seconds)) == "end":
                 return "deadlock", f"no progress in {seconds:g} s"
