@@ -100,7 +100,6 @@ def test_without_isolate_one_process_takes_the_answer_to_another(tmp_path):
         *((client, "forks") for client in CLIENTS),
         ("socket", "threads"),
         pytest.param("child process", "loader", marks=needs("torch")),
-        pytest.param("socket", "loader 0", marks=needs("torch")),
     ],
 )
 def test_each_process_gets_its_own_and_the_trainers_stays_in_step(client, way, tmp_path):
@@ -114,6 +113,66 @@ def test_each_process_gets_its_own_and_the_trainers_stays_in_step(client, way, t
     done = run_script(tmp_path, PRELUDE, CLIENTS[client], script, words=[way])
     assert done.stdout == f"{DOUBLES}\n100\n"
     assert done.stderr.count(FRESH) == done.stderr.count("would share") == 1
+
+
+@pytest.mark.parametrize("way", ["alone", pytest.param("loader 0", marks=needs("torch"))])
+def test_the_trainers_own_calls_use_its_very_connection(way, tmp_path):
+    script = """
+        train = protected(Data)(serve())
+        print(load(train, 8))
+        validation = protected(Data)(serve())
+        validation.connection = train.connection
+        print(load(validation, 8), load(train, 8), ask(train.connection, 50))
+    """
+    done = run_script(tmp_path, PRELUDE, CLIENTS["socket"], script, words=[way])
+    assert done.stdout == f"{DOUBLES}\n{DOUBLES} {DOUBLES} 100\n"
+    assert (done.stderr.count("That sandbox now has it"), done.stderr.count(FRESH)) == (1, 0)
+
+
+@needs("torch")
+def test_one_worker_has_a_connection_from_pass_to_pass_and_each_keeps_that_of_worker_init_fn(tmp_path):
+    script = """
+        import torch, warnings
+        def connect(worker):
+            torch.utils.data.get_worker_info().dataset.connection = socket.create_connection(address)
+
+        if __name__ == "__main__":
+            address = serve()
+            loader = isolate.DataLoader(Data(address), None, sampler=range(8), num_workers=1)
+            print(next(iter(loader)), list(loader))
+            warnings.filterwarnings("error", "isolate: Data.*That sandbox now")
+            import run_logs
+            run_logs.start_new_run()
+            given = {"sampler": range(8), "num_workers": 2, "worker_init_fn": connect}
+            print(list(torch.utils.data.DataLoader(isolate.sandboxed(Data)(address), None, **given)))
+    """
+    done = run_script(tmp_path, PRELUDE, CLIENTS["socket"], script)
+    assert (done.stdout, done.stderr.count(FRESH)) == (f"0 {DOUBLES}\n{DOUBLES}\n", 0)
+
+
+def test_threads_do_not_share_a_bare_pipe_of_multiprocessing(tmp_path):
+    script = """
+        def double(end):
+            while True:
+                end.send(2 * end.recv())
+
+        class Data:
+            def __init__(self):
+                self.end, theirs = multiprocessing.Pipe()
+                multiprocessing.get_context("fork").Process(target=double, args=[theirs], daemon=True).start()
+            def __getitem__(self, index):
+                self.end.send(index)
+                return self.end.recv()
+
+        if __name__ == "__main__":
+            data = protected(Data)()
+            print(data[1])
+            try:
+                print(load(data, 1))
+            except isolate.SandboxError as error:
+                print("refused" if "self.end.recv()" in str(error) else error)
+    """
+    assert run_script(tmp_path, PRELUDE, script, words=["threads"]).stdout == "2\nrefused\n"
 
 
 def test_a_pool_that_checks_its_idle_connection_opens_another_in_the_fork(tmp_path):
@@ -217,21 +276,29 @@ def test_with_no_retries_it_is_refused_and_setup_is_the_way_out(tmp_path):
     assert (done.stdout, done.stderr) == (f"True\n{DOUBLES}\n", "")
 
 
-def test_a_stream_that_outruns_its_inherited_buffer_goes_on_from_its_own_child(tmp_path):
+def test_a_stream_that_outruns_its_inherited_buffer_goes_on_and_no_sample_comes_twice(tmp_path):
     script = """
         @isolate.sandboxed
         class Frames:
             def __init__(self):
-                command = [sys.executable, "-c", "for frame in range(3000): print(frame)"]
-                self.decoder = subprocess.Popen(command, stdout=subprocess.PIPE)
+                code = "import os; os.write(1, b''.join(b'%d\\\\n' % n for n in range(3000)))"
+                self.decoder = subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE)
                 self.decoder.stdout.readline()
             def __iter__(self):
                 return map(int, self.decoder.stdout)
+            def __getitem__(self, index):
+                return int(self.decoder.stdout.readline())
 
         if __name__ == "__main__":
             print(list(Frames()) == list(range(1, 3000)))
+            frames, given = Frames(), []
+            try:
+                given.extend(frames[index] for index in range(2999))
+            except isolate.SandboxError as error:
+                assert "from its buffer" in str(error)
+            print(given == list(range(1, len(given) + 1)))
     """
-    assert run_script(tmp_path, PRELUDE, script).stdout == "True\n"
+    assert run_script(tmp_path, PRELUDE, script).stdout == "True\nTrue\n"
 
 
 @pytest.mark.parametrize("way", ["forks", pytest.param("loader", marks=needs("torch"))])

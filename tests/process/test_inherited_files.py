@@ -65,6 +65,9 @@ def test_no_line_of_a_log_is_lost_in_any_mode(way, tmp_path):
 SCRATCH = {
     "read back": "file.write(bytes([index])); file.seek(0); value = file.read()[0]; file.seek(0); file.truncate()",
     "read by name": "file.seek(0); file.write(bytes([index])); file.flush(); value = open(file.name, 'rb').read()[0]",
+    "written by name": "open(file.name, 'wb').write(bytes([index])); value = open(file.name, 'rb').read()[0]",
+    "cache": "end = file.seek(0, 2); file.write(bytes([index])); file.flush(); "
+    "value = os.pread(file.fileno(), 1, end)[0]",
     "native code": "np.uint8([index]).tofile(file); file.seek(-1, 1); value = int(np.fromfile(file, 'u1', 1)[0])",
 }
 
@@ -77,12 +80,12 @@ def test_a_scratch_file_is_not_shared(use, tmp_path):
             def __getitem__(self, index):
                 file = self.file
                 {SCRATCH[use]}
-                return value, os.fstat(file.fileno()).st_ino
+                return value, file.name
 
         if __name__ == "__main__":
-            values, inodes = zip(*load(protected(Data)(), 8))
+            values, names = zip(*load(protected(Data)(), 8))
             print(list(values))
-            print(len(set(inodes)))
+            print(len(set(names)))
     """
     done = run_script(tmp_path, PRELUDE, script, words=["forks"])
     assert done.stdout == f"{EIGHT}2\n"

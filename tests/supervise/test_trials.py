@@ -328,3 +328,96 @@ def test_an_exception_after_a_deadlock_is_said_to_be_from_a_fresh_interpreter(tm
     assert "work() deadlocked in a fork, so the exception that follows is from a fresh interpreter" in errors
     assert errors.endswith("KeyError: 'not loaded'\n")
     assert FRESH not in errors
+
+
+def test_a_trial_destroys_no_file(tmp_path):
+    script = """
+        import shutil, sqlite3
+        METRICS = open("metrics", "w", buffering=1)
+
+        class Data:
+            def __init__(self):
+                self.base = sqlite3.connect(":memory:")
+                shutil.rmtree("labels", ignore_errors=True)
+                os.mkdir("labels")
+            def __getitem__(self, index):
+                return open(f"labels/{index}").read()
+
+        if __name__ == "__main__":
+            data = isolate.sandboxed(Data)()
+            print("header", file=METRICS)
+            with open("labels/1", "w") as label:
+                label.write("cat")
+            try:
+                data[0]
+            except FileNotFoundError:
+                print(data[1], open("metrics").read(), end="")
+    """
+    done = run_script(tmp_path, PRELUDE, script)
+    assert (done.stdout, done.stderr, starts(tmp_path)) == ("cat header\n", "", 1)
+
+
+def test_a_stall_is_cured_although_the_script_cannot_be_imported_again(tmp_path):
+    script = """
+        METRICS = open("metrics", "w", buffering=1)
+        if __name__ == "__main__":
+            print("header", file=METRICS)
+            print(load(protected(Data)(), 4), open("metrics").read(), end="")
+    """
+    done = run_script(tmp_path, PRELUDE, STALLING.format(STALLS["deadline"]), script, words=["forks"])
+    assert done.stdout == "[0, 1, 2, 3] header\n"
+
+
+def test_a_sample_that_is_writing_a_cache_is_left_to_finish(tmp_path):
+    script = """
+        @isolate.sandboxed
+        def words():
+            if not os.path.exists("cache"):
+                with open("cache", "w") as cache:
+                    cache.write("one ")
+                    time.sleep(2.5)
+                    cache.write("two")
+            return open("cache").read()
+
+        if __name__ == "__main__":
+            print(words())
+    """
+    assert (run_script(tmp_path, PRELUDE, script).stdout, starts(tmp_path)) == ("one two\n", 0)
+
+
+def test_a_stream_that_claims_its_items_loses_none_to_a_trial(tmp_path):
+    script = """
+        import multiprocessing
+
+        def shards(claimed):
+            while (shard := claimed.value) < 4:
+                claimed.value += 1
+                time.sleep(0 if shard else 2)
+                yield shard
+
+        @isolate.sandboxed
+        class Shards:
+            def __init__(self): self.claimed = multiprocessing.RawValue("i")
+            def __iter__(self): return shards(self.claimed)
+
+        if __name__ == "__main__":
+            print(list(Shards()))
+    """
+    assert run_script(tmp_path, PRELUDE, script).stdout == FOUR
+
+
+def test_ctrl_c_does_not_use_the_trial_up(tmp_path):
+    script = """
+        if not is_fork() and len(open("starts").read()) == 2:
+            os.kill(os.getppid(), 2)
+            time.sleep(1000)
+
+        if __name__ == "__main__":
+            data = protected(Data)()
+            try:
+                data[0]
+            except KeyboardInterrupt:
+                print(data[1])
+    """
+    done = run_script(tmp_path, PRELUDE, STALLING.format(STALLS["deadline"]), script, words=["once"])
+    assert (done.stdout, "after 1 s" in done.stderr) == ("1\n", True)

@@ -123,7 +123,7 @@ class BoundCall:
         attempt: Callable[[], Returned | Attempt | None],
         describe: Callable[[], Case],
         failed: Attempt | None = None,
-        why_not_resumable: Callable[[], str | None] = lambda: None,
+        why_not_resumable: Callable[[], str | None] | None = None,
     ) -> Any:
         """Makes attempts for as long as the RetryPolicy says. Returns the result, Bad or Split, or raises.
 
@@ -132,10 +132,12 @@ class BoundCall:
         result = failed or attempt()
         if isinstance(result, Returned):
             return result.value
-        recovery = Recovery(self._options, self.start_method, self.bad_samples, describe)
+        recovery = Recovery(
+            self._options, self.start_method, self.bad_samples, describe, is_stream=bool(why_not_resumable)
+        )
         try:
             while not isinstance(result, Returned):
-                reason = why_not_resumable()
+                reason = why_not_resumable() if why_not_resumable else None
                 ending = recovery.after_failure(result, reason) if result else recovery.give_up(reason)
                 if isinstance(ending, Raised):
                     raise ending.take()

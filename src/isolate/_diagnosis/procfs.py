@@ -81,6 +81,24 @@ def descriptor_names(pid: int | str) -> dict[int, str]:
     return {}
 
 
+def has_tcp_connections(pid: int) -> bool:
+    """Whether it has any that this process does not have."""
+    own = set(descriptor_names(pid).values()).difference(descriptor_names("self").values())
+    rows = (line.split() for table in ("tcp", "tcp6") for line in read(f"/proc/{pid}/net/{table}").splitlines()[1:])
+    return not {f"socket:[{row[9]}]" for row in rows}.isdisjoint(own)
+
+
+def is_writing_a_file(pid: int) -> bool:
+    """Whether it has a file open only for writing, and not for appending, that this process does not have."""
+    ours = set(descriptor_names("self").values())
+    for descriptor, name in descriptor_names(pid).items():
+        if name.startswith("/") and not name.startswith(("/dev/null", "/dev/pts")) and name not in ours:
+            flags = int(fields(f"/proc/{pid}/fdinfo/{descriptor}").get("flags", "0"), 8)
+            if flags & (os.O_ACCMODE | os.O_APPEND) == os.O_WRONLY:
+                return True
+    return False
+
+
 def memory(pid: int, address: int, size: int) -> bytes:
     with contextlib.suppress(OSError, OverflowError, ValueError), open(f"/proc/{pid}/mem", "rb", buffering=0) as file:
         return os.pread(file.fileno(), size, address)

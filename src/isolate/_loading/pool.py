@@ -111,7 +111,15 @@ class Pool(StoppedWhenFreed):
             attempt = attempt._replace(was_alone=True)
         if pending.recovery is None:
             describe = functools.partial(_case_for, self._source, queue.name, pending.task.indices, journal, attempt)
-            pending.recovery = Recovery(self._source.options, self._start_method, self._bad_samples, describe, True)
+            pending.recovery = Recovery(
+                self._source.options,
+                self._start_method,
+                self._bad_samples,
+                describe,
+                True,
+                isinstance(slot, TrackedSlot),
+                self._source.is_iterable,
+            )
         ending = pending.recovery.after_failure(attempt, queue.why_not_resumable())
         if isinstance(ending, Raised):
             if slot.ends_pass(attempt):

@@ -82,7 +82,7 @@ class WorkerSlot(SandboxSlot):
             pickled = self._pickle_source() if self.is_fresh else None
         except SandboxError as refusal:
             self.stop()
-            self._outcomes.append(Raised(refusal.with_traceback(None)))
+            self._outcomes.append(self._refused(refusal))
         else:
             snapshot, state = self.queue.for_successor()
             self._send(self._first_request._replace(snapshot=snapshot, state=state, pickled_source=pickled))
@@ -242,7 +242,7 @@ class WorkerSlot(SandboxSlot):
 
         assert self.sandbox
         name = self._name(self.sandbox.progress[POSITION] if isinstance(outcome, Stalled) else -1, is_oldest=True)
-        suspicion = Suspicion(outcome, "sample" if self._has_started else "setup")
+        suspicion = Suspicion(outcome, "sample" if self._has_started else "setup", self._source.is_iterable)
         if not (passed := self._trials.run(self, suspicion, name, new_slot, attempt)):
             return None
         self.stop(0.0 if isinstance(outcome, Stalled) else GRACE_SECONDS)

@@ -21,7 +21,10 @@ class OwnClock:
         self.occupation: Occupation = "idle"
         #: All the time so far, and the parts of it since code was last loaded.
         self.total = 0.0
-        self._wall = self._cpu = self._blocked = self._outside = 0.0
+        self._wall = self._cpu = self._blocked = 0.0
+        #: The own time since it last read or wrote anything, and that without its waits for a disk, server or process.
+        self.quiet_seconds = self.unexplained_seconds = 0.0
+        self._traffic: tuple[str | None, ...] = ()
         self._fields = ("VmLib", "RssFile") if is_first else ("VmLib",)
         self._loaded: list[int] | None = None
         self._cpu_seen: float | None = None
@@ -36,11 +39,6 @@ class OwnClock:
         return self._blocked
 
     @property
-    def unexplained_seconds(self) -> float:
-        """Without the waits for a disk, a server or another process."""
-        return self.seconds - self._outside
-
-    @property
     def was_busy(self) -> bool:
         return self._cpu > self._blocked / 4
 
@@ -48,6 +46,7 @@ class OwnClock:
         if self.total >= self._next_look:
             self._next_look = self.total + _LOOK_SECONDS
             self.occupation = occupation_of(pid)
+        before = self.seconds
         self.total += elapsed
         self._wall += elapsed
         if process := procfs.process(pid):
@@ -55,10 +54,14 @@ class OwnClock:
             self._cpu_seen = process.cpu_seconds
         if self.occupation != "computing":
             self._blocked += elapsed
-        if self.occupation == "outside":
-            self._outside += elapsed
+        self.quiet_seconds += self.seconds - before
+        if self.occupation != "outside":
+            self.unexplained_seconds += self.seconds - before
+        counts = procfs.fields(f"/proc/{pid}/io")
+        if (traffic := (counts.get("rchar"), counts.get("wchar"))) != self._traffic:
+            self._traffic, self.quiet_seconds, self.unexplained_seconds = traffic, 0.0, 0.0
         if self._has_loaded_code(pid) and self.total < _LONGEST_WARM_UP:
-            self._wall = self._cpu = self._blocked = self._outside = 0.0
+            self._wall = self._cpu = self._blocked = self.quiet_seconds = self.unexplained_seconds = 0.0
 
     def _has_loaded_code(self, pid: int) -> bool:
         status = procfs.status(f"/proc/{pid}")

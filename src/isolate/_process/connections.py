@@ -21,6 +21,8 @@ from isolate._native import checked, lib
 _REGISTRATION = re.compile(r"^tfd:\s*(\d+)\s+events:\s*(\w+)\s+data:\s*(\w+)", re.MULTILINE)
 #: select() takes only the descriptors below this, so those numbers are left to the user's code.
 _FD_SETSIZE = 1024
+#: The second is a copy of the first, which `datasets` uses.
+_PACKAGES = ("multiprocessing", "multiprocess")
 
 
 def guard(modes: dict[int, int], lent: Container[int], report: int) -> bool:
@@ -48,7 +50,7 @@ def guard(modes: dict[int, int], lent: Container[int], report: int) -> bool:
             error.strerror,
         )
         return False
-    for package in ("multiprocessing", "multiprocess"):  # The second is a copy of the first, which `datasets` uses.
+    for package in _PACKAGES:
         if module := sys.modules.get(f"{package}.connection"):
             module._ConnectionBase._check_closed = _check_closed
     return bool(shared)
@@ -84,6 +86,12 @@ def room_for(count: int) -> Iterator[int]:
         yield _FD_SETSIZE if hard >= 2 * _FD_SETSIZE + count else 3
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def has_data(descriptor: int, milliseconds: int = 0) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(milliseconds))
 
 
 def describe(descriptor: int, inode: int) -> str:
@@ -125,7 +133,19 @@ def _of_multiprocessing() -> set[int | None]:
 
 
 def _check_closed(connection: Any) -> None:
-    """Every use of a multiprocessing Connection begins here. Its pipes are made for sharing."""
+    """Every use of a multiprocessing Connection begins here. Its queues, and a pipe under its locks, are for sharing.
+
+    A bare pipe that is read is a connection like any other. One that is polled must not seem to have data.
+    """
     if connection._handle is None:
         raise OSError("handle is closed")
-    lib.isolate_release_connection(connection._handle)
+    method = sys._getframe(1)
+    user = method.f_back.f_globals.get("__name__", "") if method.f_back else ""
+    if method.f_code.co_name in ("poll", "fileno") or user.partition(".")[0] in _PACKAGES or _holds_lock():
+        lib.isolate_release_connection(connection._handle)
+
+
+def _holds_lock() -> bool:
+    registries = (getattr(sys.modules.get(f"{package}.util"), "_afterfork_registry", {}) for package in _PACKAGES)
+    locks = [getattr(thing, "_semlock", None) for registry in registries for thing in list(registry.values())]
+    return any(lock and lock._is_mine() for lock in locks)

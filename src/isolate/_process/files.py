@@ -16,7 +16,7 @@ import functools
 import gc
 import io
 import os
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from isolate._diagnosis import procfs
@@ -33,7 +33,7 @@ class WritableFile:
         self.descriptor, self.shared, self._offset = descriptor, shared, offset
         self._status = os.fstat(shared)
         self.inode = self._status.st_ino
-        self._has_moved = self._has_written = False
+        self._has_moved = self._has_written = self.is_the_datasets = False
 
     @property
     def is_open(self) -> bool:
@@ -62,20 +62,22 @@ class WritableFile:
         self._status = os.fstat(self.shared)
 
     def after_call(self) -> None:
+        """A file object that the dataset holds may also be a scratch file that is written by its name."""
         before, self._offset = self._offset, os.lseek(self.descriptor, 0, os.SEEK_CUR)
-        if before != self._offset and not self._has_written:
-            then, now = self._status, os.fstat(self.descriptor)
-            is_changed = now.st_ino == self.inode and (then.st_mtime_ns, then.st_size) != (now.st_mtime_ns, now.st_size)
-            # If this process has written nothing at all, another has changed the file.
-            if is_changed and procfs.fields("/proc/self/io").get("wchar") != "0":
-                lib.isolate_end_as_shared(self.descriptor, self.inode)
-            self._has_moved = True
+        self._has_moved |= before != self._offset and not self._has_written
+        if self._has_written or not (before != self._offset or self.is_the_datasets):
+            return
+        then, now = self._status, os.fstat(self.descriptor)
+        is_changed = now.st_ino == self.inode and (then.st_mtime_ns, then.st_size) != (now.st_mtime_ns, now.st_size)
+        if is_changed and _has_written(max(1, now.st_size - then.st_size)):
+            lib.isolate_end_as_shared(self.descriptor, self.inode)
 
 
 #: By descriptor. A sandbox's own sandboxes take the shared descriptors from here.
 writable: dict[int, WritableFile] = {}
 #: Those that are looked at after each call.
 _watched: list[WritableFile] = []
+_bytes_written = 0
 
 
 def give_own_offsets(offsets: dict[int, int], lent: Container[int]) -> bool:
@@ -106,6 +108,14 @@ def give_own_offsets(offsets: dict[int, int], lent: Container[int]) -> bool:
     return bool(_watched)
 
 
+def begin_watch(held: Iterable[Any]) -> None:
+    """When the sandbox is set up. `held` are the file objects in its datasets."""
+    _has_written(0)
+    for thing in held:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            writable[thing.fileno()].is_the_datasets = True
+
+
 def before_call() -> None:
     for file in _watched:
         with contextlib.suppress(OSError):
@@ -118,6 +128,14 @@ def after_call() -> None:
             file.after_call()
         except OSError:  # It has been closed.
             _watched.remove(file)
+
+
+def _has_written(size: int) -> bool:
+    """Whether this process and its children have written that much since this was last asked, or may have."""
+    global _bytes_written
+    count = procfs.fields("/proc/self/io").get("wchar")
+    before, _bytes_written = _bytes_written, int(count or 0)
+    return not count or _bytes_written - before >= size
 
 
 def _reopen(descriptor: int, flags: int, offset: int) -> None:
@@ -137,6 +155,7 @@ def _wrap_writes_and_seeks() -> None:
     methods["seek"] = _with_notice(methods["seek"], io.FileIO.fileno, _before_seek)
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(io.FileIO))
     os.write = _with_notice(os.write, lambda descriptor: descriptor, _before_write)
+    os.pread = _with_notice(os.pread, lambda descriptor: descriptor, lambda file, *_: file.before_seek())
     os.lseek = _with_notice(os.lseek, lambda descriptor: descriptor, _before_seek)
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from isolate._diagnosis.facts import Incident
+
+#: How a sandbox has gone.
+Ending = Literal["left", "crashed", "killed"]
 
 
 class Returned(NamedTuple):
@@ -32,6 +35,8 @@ class SharedDescriptor(NamedTuple):
     inode: int
     #: Such as "the connection to 10.0.0.7 port 5432".
     description: str
+    #: Whether data was waiting in it, so that it is a stream and does not only answer requests.
+    has_data: bool = False
 
     @property
     def is_file(self) -> bool:

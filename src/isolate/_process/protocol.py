@@ -12,6 +12,9 @@ RETURNED, RAISED, UNREADABLE = range(3)
 # Slots of the black box's `progress`. A sandbox can scribble on them, so nothing that bounds a wait depends on them.
 REQUESTS, ANSWER, OVER_MEMORY, STEP, STAGE, POSITION, SHARED, SHARED_INODE = range(8)
 
+#: The exit code of a fresh interpreter whose import of the caller's script would have destroyed a file.
+UNSAFE_IMPORT = 197
+
 _LAST_SIGNAL = signal.NSIG - 1  # SIGRTMAX, by a name that the other systems have too
 #: Asks a sandbox whose threads all wait whether a timer or a child could still wake it.
 QUESTION = _LAST_SIGNAL - 6

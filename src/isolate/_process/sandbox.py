@@ -30,6 +30,7 @@ from isolate._process.exiting import OwnedProcess
 from isolate._process.inheritance import Inheritance
 from isolate._process.outcomes import (
     Died,
+    Ending,
     Outcome,
     Raised,
     ReplyUnreadable,
@@ -48,10 +49,11 @@ from isolate._process.protocol import (
     SHARED_INODE,
     STAGE,
     UNREADABLE,
+    UNSAFE_IMPORT,
     Handler,
     Launch,
 )
-from isolate._process.script import importable_script
+from isolate._process.script import Script, importable_script
 from isolate._process.server import Ends, dumps_core, serve_fork, survived_signals
 from isolate._process.spool import TAIL, Spool
 from isolate._process.template import Template
@@ -66,7 +68,8 @@ class Sandbox(OwnedProcess):
     """A process that answers requests in order: `stage()` one, and then `exchange()`, or `send()` and `receive()`.
 
     It is a fresh interpreter, to which `make_handler` is pickled; or a fork of `template`; or a fork of this process.
-    A fork may use the inherited descriptors whose inodes are `lent`. `on_end(is_orderly)` is called when it has gone.
+    A fork may use the inherited descriptors whose inodes are `lent`. `on_end` is called when it has gone.
+    A fresh interpreter that `is_uninvited` does not let its import of the script destroy a file.
     """
 
     #: False once the process is gone, and in a fork of its caller.
@@ -79,7 +82,8 @@ class Sandbox(OwnedProcess):
         is_fresh: bool,
         template: Template | None = None,
         lent: Collection[int] = (),
-        on_end: Callable[[bool], object] = bool,
+        on_end: Callable[[Ending], object] = bool,
+        is_uninvited: bool = False,
     ) -> None:
         self.is_fresh = is_fresh
         #: Whether the sandbox has said that it has reached max_calls or max_memory.
@@ -88,7 +92,7 @@ class Sandbox(OwnedProcess):
         self.watchdog: Watchdog | None = None
         #: The most time that any piece of work has had here.
         self.longest_seconds = 0.0
-        self._lent, self._on_end = lent, on_end
+        self._lent, self._on_end, self._is_uninvited = lent, on_end, is_uninvited
         self._is_ready = False
         self._sent = self._answered = 0
         self._launch = launch
@@ -134,9 +138,9 @@ class Sandbox(OwnedProcess):
             on_failure.callback(box.close)
             ends = Ends(their_socket, their_lifeline, *self._spools[0].ends, *self._spools[1].ends)
             if self.is_fresh:
-                script = importable_script()
+                script = Script() if self._is_uninvited and _is_import_unsafe else importable_script()
                 self.side = Side(is_caller=True, forked=False, main_names=script.names)
-                self._child = Child(spawn.spawn(self._launch, script, ends, box, make_handler))
+                self._child = Child(spawn.spawn(self._launch, script, ends, box, make_handler, self._is_uninvited))
             else:
                 self.side = Side(is_caller=True, forked=True)
                 self._child = (template and template.fork(ends, box, self._lent)) or self._fork(make_handler, ends)
@@ -210,6 +214,9 @@ class Sandbox(OwnedProcess):
         except EOFError:
             return
 
+    def has_connections(self) -> bool:
+        return procfs.has_tcp_connections(self._child.server)
+
     def is_readable(self) -> bool:
         return self._channel.is_readable()
 
@@ -277,11 +284,11 @@ class Sandbox(OwnedProcess):
         try:
             self.hang_up()
             if self._sent or not self.is_fresh:  # An interpreter may take seconds to find that it is not wanted.
-                self._child.await_exit(EXIT_SECONDS if self.is_idle else grace)
+                self._child.await_exit(EXIT_SECONDS if self.is_idle or self._lent else grace)
         finally:
             self._child.kill()
             self._forward_output(is_last=True)
-            self._release(is_orderly=not self._child.status)
+            self._release("killed" if self._child.status else "left")
 
     def _signal(self, number: int) -> None:
         if not self._child.has_ended():
@@ -340,20 +347,22 @@ class Sandbox(OwnedProcess):
 
     def _died(self, incident: Incident) -> Died:
         progress = tuple(self.progress)
-        self._release(is_orderly=incident.cause in ("signal", "exit"))
+        global _is_import_unsafe
+        _is_import_unsafe |= incident.exit_code == UNSAFE_IMPORT and not self._is_ready
+        is_shared = 0 <= (number := progress[SHARED] - lib.ISOLATE_SHARED) < 2**31
+        self._release("left" if is_shared else "crashed" if incident.cause in ("signal", "exit") else "killed")
         # A queue may hide a thread's death for many calls. A sample that is merely slow has nothing to do with it.
         is_recent = self._thread_died_after == self._answered
         explains = incident.cause == "deadlock" or (incident.cause == "timeout" and is_recent)
         began = self._is_ready and progress[REQUESTS] != self._answered
-        shared, number, inode = None, progress[SHARED] - lib.ISOLATE_SHARED, progress[SHARED_INODE] % 2**64
-        if 0 <= number < 2**31:
-            shared = SharedDescriptor(number, inode, connections.describe(number, inode))
+        shared, inode = None, progress[SHARED_INODE] % 2**64
+        if is_shared:
+            shared = SharedDescriptor(number, inode, connections.describe(number, inode), connections.has_data(number))
         return Died(incident, began, self._thread_error if explains else None, progress, shared)
 
-    def _release(self, is_orderly: bool) -> None:
-        """`is_orderly`: it was not cut short while it may have been waiting for something."""
+    def _release(self, ending: Ending) -> None:
         self.is_open = False
-        self._on_end(is_orderly)
+        self._on_end(ending)
         close_private(self._channel.descriptor, *self._lifeline)
         for spool in self._spools:
             spool.close()
@@ -372,6 +381,8 @@ def _is_refusal(status: Any, value: Any) -> bool:
     return exceptions.is_packed(value) if status == RAISED else status == UNREADABLE and type(value) is str
 
 
+#: Once it is, classes go by value to the interpreters that the user has not asked for.
+_is_import_unsafe = False
 _open: weakref.WeakSet[Sandbox] = weakref.WeakSet()
 
 _atfork.register("sandboxes", after_in_child=Sandbox._forget_in_child)

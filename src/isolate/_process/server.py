@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 from isolate._diagnosis.blackbox import BlackBox
 from isolate._errors import SandboxError
 from isolate._native import address_of, checked, lib
-from isolate._process import exceptions, flushing, output
+from isolate._process import exceptions, files, flushing, output
 from isolate._process.descriptors import open_private
 from isolate._process.forking import JOB_SIGNALS
 from isolate._process.inheritance import Inheritance
@@ -129,6 +129,8 @@ class Server:
             _reset_signals(self._survived)
         limited = self._launch.max_calls is not None or self._launch.max_memory is not None
         modules = 0
+        if watched:
+            files.begin_watch(self.inherited_files)
         try:
             channel.send_event(("ready", os.getpid()))
             while True:

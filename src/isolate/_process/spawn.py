@@ -20,8 +20,9 @@ from isolate._diagnosis import procfs
 from isolate._diagnosis.blackbox import BlackBox
 from isolate._errors import SandboxError
 from isolate._files import is_nameless_file, nameless_file
+from isolate._process import existing_files
 from isolate._process.forking import JOB_SIGNALS
-from isolate._process.protocol import Handler, Launch
+from isolate._process.protocol import UNSAFE_IMPORT, Handler, Launch
 from isolate._process.script import Script, import_script
 from isolate._process.server import Ends, Server, survived_signals
 from isolate._transport.codec import Side
@@ -45,9 +46,13 @@ class _Plan(NamedTuple):
     #: The numbers of the caller's descriptors.
     taken: list[int]
     make_handler: Callable[[], Handler]
+    #: The files that the caller writes to, if importing the script must not destroy any file.
+    protected: dict[existing_files.Identity, str] | None
 
 
-def spawn(launch: Launch, script: Script, ends: Ends, box: BlackBox, make_handler: Callable[[], Handler]) -> int:
+def spawn(
+    launch: Launch, script: Script, ends: Ends, box: BlackBox, make_handler: Callable[[], Handler], protects: bool
+) -> int:
     python = launch.python or sys.executable
     path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
     if launch.python:
@@ -57,7 +62,10 @@ def spawn(launch: Launch, script: Script, ends: Ends, box: BlackBox, make_handle
     authkey = bytes(multiprocessing.current_process().authkey)
     names = procfs.descriptor_names("self")
     taken = [number for number, name in names.items() if not is_nameless_file(name)]
-    plan = _Plan(ends, box.fd, launch, survived_signals(), path, sys.argv, authkey, script, taken, make_handler)
+    protected = dict.fromkeys(existing_files.written_files().values(), "the caller") if protects else None
+    plan = _Plan(
+        ends, box.fd, launch, survived_signals(), path, sys.argv, authkey, script, taken, make_handler, protected
+    )
     # The plan goes in a file: a command line is short, and other users can read it.
     with open(nameless_file("plan"), "w+b") as file:
         pickle.dump(plan, file)
@@ -95,7 +103,14 @@ def serve_fresh(plan_descriptor: int) -> None:
     sys.path[:] = [*plan.path, *(entry for entry in sys.path if entry not in plan.path)]
     sys.argv[:] = plan.argv
     multiprocessing.current_process().authkey = plan.authkey
-    import_script(plan.script)
+    with existing_files.protecting(
+        plan.protected or {}, None if plan.protected is None else existing_files.now()
+    ) as refused:
+        try:
+            import_script(plan.script)
+        finally:
+            if refused:
+                os._exit(UNSAFE_IMPORT)
     server.serve(plan.make_handler())
 
 

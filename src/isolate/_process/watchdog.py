@@ -93,14 +93,17 @@ class Watchdog:
                 clock.total,
                 describe_slow(pid),
             )
-        return self._suspicion() if self._suspect_after else None
+        return self._suspicion(pid) if self._suspect_after else None
 
-    def _suspicion(self) -> tuple[Cause, str] | Stalled | None:
+    def _suspicion(self, pid: int) -> tuple[Cause, str] | Stalled | None:
         clock, (seconds, *later) = self.clock, self._suspect_after
-        is_due = (clock.unexplained_seconds if later else clock.seconds) >= seconds
-        if later and clock.seconds >= later[0]:
+        is_due = (clock.unexplained_seconds if later else clock.quiet_seconds) >= seconds
+        if later and clock.quiet_seconds >= later[0]:
             self._suspect_after = later
         elif is_due and (not later or self._is_early or clock.occupation in ("threads", "computing")):
+            if procfs.is_writing_a_file(pid):  # A trial would find half of the file, and that half would stay.
+                clock.quiet_seconds = clock.unexplained_seconds = 0.0
+                return None
             assert self._limits.on_suspicion
             if (response := self._limits.on_suspicion(seconds)) == "end":
                 return "deadlock", f"no progress in {seconds:g} s"

@@ -8,10 +8,11 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from isolate._process.existing_files import identity
 from isolate._state import parts
 from isolate._state.nodes import is_scalar
 from isolate._state.parts import Path
-from isolate._state.resources import Resources, descriptor_of, identity
+from isolate._state.resources import Resources, descriptor_of
 from isolate._state.rng_adapters import global_states
 
 #: Longer strings are known by their address, since a hash reads all of them.

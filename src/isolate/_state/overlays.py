@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from isolate._process import existing_files
 from isolate._state import parts, resources
 from isolate._state.construction import Construction
 from isolate._state.origins import is_user_class, package_of
@@ -59,7 +60,7 @@ class Division:
         names = {resources.descriptor_of(part): path for path, part in reversed(self._found.items())}
         return {
             file: self._names([names[descriptor]]) if descriptor in names else "the caller"
-            for descriptor, file in resources.written_files().items()
+            for descriptor, file in existing_files.written_files().items()
         }
 
     def has_emptied_file(self) -> bool:

@@ -9,17 +9,18 @@ from __future__ import annotations
 import contextlib
 import io
 import pickle
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
+from isolate._process.existing_files import identity
 from isolate._state import native_libraries, parts, rebuilding, targets
 from isolate._state.construction import Construction
 from isolate._state.contents import CannotTransfer
 from isolate._state.nodes import is_scalar
 from isolate._state.overlays import Division
-from isolate._state.resources import identity
 from isolate._state.shared_memory import SharedMemory, Unshareable
 from isolate._transport.arrays import Reduction
 from isolate._transport.codec import Encoder, Side, explain
@@ -74,6 +75,9 @@ class TransferPickler(Encoder):
             return shared
         if not self.side.forked:  # If a change does not pickle for a fork, the caller simply forks again.
             self.conditions += type(thing) is threading.Condition
+            self.memory.may_be_written |= isinstance(
+                thing, getattr(sys.modules.get("multiprocessing.managers"), "BaseProxy", ())
+            )
             if type(thing) in _LOCKS:
                 return _new_lock, (type(thing) is not type(threading.Lock()),)
             if type(thing) is tempfile._TemporaryFileWrapper:  # In text mode it would pickle, but not load.

@@ -6,20 +6,19 @@ import contextlib
 import functools
 import multiprocessing.util
 import operator
-import os
 import pickle
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from isolate._process import existing_files
 from isolate._state import parts
 from isolate._state.contents import CannotTransfer
 from isolate._state.nodes import UNBOUND
 from isolate._state.parts import Attribute, Path
-from isolate._state.resources import Resources, are_different_files, identity
+from isolate._state.resources import Resources, are_different_files
 from isolate._state.rng_adapters import adapter_for, preserving_global_states, set_global_states
 
 
@@ -51,9 +50,6 @@ class Suspect(NamedTuple):
 _resources: dict[int, Resources] = {}
 #: Objects whose descriptor or folder has passed to the caller's copy. Their finalisers would close or remove it.
 _displaced: list[Any] = []
-#: While a constructor runs: the caller's files, with their names for a message.
-_guarded: dict[tuple[int, int], str] = {}
-_refused: list[str] = []
 
 
 def refusal(kind: type, reason: str) -> CannotTransfer:
@@ -168,29 +164,9 @@ def _restorer(part: Any) -> Callable[[], object] | None:
 
 @contextlib.contextmanager
 def _guarding(kind: type, written: dict[tuple[int, int], str]) -> Iterator[None]:
-    """Only the call of open() tells "w+b" from "r+b", or a log from a temporary file, so that is what is checked."""
-    if written:
-        _install_guard()
-    _guarded.update(written)
-    try:
-        yield
-    finally:
-        _guarded.clear()
-        if _refused:  # The constructor may have caught the error.
-            name = _refused.pop()
-            _refused.clear()
-            raise refusal(kind, f"that would empty {name}. Open it for appending, or in setup=.") from None
-
-
-@functools.cache
-def _install_guard() -> None:
-    def guard(event: str, arguments: tuple[Any, ...]) -> None:
-        if _guarded and event == "open" and arguments[2] & os.O_TRUNC and not isinstance(arguments[0], int):
-            try:
-                holder = _guarded[identity(os.stat(arguments[0]))]
-            except (OSError, KeyError):
-                return
-            _refused.append(f"the file {os.fsdecode(arguments[0])}, which {holder} writes to")
-            raise PermissionError(f"isolate does not let a constructor empty {_refused[-1]}")
-
-    sys.addaudithook(guard)
+    with existing_files.protecting(written, existing_files.trial_began) as refused:
+        try:
+            yield
+        finally:
+            if refused:
+                raise refusal(kind, f"that would {refused[-1]}. Open it for appending, or in setup=.") from None

@@ -11,47 +11,33 @@ import re
 import stat
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from isolate._process.existing_files import CLOCK_REALTIME_COARSE, identity
+
+_CHECKED_FOR_REUSE = 64
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
-#: Files are stamped by a clock that lags by up to one tick.
-_CLOCK_REALTIME_COARSE = 5
 
 
-def _open_numbers() -> set[str]:
+def _open_numbers() -> set[int]:
     """It runs twice for each of a thousand datasets that may each hold a file, so it looks at no descriptor."""
     with contextlib.suppress(OSError):
         folder = os.open("/proc/self/fd", os.O_RDONLY | os.O_DIRECTORY)
         try:
             os.close(copy := os.dup(folder))  # listdir's own copy will have this number.
-            return set(os.listdir(folder)) - {str(folder), str(copy)}
+            return set(map(int, os.listdir(folder))) - {folder, copy}
         finally:
             os.close(folder)
     return set()
 
 
-def open_files(but: Collection[str] = ()) -> dict[int, os.stat_result]:
+def _statuses(numbers: Iterable[int]) -> dict[int, os.stat_result]:
     found = {}
-    for descriptor in map(int, _open_numbers().difference(but)):
+    for descriptor in numbers:
         with contextlib.suppress(OSError):
             found[descriptor] = os.fstat(descriptor)
     return found
-
-
-def written_files() -> dict[int, tuple[int, int]]:
-    """By descriptor, the identity of each named file that this process has open for writing."""
-    found = {}
-    for descriptor, status in open_files().items():
-        with contextlib.suppress(OSError):  # The link's permissions are the descriptor's.
-            is_named = stat.S_ISREG(status.st_mode) and status.st_nlink
-            if is_named and descriptor > 2 and os.lstat(f"/proc/self/fd/{descriptor}").st_mode & stat.S_IWUSR:
-                found[descriptor] = identity(status)
-    return found
-
-
-def identity(status: os.stat_result) -> tuple[int, int]:
-    return status.st_dev, status.st_ino
 
 
 def descriptor_of(thing: Any) -> int | None:
@@ -68,15 +54,19 @@ class Resources:
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._before = _open_numbers()
+        # A collection may close a file meanwhile, whose number is then used again.
+        self._lowest = _statuses(sorted(self._before)[:_CHECKED_FOR_REUSE])
         self._threads = threading.active_count()
         self._start = 0
         with contextlib.suppress(OSError, AttributeError):
-            self._start = time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
+            self._start = time.clock_gettime_ns(CLOCK_REALTIME_COARSE)
         self.opened: dict[int, os.stat_result] = {}
         self.has_threads = False
 
     def finish(self) -> None:
-        self.opened, self._before = open_files(but=self._before), set()
+        earlier, self._lowest = {number: identity(status) for number, status in self._lowest.items()}, {}
+        now, self._before = _statuses((_open_numbers() - self._before) | earlier.keys()), set()
+        self.opened = {number: status for number, status in now.items() if identity(status) != earlier.get(number)}
         self.has_threads = threading.active_count() > self._threads
 
     def written_since(self) -> list[str]:

@@ -33,6 +33,8 @@ class SharedMemory:
         self._mappings: list[Mapping] | None = None
         #: What could not be shared with the sandbox, in words for the log.
         self.losses: set[str] = set()
+        #: Whether the sandbox can write to something that other processes see.
+        self.may_be_written = False
         #: Likewise, what may not fit the handles of a dataset that is built again.
         self.mismatches: set[str] = set()
 
@@ -46,6 +48,7 @@ class SharedMemory:
         if type(thing).__module__ in _BETWEEN_PROCESSES:
             raise Unshareable("only a fork can inherit it, where a multiprocessing.Manager's would do")
         if isinstance(thing, shared_memory.SharedMemory):
+            self.may_be_written = True
             return _attach, (thing.name,)
         if isinstance(thing, mmap.mmap) and not thing.closed:
             self._reduce_array(np.frombuffer(thing, np.uint8))  # This raises unless it has a file to open again.
@@ -99,6 +102,7 @@ class SharedMemory:
         mapping = self._mapping_at(address)
         if mapping is None or "s" not in mapping.permissions or "isolate-block" in mapping.path:
             return None
+        self.may_be_written |= "w" in mapping.permissions
         return _path_to_reopen(mapping.path), mapping.offset + address - mapping.start, size, "w" in mapping.permissions
 
 

@@ -34,6 +34,8 @@ class Packed(NamedTuple):
     mismatches: set[str]
     #: Whether a dataset with a recorded constructor went by plain pickle, so that `rebuilds=True` would differ.
     could_rebuild: bool
+    #: Whether it has shared memory or a Manager's object to write to.
+    shares_state: bool
 
 
 def pack(
@@ -56,7 +58,8 @@ def pack(
     pickled = pickler.dumps(variables, f"a variable that {name} reads") + pickler.dumps(root, name)
     libraries = {f"the native library {one} is loaded anew, without what calls have set" for one in pickler.libraries}
     memory = pickler.memory
-    return Packed(pickled, memory.losses | memory.mismatches | libraries, memory.mismatches, pickler.could_rebuild)
+    losses = memory.losses | memory.mismatches | libraries
+    return Packed(pickled, losses, memory.mismatches, pickler.could_rebuild, memory.may_be_written)
 
 
 def unpack(pickled: bytes, find: Callable[[Any], Any]) -> Any:

@@ -43,6 +43,7 @@ class CallSlot(SandboxSlot):
     #: The fresh slot that has done the latest call better, and takes this one's place.
     successor: CallSlot | None = None
     _tracker: StateTracker | None = None
+    _takes_turns = True
 
     def __init__(self, options: Options, is_fresh: bool, targets: list[Target]) -> None:
         super().__init__(options, is_fresh)
@@ -215,7 +216,9 @@ class CallSlot(SandboxSlot):
         outcome = sandbox.exchange(lambda: trials.limits(self, phase, request.name, timeout, bool(request.may_try)))
         while type(outcome) is not Returned and trials.suspects(self, outcome, bool(request.may_try)):
             assert isinstance(outcome, Stalled | Raised)
-            if better := self._try_fresh(request, Suspicion(outcome, phase.removeprefix("first "))):
+            if better := self._try_fresh(
+                request, Suspicion(outcome, phase.removeprefix("first "), request.action != CALL)
+            ):
                 return better
             if isinstance(outcome, Raised):
                 break
@@ -291,7 +294,7 @@ class CallSlot(SandboxSlot):
                 self._transfer(token, is_dataset=token != tokens[0])
         except SandboxError as error:
             self.close()
-            return self._failed(Raised(error.with_traceback(None)), "start")
+            return self._failed(self._refused(error), "start")
         assert self.sandbox and self._tracker
         info = _torch_internals.worker_info()
         worker = info and (info.id, info.num_workers, info.seed)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from isolate import _torch_internals
+from isolate._diagnosis import procfs
 from isolate._diagnosis.text import plain
 from isolate._options import Options
+from isolate._process import server
 from isolate._process.outcomes import Raised, SharedDescriptor
 from isolate._supervise import loans, warm_up
 from isolate._supervise.bad_samples import Bad, BadSamples, Case
@@ -29,6 +32,7 @@ class Recovery:
     """The attempts at one call or batch, from the first that failed. Each is made with `start_method.is_fresh`.
 
     `describe()` is called once, right after a failure, because a later attempt moves the random generators on.
+    The sandbox `takes_turns` with its caller unless it is a loader's worker.
     """
 
     def __init__(
@@ -38,7 +42,10 @@ class Recovery:
         bad_samples: BadSamples,
         describe: Callable[[], Case],
         always_repeats: bool = False,
+        takes_turns: bool = True,
+        is_stream: bool = False,
     ) -> None:
+        self._takes_turns, self._is_stream = takes_turns, is_stream
         self._options = options
         self._start_method = start_method
         self._bad_samples = bad_samples
@@ -46,10 +53,13 @@ class Recovery:
         self._always_repeats = always_repeats
         self._attempts: list[Attempt] = []
         self._case = Case("")
-        self._is_on_trial = False
+        self._is_on_trial = self._has_done_without_script = False
 
     def after_failure(self, attempt: Attempt, why_not_resumable: str | None = None) -> Raised | Bad | Split | None:
         """Returns how the work ends, or None if it is to be tried again."""
+        if attempt.could_not_import and not self._has_done_without_script:
+            self._has_done_without_script = True
+            return None
         attempt = attempt._replace(is_trial=self._is_on_trial and attempt.is_fresh)
         self._attempts.append(attempt)
         if attempt.shared and not self._case.target:  # A refusal names the work.
@@ -118,7 +128,8 @@ class Recovery:
             can_restart,
             self._always_repeats,
             is_known_site=attempt.has_died and run_log().knows("site", self._bad_samples.family, attempt.incident.site),
-            can_borrow=bool(shared and loans.is_free(shared)),
+            is_stream=self._is_stream,
+            can_borrow=bool(shared and loans.is_free(shared, self._takes_turns)),
             prefers_loan=bool(shared and self._prefers_loan(shared)),
             name=self._case.label if self._case.target else RetryPolicy.name,
             interpreter=self._options.python or RetryPolicy.interpreter,
@@ -134,16 +145,18 @@ class Recovery:
             )
 
     def _prefers_loan(self, shared: SharedDescriptor) -> bool:
-        """The trainer waits during its own call, and may want to read what the sample has written to a file."""
-        is_trainer = threading.current_thread() is threading.main_thread() and not _torch_internals.worker_info()
-        is_own_call = is_trainer and not self._always_repeats
-        return (shared.is_file and is_own_call) or run_log().knows("borrows", self._start_method.family)
+        """The trainer waits during its own call, so with a loan that is just the program as it was written."""
+        is_main = self._takes_turns and threading.current_thread() is threading.main_thread()
+        is_own_call = is_main and (not _torch_internals.worker_info() or _is_workers_own(shared))
+        return is_own_call or run_log().knows("borrows", self._start_method.family)
 
     def _borrow(self, remark: str | None) -> None:
         self.end_trial()
         sharing = last_sharing(self._attempts)
         assert sharing and sharing.shared
-        self._start_method.borrowed.add(sharing.shared)
+        self._start_method.borrowed.add(sharing.shared._replace(has_data=False))
+        if _is_workers_own(sharing.shared):
+            return
         warn_once(
             ("borrows", self._start_method.family),
             plain(
@@ -158,9 +171,18 @@ class Recovery:
         self._is_on_trial = False
         if (sharing := last_sharing(self._attempts)) and sharing.shared:
             why = f"{self._case.label} would share {sharing.shared.description} with other processes"
+            losses = ["it is opened anew there, without what was done to it since it was first opened", *losses]
         elif error := first_fork_error(self._attempts):
             why = f"{self._case.label} raised {type(error).__name__}: {error}"
         else:
             in_forks = [attempt for attempt in blamed(self._attempts) if not attempt.is_fresh]
             why = str(self._case.failure(in_forks[-1])).partition("\n")[0]
         self._start_method.stay_fresh(why, losses)
+
+
+def _is_workers_own(shared: SharedDescriptor) -> bool:
+    """Whether a worker of torch's loader has opened it for its samples, as in worker_init_fn."""
+    if server.current or not _torch_internals.worker_info():
+        return False
+    trainers = procfs.descriptor_names(os.getppid()).values()
+    return bool(trainers) and procfs.descriptor_name("self", shared.number) not in trainers

@@ -15,6 +15,7 @@ from isolate._diagnosis.python_stacks import shorten, your_code
 from isolate._diagnosis.text import plain
 from isolate._errors import SandboxError
 from isolate._process.outcomes import Died, Raised, SharedDescriptor
+from isolate._process.protocol import UNSAFE_IMPORT
 
 #: How libraries say that they cannot work after a fork.
 _FORK_ERRORS = (
@@ -55,6 +56,11 @@ class Attempt(NamedTuple):
     @property
     def has_died(self) -> bool:
         return isinstance(self.outcome, Died)
+
+    @property
+    def could_not_import(self) -> bool:
+        """The next interpreter does without the script."""
+        return self.stage == "start" and self.has_died and self.incident.exit_code == UNSAFE_IMPORT
 
     @property
     def shared(self) -> SharedDescriptor | None:
@@ -109,6 +115,8 @@ class RetryPolicy:
     #: Of the descriptor that an attempt has shared: whether no other sandbox has it, and whether that comes first.
     can_borrow: bool = False
     prefers_loan: bool = False
+    #: Whether another attempt makes the earlier items again, and checks them.
+    is_stream: bool = False
     #: What messages call the work, and a fresh interpreter.
     name: str = "it"
     interpreter: str = "a fresh interpreter"
@@ -144,6 +152,10 @@ class RetryPolicy:
             return Decision(Step.RAISE, self.refuse_sharing(attempts, "retries=0 forbids another attempt"))
         if not self.can_restart:
             return Decision(Step.RAISE, self.refuse_sharing(attempts, "the stream cannot be resumed"))
+        last = attempts[-1]
+        if last.shared and last.shared.has_data and not (last.shared.is_file or last.was_cold or self.is_stream):
+            obstacle = "earlier samples may have come from its buffer, and another process would give those again"
+            return Decision(Step.RAISE, self.refuse_sharing(attempts, obstacle))
         may_go_fresh = self.is_automatic and not any(one.is_fresh for one in attempts)
         if self.can_borrow and (self.prefers_loan or not may_go_fresh) and len(attempts) < MAX_BLAMELESS:
             return Decision(Step.BORROW, remark=self._why_not_fresh(attempts))

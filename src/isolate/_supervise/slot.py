@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from isolate._diagnosis.text import plain
 from isolate._errors import SandboxError
 from isolate._options import Options
+from isolate._process import existing_files
 from isolate._process.exiting import StoppedWhenFreed
 from isolate._process.outcomes import Died, Outcome, Raised, ReplyUnreadable, Stalled
 from isolate._process.protocol import Handler
@@ -16,7 +18,7 @@ from isolate._process.sandbox import Sandbox
 from isolate._process.template import Template
 from isolate._state import transfer
 from isolate._state.nodes import Node
-from isolate._supervise import loans
+from isolate._supervise.loans import Loans
 from isolate._supervise.retry import Attempt
 from isolate._supervise.run_log import run_log
 from isolate._supervise.start_method import StartMethod
@@ -28,6 +30,7 @@ class Suspicion(NamedTuple):
     outcome: Stalled | Raised
     #: "setup" if it arose in setup= or worker_init_fn, and "sample" if later.
     phase: str
+    is_stream: bool
 
 
 class SandboxSlot(StoppedWhenFreed):
@@ -43,6 +46,8 @@ class SandboxSlot(StoppedWhenFreed):
     rebuilds = could_rebuild = False
     #: Whether a fresh interpreter has done no better at the work that the sandbox is in.
     _was_tried = False
+    #: Whether its sandbox works only while the caller waits.
+    _takes_turns = False
     #: Whether the present sandbox has given a sample.
     _has_passed = False
 
@@ -85,23 +90,41 @@ class SandboxSlot(StoppedWhenFreed):
         """Raises SandboxError if a limit is reached, or the interpreter cannot run."""
         self.stop()
         self._served, self._has_passed, self.could_rebuild = 0, False, False
-        lent, give_back = loans.take(() if self.is_fresh else start_method.borrowed)
-        self.sandbox = Sandbox(self._options.launch, make_handler, self.is_fresh, template, lent, give_back)
+        lent = Loans(() if self.is_fresh else start_method.borrowed, self._takes_turns)
+        if self.suspicion:
+            make_handler = functools.partial(_on_trial, make_handler)
+        self.sandbox = Sandbox(
+            self._options.launch,
+            make_handler,
+            self.is_fresh,
+            template,
+            lent.inodes,
+            lent.give_back,
+            not self._options.starts_fresh,
+        )
         return self.sandbox
 
     def _pack(self, root: Any, name: str, nodes: Iterable[Node], known: dict[int, Any], dataset: Any) -> bytes:
         """Pickles `root` for the fresh interpreter. With setup=, the handles of `dataset` may be left out."""
         assert self.sandbox
         patched = dataset if self._options.setup else None
-        pickled, losses, mismatches, could_rebuild = transfer.pack(
+        pickled, losses, mismatches, could_rebuild, shares_state = transfer.pack(
             self.sandbox.side, root, name, nodes, known, patched, rebuilds=self.rebuilds
         )
+        if shares_state and self.suspicion and self.suspicion.is_stream:
+            raise SandboxError("a second pass over the stream might claim its items through the memory that it shares")
         self.could_rebuild |= could_rebuild
         self.losses |= losses
         for mismatch in sorted(mismatches) if self._options.starts_fresh else ():  # Otherwise StartMethod tells them.
             if run_log().learn("mismatch", mismatch):
                 logging.getLogger("isolate").warning("isolate: in a fresh interpreter, %s.", plain(mismatch, 600))
         return pickled
+
+    @staticmethod
+    def _refused(error: SandboxError) -> Raised:
+        """Without its frames, which would keep a dropped iterator and its workers alive until a collection."""
+        error.__context__ = None
+        return Raised(error.with_traceback(None))
 
     def _failed(self, outcome: Raised | Died | ReplyUnreadable, stage: str | None, result: str = "") -> Attempt:
         """Stops the sandbox, unless the code in it has merely raised. `result` names what was to come back."""
@@ -112,6 +135,12 @@ class SandboxSlot(StoppedWhenFreed):
         if attempt.is_in_start_up or not isinstance(outcome, Raised):
             self.stop()
         return attempt
+
+
+def _on_trial(make_handler: Callable[[], Handler]) -> Handler:
+    """In the sandbox. The program may be healthy, so a constructor that runs again must not destroy its files."""
+    existing_files.trial_began = existing_files.now()
+    return make_handler()
 
 
 def _as_error(outcome: Raised | Died | ReplyUnreadable, result: str) -> Raised | Died:

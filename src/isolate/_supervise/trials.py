@@ -28,7 +28,7 @@ _PATIENT = Stalled(60.0, was_busy=True)
 #: To do better than a stalled fork, a trial must need less than this share of the fork's time.
 _SHARE = 0.75
 
-_PLAIN_BUGS = NameError, TypeError, ValueError, LookupError, AttributeError, AssertionError, FileNotFoundError
+_PLAIN_BUGS = NameError, TypeError, ValueError, LookupError, AttributeError, AssertionError, OSError
 
 AnySlot = TypeVar("AnySlot", bound=SandboxSlot)
 
@@ -39,6 +39,7 @@ class Trials:
     def __init__(self, options: Options, start_method: StartMethod) -> None:
         self.start_method = start_method
         self.has_passed = False
+        self._has_done_without_script = False
         self._options = options
         self._family = start_method.family
 
@@ -79,9 +80,10 @@ class Trials:
     ) -> tuple[AnySlot, Returned] | None:
         """Returns the fresh slot and its result, if it does better. An attempt gives None if it ends with no sample."""
         outcome = suspicion.outcome
-        for rebuilds in (True,) if suspected.is_fresh else (False, True):
+        ways = [True] if suspected.is_fresh else [False, True]
+        while ways:
             slot = new_slot()
-            slot.suspicion, slot.rebuilds = suspicion, rebuilds or self.start_method.rebuilds
+            slot.suspicion, slot.rebuilds = suspicion, ways[0] or self.start_method.rebuilds
             try:
                 with notices.holding() as held:
                     ending = attempt(slot)
@@ -89,21 +91,19 @@ class Trials:
                         self._adopt(slot, outcome, name, was_fresh=suspected.is_fresh)
                         return slot, ending
                     held.clear()
+            except BaseException:  # such as Ctrl-C, which must not use the trial up
+                run_log().learn("interrupted", self._family, self._interruptions())
+                raise
             finally:
                 if slot.suspicion:
                     slot.close()
-            if isinstance(ending, Returned):
-                return None
-            if not (slot.could_rebuild and _may_lack_constructor(ending, outcome)):
+            if isinstance(ending, Attempt) and ending.could_not_import and not self._has_done_without_script:
+                self._has_done_without_script = True
+            elif not isinstance(ending, Returned) and slot.could_rebuild and _may_lack_constructor(ending, outcome):
+                del ways[0]
+            else:
                 break
-        if isinstance(outcome, Raised):
-            run_log().learn("raises anyway", self._family, suspected.is_fresh)
-        elif isinstance(ending, Attempt) and not ending.has_died and outcome.seconds == SUSPECT_SECONDS[-1]:
-            logging.getLogger("isolate").warning(
-                "isolate: %s may have stalled in its fork, and cannot run in a fresh interpreter: %s",
-                plain(name),
-                plain(_text_of(ending.outcome), 2000),
-            )
+        self._after_failure(suspected, suspicion, name, ending)
         return None
 
     def note_first_pass(self, seconds: float) -> None:
@@ -115,7 +115,31 @@ class Trials:
         """Only one process makes the trial. The others wait until it is known to help."""
         if self.start_method.is_known_to_need_fresh:
             return "end"
-        return "suspend" if run_log().learn("stall", self._family, seconds) else "wait"
+        return "suspend" if run_log().learn("stall", self._family, seconds, self._interruptions()) else "wait"
+
+    def _interruptions(self) -> int:
+        return len(run_log().values_of("interrupted", self._family))
+
+    def _after_failure(
+        self, suspected: SandboxSlot, suspicion: Suspicion, name: str, ending: Returned | Attempt | None
+    ) -> None:
+        outcome, log = suspicion.outcome, logging.getLogger("isolate").warning
+        if isinstance(outcome, Raised):
+            run_log().learn("raises anyway", self._family, suspected.is_fresh)
+        elif isinstance(ending, Attempt) and not ending.has_died and outcome.seconds == SUSPECT_SECONDS[-1]:
+            reason = plain(_text_of(ending.outcome), 2000)
+            log(
+                "isolate: %s may have stalled in its fork, and cannot run in a fresh interpreter: %s",
+                plain(name),
+                reason,
+            )
+        has_run = not (isinstance(ending, Attempt) and ending.is_in_start_up)
+        if suspicion.is_stream and has_run and suspected.sandbox and suspected.sandbox.has_connections():
+            log(
+                "isolate: %s was begun a second time, in a fresh interpreter that did no better than its fork. If it "
+                'takes its items from a queue on a server, those of that trial are lost. start="fork" forbids trials.',
+                plain(name),
+            )
 
     def _adopt(self, slot: SandboxSlot, outcome: Stalled | Raised, name: str, was_fresh: bool) -> None:
         slot.suspicion, self.has_passed = None, True
@@ -125,7 +149,8 @@ class Trials:
             how = "spinning" if outcome.was_busy else "waiting"
             self.start_method.stay_fresh(f"{name} stalled: it was still {how} after {outcome.seconds:g} s", slot.losses)
         elif not was_fresh:
-            self.start_method.stay_fresh(f"{name} raised {_text_of(outcome)}", slot.losses)
+            doubt = "if a setting in a library was meant to cause that exception, make the setting in setup="
+            self.start_method.stay_fresh(f"{name} raised {_text_of(outcome)}", [doubt, *slot.losses])
 
 
 def _may_lack_constructor(trial: Attempt | None, first: Stalled | Raised) -> bool:
