@@ -154,7 +154,7 @@ def test_a_stream_that_is_slow_to_begin(way, is_healthy, tmp_path):
 
 HEALTHY = {
     "sleeps": "time.sleep(1.5)",
-    "is slow only while a cache is cold": "while len(open('starts').read()) < 2: time.sleep(0.1)",
+    "is slow only while a cache is cold": "while os.path.getsize('starts') < 2: time.sleep(0.1)",
     "computes": "end = time.process_time() + 1.5\n            while time.process_time() < end: pass",
     "waits for a server": "ours, theirs = socket.socketpair()\n            ours.settimeout(100)\n"
     "            threading.Timer(1.5, theirs.close).start()\n            ours.recv(1)",

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import logging
+import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from isolate import _torch_internals
 from isolate._diagnosis import procfs
 from isolate._diagnosis.text import plain
 from isolate._options import Options
@@ -147,7 +147,7 @@ class Recovery:
     def _prefers_loan(self, shared: SharedDescriptor) -> bool:
         """The trainer waits during its own call, so with a loan that is just the program as it was written."""
         is_main = self._takes_turns and threading.current_thread() is threading.main_thread()
-        is_own_call = is_main and (not _torch_internals.worker_info() or _is_workers_own(shared))
+        is_own_call = is_main and (not _is_in_worker() or _is_workers_own(shared))
         return is_own_call or run_log().knows("borrows", self._start_method.family)
 
     def _borrow(self, remark: str | None) -> None:
@@ -180,9 +180,13 @@ class Recovery:
         self._start_method.stay_fresh(why, losses)
 
 
+def _is_in_worker() -> bool:
+    return bool(server.current or multiprocessing.current_process().daemon)
+
+
 def _is_workers_own(shared: SharedDescriptor) -> bool:
     """Whether a worker of torch's loader has opened it for its samples, as in worker_init_fn."""
-    if server.current or not _torch_internals.worker_info():
+    if server.current or not _is_in_worker():
         return False
     trainers = procfs.descriptor_names(os.getppid()).values()
     return bool(trainers) and procfs.descriptor_name("self", shared.number) not in trainers
