@@ -157,7 +157,8 @@ def test_a_sandbox_that_leaves_completes_the_files_that_it_opened(tmp_path, star
 
     for name in OPENED:
         (tmp_path / name).mkdir()
-    data = isolate.sandboxed(Opens(), start=start)
+    # With the usual options, it would share a fresh interpreter that an earlier test may still keep alive.
+    data = isolate.sandboxed(Opens(), start=start, max_calls=1234)
     data[tmp_path]
     assert not any(contents().values())
     del data

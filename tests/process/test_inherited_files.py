@@ -62,6 +62,28 @@ def test_no_line_of_a_log_is_lost_in_any_mode(way, tmp_path):
     assert (done.stdout, done.stderr) == ("True\n" * 5, "")
 
 
+def test_a_sample_that_writes_elsewhere_is_not_blamed_for_a_line_of_the_trainers(tmp_path):
+    script = """
+        class Data:
+            def __init__(self): self.log = open("log", "w+", buffering=1)
+            def __getitem__(self, index):
+                with open("began", "w") as began:
+                    began.write("the sample has begun")
+                while not os.path.getsize("log"): pass
+                return index
+
+        def write_during_the_call():
+            while not os.path.exists("began"): pass
+            print("loss", file=data.log)
+
+        data = protected(Data)()
+        threading.Thread(target=write_during_the_call).start()
+        print(data[0])
+    """
+    done = run_script(tmp_path, PRELUDE, script, words=["alone"])
+    assert (done.stdout, done.stderr) == ("0\n", "")
+
+
 SCRATCH = {
     "read back": "file.write(bytes([index])); file.seek(0); value = file.read()[0]; file.seek(0); file.truncate()",
     "read by name": "file.seek(0); file.write(bytes([index])); file.flush(); value = open(file.name, 'rb').read()[0]",

@@ -31,7 +31,7 @@ class WritableFile:
 
     def __init__(self, descriptor: int, shared: int, offset: int) -> None:
         self.descriptor, self.shared, self._offset = descriptor, shared, offset
-        self._status = os.fstat(shared)
+        self.before_call()
         self.inode = self._status.st_ino
         self._has_moved = self._has_written = self.is_the_datasets = False
 
@@ -59,7 +59,7 @@ class WritableFile:
         self._has_moved = True
 
     def before_call(self) -> None:
-        self._status = os.fstat(self.shared)
+        self._status, self._shared_offset = os.fstat(self.shared), os.lseek(self.shared, 0, os.SEEK_CUR)
 
     def after_call(self) -> None:
         """A file object that the dataset holds may also be a scratch file that is written by its name."""
@@ -69,7 +69,9 @@ class WritableFile:
             return
         then, now = self._status, os.fstat(self.descriptor)
         is_changed = now.st_ino == self.inode and (then.st_mtime_ns, then.st_size) != (now.st_mtime_ns, now.st_size)
-        if is_changed and _has_written(max(1, now.st_size - then.st_size)):
+        # The caller, and a sibling that appends, would have moved the shared offset.
+        is_ours = is_changed and os.lseek(self.shared, 0, os.SEEK_CUR) == self._shared_offset
+        if is_ours and _has_written():
             lib.isolate_end_as_shared(self.descriptor, self.inode)
 
 
@@ -110,7 +112,7 @@ def give_own_offsets(offsets: dict[int, int], lent: Container[int]) -> bool:
 
 def begin_watch(held: Iterable[Any]) -> None:
     """When the sandbox is set up. `held` are the file objects in its datasets."""
-    _has_written(0)
+    _has_written()
     for thing in held:
         with contextlib.suppress(OSError, ValueError, KeyError):
             writable[thing.fileno()].is_the_datasets = True
@@ -130,12 +132,12 @@ def after_call() -> None:
             _watched.remove(file)
 
 
-def _has_written(size: int) -> bool:
-    """Whether this process and its children have written that much since this was last asked, or may have."""
+def _has_written() -> bool:
+    """Whether this process and its children have written anything since this was last asked, or may have."""
     global _bytes_written
     count = procfs.fields("/proc/self/io").get("wchar")
     before, _bytes_written = _bytes_written, int(count or 0)
-    return not count or _bytes_written - before >= size
+    return not count or _bytes_written > before
 
 
 def _reopen(descriptor: int, flags: int, offset: int) -> None:

@@ -81,7 +81,7 @@ class Watchdog:
         if ready or rival:
             clock.advance(pid, elapsed)
         if timeout is not None and clock.seconds >= timeout:
-            return "timeout", f"no result after {timeout:.3g} s"
+            return "timeout", f"no result after {round(timeout, 3):g} s"
         # While it computes, it does better than a fork that only waited.
         if rival and (clock.seconds if rival.was_busy else clock.blocked_seconds) >= rival.seconds:
             return "timeout", "it does no better than a fork"

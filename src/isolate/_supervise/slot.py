@@ -128,10 +128,8 @@ class SandboxSlot(StoppedWhenFreed):
 
     def _failed(self, outcome: Raised | Died | ReplyUnreadable, stage: str | None, result: str = "") -> Attempt:
         """Stops the sandbox, unless the code in it has merely raised. `result` names what was to come back."""
-        attempt = Attempt(
-            _as_error(outcome, result), self.is_fresh, stage, was_alone=not self._served, was_tried=self._was_tried
-        )
-        attempt = attempt._replace(was_cold=not self._has_passed)
+        facts = {"was_alone": not self._served, "was_tried": self._was_tried, "was_cold": not self._has_passed}
+        attempt = Attempt(_as_error(outcome, result), self.is_fresh, stage)._replace(**facts)  # type: ignore[arg-type]
         if attempt.is_in_start_up or not isinstance(outcome, Raised):
             self.stop()
         return attempt
