@@ -420,4 +420,4 @@ def test_ctrl_c_does_not_use_the_trial_up(tmp_path):
                 print(data[1])
     """
     done = run_script(tmp_path, PRELUDE, STALLING.format(STALLS["deadline"]), script, words=["once"])
-    assert (done.stdout, "after 1 s" in done.stderr) == ("1\n", True)
+    assert (done.stdout, "after 0.5 s" in done.stderr) == ("1\n", True)

@@ -60,9 +60,12 @@ class Died(NamedTuple):
 class Stalled(NamedTuple):
     """The sandbox is a fork that seems to make no progress. It has been suspended, and can be resumed."""
 
+    #: The one of the watchdog's SUSPECT_SECONDS that applies.
     seconds: float
     #: Whether it has used the processor in that time, and not only waited.
     was_busy: bool
+    #: For how long it has made no progress.
+    waited: float = 0.0
 
 
 class RequestUnreadable(NamedTuple):

@@ -261,7 +261,7 @@ class Sandbox(OwnedProcess):
         if self._child.has_ended():  # A child of the sandbox may hold the channel open.
             return None if self.is_readable() else self._examine_death()
         verdict = watchdog.verdict(self._child.server, self._is_ready, self._bystanders)
-        self.longest_seconds = max(self.longest_seconds, watchdog.clock.seconds)
+        self.longest_seconds = max(self.longest_seconds, watchdog.work_seconds)
         if isinstance(verdict, Stalled):
             self._signal(signal.SIGSTOP)
             return verdict

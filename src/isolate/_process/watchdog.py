@@ -44,6 +44,8 @@ class Limits(NamedTuple):
     on_suspicion: Callable[[float], Response] | None = None
     #: For a fresh interpreter on trial. It is ended once it has done no better than this fork.
     rival: Stalled | None = None
+    #: Whether it is only the start of the process, and none of the user's work.
+    is_start: bool = False
 
 
 class Watchdog:
@@ -58,6 +60,10 @@ class Watchdog:
         self._last = time.monotonic() - waited
         self._stopped = 0.0
         self._reported = False
+
+    @property
+    def work_seconds(self) -> float:
+        return 0.0 if self._limits.is_start else self.clock.seconds
 
     def verdict(self, pid: int, ready: bool, bystanders: Collection[int] = ()) -> tuple[Cause, str] | Stalled | None:
         """Why the sandbox should be given up or suspended, if it should. `bystanders` are as for the deadlock rule."""
@@ -77,7 +83,7 @@ class Watchdog:
                 return None
         if self._deadlock.is_stuck(pid, elapsed, bystanders, can_answer=ready):
             return "deadlock", "every thread waits for another"
-        clock, (name, timeout, _, _, rival) = self.clock, self._limits
+        clock, (name, timeout, _, _, rival, _) = self.clock, self._limits
         if ready or rival:
             clock.advance(pid, elapsed)
         if timeout is not None and clock.seconds >= timeout:
@@ -97,7 +103,9 @@ class Watchdog:
 
     def _suspicion(self, pid: int) -> tuple[Cause, str] | Stalled | None:
         clock, (seconds, *later) = self.clock, self._suspect_after
-        is_due = (clock.unexplained_seconds if later else clock.quiet_seconds) >= seconds
+        # A healthy sample seldom has all its threads waiting for each other.
+        needed = seconds / 2 if later and clock.occupation == "threads" else seconds
+        is_due = (clock.unexplained_seconds if later else clock.quiet_seconds) >= needed
         if later and clock.quiet_seconds >= later[0]:
             self._suspect_after = later
         elif is_due and (not later or self._is_early or clock.occupation in ("threads", "computing")):
@@ -106,10 +114,10 @@ class Watchdog:
                 return None
             assert self._limits.on_suspicion
             if (response := self._limits.on_suspicion(seconds)) == "end":
-                return "deadlock", f"no progress in {seconds:g} s"
+                return "deadlock", f"no progress in {needed:g} s"
             if response == "suspend":
                 self._suspect_after = later
-                return Stalled(seconds, clock.was_busy)
+                return Stalled(seconds, clock.was_busy, needed)
         return None
 
 

@@ -54,9 +54,11 @@ class Trials:
             stall = suspicion.outcome
             if isinstance(stall, Stalled) and phase.endswith(suspicion.phase):
                 return Limits(name, timeout, is_first, rival=stall._replace(seconds=_SHARE * stall.seconds))
-            return Limits(name, timeout, is_first, rival=_PATIENT)
+            return Limits(name, timeout, is_first, rival=_PATIENT, is_start=phase == "start")
+        if phase == "start":
+            return Limits(name, timeout, is_first, is_start=True)
         is_possible = may_try and self._options.retries and not slot.is_fresh and self.start_method.may_go_fresh
-        return Limits(name, timeout, is_first, self._respond if is_possible and phase != "start" else None)
+        return Limits(name, timeout, is_first, self._respond if is_possible else None)
 
     def suspects(self, slot: SandboxSlot, outcome: Outcome, may_try: bool) -> bool:
         """Whether it earns a trial. In a fresh slot, a pickled copy that raises may lack what its constructor does."""
@@ -147,7 +149,7 @@ class Trials:
             self.start_method.always_rebuild()
         if isinstance(outcome, Stalled):
             how = "spinning" if outcome.was_busy else "waiting"
-            self.start_method.stay_fresh(f"{name} stalled: it was still {how} after {outcome.seconds:g} s", slot.losses)
+            self.start_method.stay_fresh(f"{name} stalled: it was still {how} after {outcome.waited:g} s", slot.losses)
         elif not was_fresh:
             doubt = "if a setting in a library was meant to cause that exception, make the setting in setup="
             self.start_method.stay_fresh(f"{name} raised {_text_of(outcome)}", [doubt, *slot.losses])
