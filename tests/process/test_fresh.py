@@ -8,21 +8,13 @@ import textwrap
 
 import numpy as np
 import pytest
+from fresh_support import FRESH
 from scripts import run_script, variables
 
-PREAMBLE = """
+PREAMBLE = f"""
     import dataclasses, mmap, multiprocessing, os, random, sqlite3, sys, threading, warnings
     import numpy as np
-    import isolate
-
-    fresh = isolate.sandboxed(start="fresh")
-
-    def refusal(data):
-        try:
-            return data[0]
-        except isolate.SandboxError as error:
-            return str(error)
-"""
+{FRESH}"""
 
 
 def run(folder, script):

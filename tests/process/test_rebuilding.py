@@ -1,33 +1,25 @@
 """What a fresh interpreter takes from a constructor that runs again, and what it takes from the caller."""
 
 import pytest
+from fresh_support import FRESH
 from scripts import run_script
 
-PREAMBLE = """
+PREAMBLE = f"""
     import asyncio, ctypes, http.client, os, queue, random, socket, sqlite3, subprocess, sys, tempfile, threading, time
     from concurrent.futures import ThreadPoolExecutor
     import numpy as np
-    import isolate
     from isolate._state import transfer
     from isolate._state.graph import Graph
     from isolate._transport.codec import Side
-
-    fresh = isolate.sandboxed(start="fresh")
-
-    def refusal(data):
-        try:
-            return data[0]
-        except isolate.SandboxError as error:
-            return str(error)
-
+{FRESH}
     def pack(data, **options):
         graph = Graph()
         graph.walk(0, data)
         side = Side(is_caller=True, forked=False, main_names=frozenset(globals()))
-        return transfer.pack(side, data, "data", graph.nodes_by_root[0], {}, None, **options)
+        return transfer.pack(side, data, "data", graph.nodes_by_root[0], {{}}, None, **options)
 
     def rebuilt(data):
-        return transfer.unpack(pack(data, rebuilds=True).pickled, {}.__getitem__)
+        return transfer.unpack(pack(data, rebuilds=True).pickled, {{}}.__getitem__)
 """
 
 

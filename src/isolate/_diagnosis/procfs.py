@@ -81,11 +81,15 @@ def descriptor_names(pid: int | str) -> dict[int, str]:
     return {}
 
 
+def socket_rows(pid: int | str, *tables: str) -> list[list[str]]:
+    """The fields of each socket in such tables as "tcp". 1 and 2 are its addresses, and 9 is its inode."""
+    return [line.split() for table in tables for line in read(f"/proc/{pid}/net/{table}").splitlines()[1:]]
+
+
 def has_tcp_connections(pid: int) -> bool:
     """Whether it has any that this process does not have."""
     own = set(descriptor_names(pid).values()).difference(descriptor_names("self").values())
-    rows = (line.split() for table in ("tcp", "tcp6") for line in read(f"/proc/{pid}/net/{table}").splitlines()[1:])
-    return not {f"socket:[{row[9]}]" for row in rows}.isdisjoint(own)
+    return not {f"socket:[{row[9]}]" for row in socket_rows(pid, "tcp", "tcp6")}.isdisjoint(own)
 
 
 def is_writing_a_file(pid: int) -> bool:

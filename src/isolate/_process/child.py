@@ -52,6 +52,10 @@ class Child:
             pause = min(pause * 1.2, TICK)
         return True
 
+    def send_signal(self, number: int) -> None:
+        if not self.has_ended():
+            _signal(number, self.server)
+
     def kill(self) -> None:
         if not self.has_ended():
             _signal(signal.SIGKILL, self.server)

@@ -88,10 +88,14 @@ def room_for(count: int) -> Iterator[int]:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-def has_data(descriptor: int, milliseconds: int = 0) -> bool:
-    poller = select.poll()
-    poller.register(descriptor, select.POLLIN)
-    return bool(poller.poll(milliseconds))
+@contextlib.contextmanager
+def as_socket(descriptor: int) -> Iterator[socket.socket]:
+    # Without SOCK_NONBLOCK, a default timeout would have Python make the descriptor non-blocking, in the caller too.
+    connection = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
+    try:
+        yield connection
+    finally:
+        connection.detach()
 
 
 def describe(descriptor: int, inode: int) -> str:
@@ -117,12 +121,8 @@ def _has_peer(descriptor: int) -> bool:
 
 
 def _peer_of(descriptor: int) -> Any:
-    # Without SOCK_NONBLOCK, a default timeout would have Python make the descriptor non-blocking, in the caller too.
-    connection = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
-    try:
+    with as_socket(descriptor) as connection:
         return connection.getpeername()
-    finally:
-        connection.detach()
 
 
 def _of_multiprocessing() -> set[int | None]:

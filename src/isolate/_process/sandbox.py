@@ -59,7 +59,7 @@ from isolate._process.spool import TAIL, Spool
 from isolate._process.template import Template
 from isolate._process.watchdog import TICK, Limits, Watchdog
 from isolate._transport.blocks import Garbled
-from isolate._transport.channel import EVENT, Channel, Unreadable, socket_pair
+from isolate._transport.channel import EVENT, Channel, Unreadable, has_data, socket_pair
 from isolate._transport.codec import Side
 from isolate._transport.limits import limit_behind
 
@@ -190,7 +190,7 @@ class Sandbox(OwnedProcess):
 
     def resume(self) -> None:
         """After Stalled."""
-        self._signal(signal.SIGCONT)
+        self._child.send_signal(signal.SIGCONT)
 
     def await_progress(self, seconds: float) -> Outcome | bool:
         """Resumes it. Returns what has come of its request within that time, or else whether it has moved on."""
@@ -263,7 +263,7 @@ class Sandbox(OwnedProcess):
         verdict = watchdog.verdict(self._child.server, self._is_ready, self._bystanders)
         self.longest_seconds = max(self.longest_seconds, watchdog.work_seconds)
         if isinstance(verdict, Stalled):
-            self._signal(signal.SIGSTOP)
+            self._child.send_signal(signal.SIGSTOP)
             return verdict
         return self._kill(*verdict) if verdict else None
 
@@ -289,11 +289,6 @@ class Sandbox(OwnedProcess):
             self._child.kill()
             self._forward_output(is_last=True)
             self._release("killed" if self._child.status else "left")
-
-    def _signal(self, number: int) -> None:
-        if not self._child.has_ended():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._child.server, number)
 
     def _on_event(self, event: Any) -> None:
         match event:
@@ -357,7 +352,7 @@ class Sandbox(OwnedProcess):
         began = self._is_ready and progress[REQUESTS] != self._answered
         shared, inode = None, progress[SHARED_INODE] % 2**64
         if is_shared:
-            shared = SharedDescriptor(number, inode, connections.describe(number, inode), connections.has_data(number))
+            shared = SharedDescriptor(number, inode, connections.describe(number, inode), has_data(number))
         return Died(incident, began, self._thread_error if explains else None, progress, shared)
 
     def _release(self, ending: Ending) -> None:

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from isolate._diagnosis import procfs
 from isolate._process.existing_files import CLOCK_REALTIME_COARSE, identity
 
 _CHECKED_FOR_REUSE = 64
@@ -105,10 +106,8 @@ class Resources:
     def _process_meanings(self, number: int) -> set[Any]:
         if os.path.exists(f"/proc/{self._pid}/task/{number}") or number == self._pid:
             return {("process or thread",)}
-        with contextlib.suppress(OSError, ValueError, IndexError), open(f"/proc/{number}/stat", "rb") as file:
-            if int(file.read().rpartition(b")")[2].split()[1]) == self._pid:
-                return {("child",)}
-        return set()
+        process = procfs.process(number)
+        return {("child",)} if process and process.parent == self._pid else set()
 
     def _text_meanings(self, text: str) -> Iterator[Any]:
         for port in re.findall(r":(\d{1,5})\b", text):
@@ -135,11 +134,9 @@ class Resources:
         """Read from /proc, since a socket object around a descriptor could change whether that blocks."""
         sockets = {str(status.st_ino) for status in self.opened.values() if stat.S_ISSOCK(status.st_mode)}
         found = set()
-        for table in ("tcp", "tcp6", "udp", "udp6") if sockets else ():
-            with contextlib.suppress(OSError), open(f"/proc/self/net/{table}") as file:
-                for fields in map(str.split, file):
-                    if fields[9] in sockets:
-                        found |= {("own port", int(fields[1][-4:], 16)), ("peer's port", int(fields[2][-4:], 16))}
+        for row in procfs.socket_rows("self", "tcp", "tcp6", "udp", "udp6") if sockets else ():
+            if row[9] in sockets:
+                found |= {("own port", int(row[1][-4:], 16)), ("peer's port", int(row[2][-4:], 16))}
         return {(end, port) for end, port in found if port}
 
 

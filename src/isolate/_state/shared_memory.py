@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copyreg
 import ctypes
 import mmap
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from isolate._diagnosis import procfs
 from isolate._maps import Mapping, mappings
 from isolate._transport.arrays import Reduction
 
@@ -109,10 +109,9 @@ class SharedMemory:
 def _path_to_reopen(path: str) -> str:
     if not path.endswith(" (deleted)"):
         return path
-    for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{name}") == path:
-                return f"/proc/{os.getpid()}/fd/{name}"
+    for descriptor, name in procfs.descriptor_names("self").items():
+        if name == path:
+            return f"/proc/{os.getpid()}/fd/{descriptor}"
     raise Unshareable("it lies in shared memory that has no file")
 
 

@@ -6,9 +6,9 @@ import os
 import threading
 from collections.abc import Iterable
 
-from isolate._process.connections import has_data
 from isolate._process.outcomes import Ending, SharedDescriptor
 from isolate._supervise.run_log import run_log, warn_once
+from isolate._transport.channel import has_data
 
 #: How long the answer to a request of a holder that has crashed is waited for.
 _ANSWER_MILLISECONDS = 1000

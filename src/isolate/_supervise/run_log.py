@@ -21,7 +21,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from isolate import _atfork
-from isolate._diagnosis import reportfile
+from isolate._diagnosis import procfs, reportfile
 from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import plain
 from isolate._files import nameless_file
@@ -159,15 +159,14 @@ def join(pid: int | None) -> None:
     if _inherited or pid is None:
         return
     _inherited = True
-    with contextlib.suppress(OSError):
-        for name in os.listdir(f"/proc/{pid}/fd"):
+    for descriptor, name in procfs.descriptor_names(pid).items():
+        if f"isolate-{_LABEL}" in name:
             with contextlib.suppress(OSError):
-                if f"isolate-{_LABEL}" in os.readlink(f"/proc/{pid}/fd/{name}"):
-                    theirs = RunLog(os.open(f"/proc/{pid}/fd/{name}", os.O_RDWR | os.O_APPEND))
-                    if _run_log:
-                        os.close(_run_log.descriptor)
-                    _run_log = theirs
-                    return
+                theirs = RunLog(os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR | os.O_APPEND))
+                if _run_log:
+                    os.close(_run_log.descriptor)
+                _run_log = theirs
+                return
 
 
 def join_trainer() -> None:

@@ -59,6 +59,12 @@ def socket_pair(tick: float) -> tuple[int, int]:
     return ours.detach(), theirs.detach()
 
 
+def has_data(descriptor: int, milliseconds: int = 0) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(milliseconds))
+
+
 class Channel:
     """To send a value, call `stage()`, drop every reference to the value so that it need not be copied, and `send()`.
 
@@ -183,9 +189,7 @@ class Channel:
         return packet
 
     def is_readable(self) -> bool:
-        poller = select.poll()
-        poller.register(self.descriptor, select.POLLIN)
-        return bool(poller.poll(0))
+        return has_data(self.descriptor)
 
     def open(self, packet: Packet) -> Any:
         kind, body, descriptors = packet

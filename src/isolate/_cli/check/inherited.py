@@ -106,15 +106,13 @@ class _Watched(Seeded):
 
 def _position(descriptor: int) -> int | None:
     """A number that all processes share, and that changes as one of them reads. None if the kernel keeps none."""
+    from isolate._process.connections import as_socket
+
     with contextlib.suppress(OSError, struct.error):
         if stat.S_ISREG(os.fstat(descriptor).st_mode):
             return os.lseek(descriptor, 0, os.SEEK_CUR)
-        # With SOCK_NONBLOCK, Python leaves the descriptor's flags alone, even under a default timeout.
-        connection = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
-        try:
+        with as_socket(descriptor) as connection:
             facts = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size)
-        finally:
-            connection.detach()
         return int(_BYTES_RECEIVED.unpack(facts)[0])
     return None
 
