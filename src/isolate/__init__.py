@@ -13,6 +13,7 @@ __all__ = [
     "HangError",
     "SandboxError",
     "failures",
+    "install",
     "lock_fftw_planner",
     "locked",
     "locked_library",
@@ -32,6 +33,7 @@ _HOMES = {
     "_calls.decorator": ("note", "refresh", "sandboxed"),
     "_loading.batcher": ("Batcher",),
     "_loading.dataloader": ("DataLoader",),
+    "_loading.install": ("install",),
     "_supervise.run_log": ("failures",),
 }
 
@@ -41,6 +43,7 @@ if _TYPE_CHECKING:
     from isolate._errors import CrashError, HangError, SandboxError
     from isolate._loading.batcher import Batcher
     from isolate._loading.dataloader import DataLoader
+    from isolate._loading.install import install
     from isolate._supervise.run_log import failures
     from isolate.locks import lock_fftw_planner, locked, locked_library
 else:

@@ -22,6 +22,7 @@ PUBLIC = [
     "HangError",
     "SandboxError",
     "failures",
+    "install",
     "lock_fftw_planner",
     "locked",
     "locked_library",
