@@ -30,7 +30,15 @@ QUICK = [
     "transport/test_tensors.py",
 ]
 #: These hold the longest tests. They start first, so that no core is left waiting for one at the end.
-LONGEST = ["test_ranks.py", "test_demo.py", "test_check.py", "test_workers.py", "test_stress.py", "test_packaging.py"]
+LONGEST = [
+    "test_ranks.py",
+    "test_unedited_scripts.py",
+    "test_demo.py",
+    "test_check.py",
+    "test_workers.py",
+    "test_stress.py",
+    "test_packaging.py",
+]
 
 # Python 3.14's default is forkserver, which takes no local class. Tests of it ask for it by name.
 multiprocessing.set_start_method("fork", force=True)

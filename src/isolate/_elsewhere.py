@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 from typing import Any
@@ -12,6 +13,11 @@ from isolate._options import LOADER_OPTIONS, require_sandboxes
 def sandboxed(*target: Any, **options: Any) -> Any:
     require_sandboxes("isolate.sandboxed")
     return target[0] if target else lambda later: later
+
+
+def install(**options: Any) -> contextlib.AbstractContextManager[None]:
+    require_sandboxes("isolate.install")
+    return contextlib.nullcontext()
 
 
 def note(**facts: Any) -> None:

@@ -1,4 +1,4 @@
-"""All that isolate uses of torch's private API. Nothing here imports torch unless it is asked to."""
+"""isolate's uses of torch's private API, beside its subclasses of the iterators. Importing this imports no torch."""
 
 from __future__ import annotations
 
@@ -130,6 +130,44 @@ def pinned(batch: Any) -> Any:
     from torch.utils.data._utils.pin_memory import pin_memory
 
     return pin_memory(batch)  # type: ignore[no-untyped-call]
+
+
+def iterator_classes() -> tuple[Any, Any, Any]:
+    """The base of a DataLoader's iterators, the one without workers, and the one with them."""
+    from torch.utils.data import dataloader
+
+    return (
+        dataloader._BaseDataLoaderIter,
+        dataloader._SingleProcessDataLoaderIter,
+        dataloader._MultiProcessingDataLoaderIter,
+    )
+
+
+def is_iterable(loader: Any) -> bool:
+    from torch.utils.data import _DatasetKind
+
+    return bool(loader._dataset_kind == _DatasetKind.Iterable)
+
+
+def is_batched(loader: Any) -> bool:
+    return bool(loader._auto_collation)
+
+
+def dataset_of(iterator: Any) -> Any:
+    return getattr(iterator, "_dataset", None)
+
+
+def fetcher_for(iterator: Any) -> Any:
+    """What loads an iterator's batches in this process."""
+    from torch.utils.data import _DatasetKind
+
+    settings = iterator._auto_collation, iterator._collate_fn, iterator._drop_last
+    return _DatasetKind.create_fetcher(iterator._dataset_kind, iterator._dataset, *settings)  # type: ignore[no-untyped-call]
+
+
+def name_as_worker() -> None:
+    """What `top` and `ps` show."""
+    getattr(loaded().multiprocessing, "_set_thread_name", bool)("pt_data_worker")
 
 
 def batch_being_fetched(frame: FrameType) -> tuple[Any, list[Any]] | None:

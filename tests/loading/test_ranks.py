@@ -83,13 +83,7 @@ def test_lightning_shards_the_loader_and_our_options_survive(torchrun, name):
 
 
 @needs("accelerate")
+@pytest.mark.parametrize("name", ["prepared", "put back", "decorated"])
 @in_one_job
-def test_control_accelerate_builds_torchs_loader_in_place_of_ours(torchrun):
-    assert results(torchrun, "with_accelerate", "prepare alone") == [False, False]
-
-
-@needs("accelerate")
-@pytest.mark.parametrize("name", ["put back", "decorated"])
-@in_one_job
-def test_one_line_keeps_the_protection_on_through_accelerate(torchrun, name):
+def test_the_protection_lasts_through_accelerate(torchrun, name):
     assert_in_step(*results(torchrun, "with_accelerate", name))

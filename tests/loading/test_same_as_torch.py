@@ -303,10 +303,9 @@ def test_without_workers_a_shuffle_in_place_and_a_refresh_are_seen():
     assert first == second != list(loader)
 
 
-def test_it_is_torchs_loader_but_not_torchs_iterator():
+def test_a_loader_with_persistent_workers_can_be_copied():
     loader = isolate.DataLoader(Numbers(7), 2, num_workers=1, persistent_workers=True, retries=3)
     assert isinstance(loader, data.DataLoader)
-    assert not any(base.__module__.startswith("torch") for base in type(iter(loader)).__mro__)
     assert len(loader) == len(iter(loader)) == 4
     for other in (copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))):
         assert (other.retries, other.on_crash, lists(other)) == (3, "raise", lists(loader))

@@ -163,7 +163,7 @@ def with_accelerate():
         return accelerator.prepare(isolate.DataLoader(samples, 3, shuffle=True, num_workers=2, **given))
 
     loader = prepared(dataset(), **OPTIONS)
-    found = {"prepare alone": isinstance(loader.base_dataloader, isolate.DataLoader)}
+    found = {"prepared": run(prepared(dataset(), **OPTIONS))}
     given = {"num_workers": 2, **OPTIONS}
     loader.base_dataloader = isolate.DataLoader(loader.dataset, batch_sampler=loader.batch_sampler, **given)
     return {**found, "put back": run(loader), "decorated": run(prepared(isolate.sandboxed(dataset(), **OPTIONS)))}

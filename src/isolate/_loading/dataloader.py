@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data
 
-from isolate._calls.function import is_covered
-from isolate._loading import engine
+from isolate._loading import engine, protection
 from isolate._loading.decorated import avoid_layers, decorator_options
-from isolate._options import LOADER_OPTIONS, is_off, read_options
+from isolate._loading.rebuilt import with_options, without_options
+from isolate._options import LOADER_OPTIONS, read_options
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -62,6 +62,7 @@ class DataLoader(data.DataLoader[T_co]):
         avoid = list(avoid) if isinstance(avoid, Iterator) else avoid  # A rebuilt loader reads it again.
         given = {name: value for name, value in locals().items() if name in LOADER_OPTIONS}
         sampling = (batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last)
+        timeout = without_options(timeout)
         super().__init__(dataset, *sampling, timeout, worker_init_fn, multiprocessing_context, generator, **kwargs)
         own = {name: value for name, value in given.items() if value is not _INHERITED}
         options = read_options(own, decorator_options(dataset), may_drop=True, names=LOADER_OPTIONS)
@@ -74,18 +75,20 @@ class DataLoader(data.DataLoader[T_co]):
         avoid_layers(self.dataset, options)  # It refuses the list of another dataset.
         engine.declare(self.dataset)
         self._isolate_options = options
+        self.timeout = timeout
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in LOADER_OPTIONS and "_isolate_options" in vars(self):
-            raise ValueError(f"{name} cannot be set once the loader is built. Pass {name}= to a new one.")
+        if options := vars(self).get("_isolate_options"):
+            if name in LOADER_OPTIONS:
+                raise ValueError(f"{name} cannot be set once the loader is built. Pass {name}= to a new one.")
+            value = with_options(value, options) if name == "timeout" else value
         super().__setattr__(name, value)
 
-    def __iter__(self) -> Any:
-        # Inside a sandbox, a stream runs inline, as a decorated one does.
-        is_stream = isinstance(self.dataset, data.IterableDataset) and not self.num_workers
-        if is_off() or (is_stream and is_covered(self._isolate_options)):
-            return super().__iter__()
-        return engine.make_iterator(self, self._isolate_options)
+    def _get_iterator(self) -> Any:
+        return protection.iterator_for(self, super()._get_iterator)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), engine.KEPT: None}
+        return {**vars(self), "_iterator": None, "timeout": without_options(self.timeout)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, timeout=with_options(state["timeout"], state["_isolate_options"]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from isolate._errors import SandboxError
@@ -23,7 +23,8 @@ class Delivery:
     """Tasks go to the workers in turn, as torch's do, so that each worker's random draws are the same.
 
     The pass goes on after an error in one batch. After any other error, it is over. With no `prefetch`, a task is drawn
-    only when its batch is asked for. `closes_pool`: whether the pool is closed when the pass ends.
+    only when its batch is asked for. `closes_pool`: whether the pool is closed when the pass ends. `as_error`
+    gives what is raised for a batch's exception.
     """
 
     def __init__(
@@ -34,7 +35,10 @@ class Delivery:
         closes_pool: bool,
         in_order: bool = True,
         timeout: float = 0,
+        as_error: Callable[[BaseException], BaseException] = as_error,
     ) -> None:
+        self.has_closed_pool = False
+        self._as_error = as_error
         self._pool = pool
         self._tasks = tasks
         self._with_candidates = tasks.with_candidates if isinstance(tasks, Tasks) else lambda task: task
@@ -62,10 +66,11 @@ class Delivery:
             if self._prefetches:
                 self._submit()
             if pending.raised:
-                raise as_error(pending.raised.take())
+                raise self._as_error(pending.raised.take())
             if pending.status == BATCH:
                 return pending.batch
         if self._closes_pool:
+            self.has_closed_pool = True
             self._pool.close()
         raise StopIteration
 

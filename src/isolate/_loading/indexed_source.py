@@ -12,7 +12,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 from isolate import _torch_internals
 from isolate._loading.sample_loader import SampleLoader
 from isolate._loading.source import BATCH, BATCH_OF_SAMPLES, COLLATE, EMPTY, Source, WorkerContext
-from isolate._loading.tasks import Task, in_form, replacement_candidates
+from isolate._loading.tasks import Task, as_given, in_form, replacement_candidates
 from isolate._options import Options
 from isolate._process.protocol import POSITION, STAGE
 from isolate._state.rng_adapters import save_states
@@ -23,11 +23,11 @@ from isolate._supervise.subsets import is_subset, unwrap
 class LoaderSource(Source):
     """What torch's workers do for either kind of dataset."""
 
-    has_getitems = False
+    has_getitems = sees_form = False
 
     def __init__(self, loader: Any, options: Options, population: Sequence[Any] | None) -> None:
         super().__init__(loader.dataset, options, population, loader.collate_fn, loader.worker_init_fn)
-        self._is_batched = loader.batch_sampler is not None
+        self._is_batched = _torch_internals.is_batched(loader)
         self._ranks = _torch_internals.world()
 
     def sample_function(self) -> Callable[..., Any]:
@@ -63,6 +63,7 @@ class IndexedSource(LoaderSource):
         while is_subset(inner):  # Its own __getitems__ is a mere loop.
             inner = unwrap(inner.dataset)
         self.has_getitems = self._is_batched and bool(getattr(inner, "__getitems__", None))
+        self.sees_form = self.has_getitems and not is_subset(unwrap(self.dataset))  # A Subset hands a list on.
 
     def next(self, task: Task, context: WorkerContext) -> tuple[int, Any]:
         dataset, progress, clear_note, loader = self.dataset, context.progress, context.clear_note, context.samples
@@ -75,7 +76,7 @@ class IndexedSource(LoaderSource):
             if status == EMPTY:
                 return EMPTY, None
         elif self.has_getitems:
-            samples = dataset.__getitems__(in_form(task.form, task.indices))
+            samples = dataset.__getitems__(as_given(task))
         else:
             samples = []
             for position, index in enumerate(task.indices):
@@ -96,17 +97,17 @@ class IndexedSource(LoaderSource):
         if not self.has_getitems:
             samples = [loaded.value for loaded in loader.each(task, candidates)]
             return EMPTY if task.indices and not samples else BATCH, samples
-        form = None if is_subset(unwrap(self.dataset)) else task.form  # Subset hands a list on, whatever it was given.
         # Single samples only show which are bad, so their random draws are undone.
         rewind = save_states(rngs_of(self)) if task.per_sample else bool
-        chosen = list(loader.each(task, candidates, only_chooses=True, form=form))
+        chosen = list(loader.each(task, candidates, only_chooses=True, form=task.form))
         rewind()
-        return EMPTY if task.indices and not chosen else BATCH, loader.together(task, chosen, form=form, is_batch=True)
+        status = EMPTY if task.indices and not chosen else BATCH
+        return status, loader.together(task, chosen, form=task.form, is_batch=True)
 
 
 def _get(dataset: Any, index: Any) -> Any:
     return dataset[index]
 
 
-def _get_many(dataset: Any, index: Any, form: str | None = None, is_batch: bool = False) -> Any:
+def _get_many(dataset: Any, index: Any, form: Any = None, is_batch: bool = False) -> Any:
     return dataset.__getitems__(in_form(form, index if is_batch else [index]))

@@ -21,7 +21,7 @@ class IterableSource(LoaderSource):
 
     def __init__(self, loader: Any, options: Options) -> None:
         super().__init__(loader, options, None)
-        self._size: int = loader.batch_size or 1
+        self._size = 1
         self._drops_last = loader.drop_last
         self._is_in_worker = bool(loader.num_workers)
         self._epoch = -1
@@ -30,11 +30,11 @@ class IterableSource(LoaderSource):
         self._resumes_from: IteratorState | None = None
 
     def size_of(self, task: Task) -> int:
-        return self._size
+        return task.size
 
     def open(self, task: Task, context: WorkerContext) -> None:
         state = self._resumes_from if self._resumes_from and self._resumes_from.epoch == task.epoch else None
-        self._epoch, self._has_ended = task.epoch, True
+        self._epoch, self._has_ended, self._size = task.epoch, True, task.size
         self._recorder = self._resumes_from = None
         if state and state.has_ended:
             return
@@ -54,6 +54,7 @@ class IterableSource(LoaderSource):
         """A task with a negative number only begins the pass."""
         if task.epoch != self._epoch:
             self.open(task, context)
+        self._size = task.size
         if task.number < 0:
             return EMPTY, None
         if self._has_ended or self._recorder is None:

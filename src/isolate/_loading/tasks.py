@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import copy
+import operator
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,12 +30,14 @@ class Task(NamedTuple):
     indices: Any
     #: Indices that the sampler has given lately, which may replace a bad sample.
     candidates: Sequence[Any] = ()
-    #: What the sampler gave the indices in, if not in a list.
-    form: str | None = None
+    #: For `__getitems__`, what the sampler gave the indices in, if not in a list: a name, or that very collection.
+    form: Any = None
     #: Whether each sample is loaded in a sandbox, where it can fail alone.
     per_sample: bool = False
     #: The attempt at the whole batch, if that died among the samples.
     lost: Attempt | None = None
+    #: For an iterable, the number of samples.
+    size: int = 1
 
 
 def replacement_candidates(index: Any, task: Task, population: Sequence[Any] | None) -> Iterator[Any]:
@@ -44,22 +48,39 @@ def replacement_candidates(index: Any, task: Task, population: Sequence[Any] | N
             yield from (pool[at] for at in chooser.sample(range(len(pool)), min(len(pool), 256)))
 
 
-def in_form(form: str | None, indices: list[Any]) -> Any:
-    """The indices as `__getitems__` gets them from torch: `table[indices]` means another thing for each form."""
-    if form is None or not indices:
-        return indices
-    return torch.stack(indices) if form == "tensor" else np.array(indices) if form == "array" else tuple(indices)
+def as_given(task: Task) -> Any:
+    """The batch as `__getitems__` gets it from torch."""
+    return in_form(task.form, task.indices) if isinstance(task.form, str | None) else task.form
 
 
-def _form_of(batch: Any) -> str | None:
-    forms = ((torch.Tensor, "tensor"), (np.ndarray, "array"), (tuple, "tuple"))
-    return next((name for kind, name in forms if isinstance(batch, kind)), None)
+def in_form(form: Any, indices: list[Any]) -> Any:
+    """Other indices in the form of a batch: `table[indices]` means another thing for each form."""
+    if isinstance(form, list):  # A subclass, which may have attributes.
+        form = copy.copy(form)
+        form[:] = indices
+        return form
+    return _FORMS[form](indices) if isinstance(form, str) and indices else indices
+
+
+_FORMS: dict[str, Any] = {"tensor": torch.stack, "array": np.array, "tuple": tuple, "whole": operator.itemgetter(0)}
+
+
+def _split(batch: Any) -> tuple[list[Any], Any]:
+    """Its indices and its form. Only the dataset knows what a dict or a slice means, so that counts as one index."""
+    if type(batch) is list or isinstance(batch, Iterator):
+        return list(batch), None
+    if type(batch) is tuple or (isinstance(batch, torch.Tensor | np.ndarray) and batch.ndim):
+        return list(batch), "tuple" if type(batch) is tuple else "array" if isinstance(batch, np.ndarray) else "tensor"
+    batch = copy.deepcopy(batch)  # The sampler may fill the same object again before a lost batch is sent once more.
+    is_of_indices = isinstance(batch, list | range | Set | collections.deque)
+    return (list(batch), batch) if is_of_indices else ([batch], "whole")
 
 
 class Tasks:
     """One epoch's tasks. The sampler is asked no earlier than torch would ask it, unless a sample must be replaced.
 
-    `expects_bad()` says whether the next task may have a sample that is known to be bad.
+    `expects_bad()` says whether the next task may have a sample that is known to be bad. `sees_form`: whether the
+    dataset is passed each batch as the sampler has given it.
     """
 
     def __init__(
@@ -69,7 +90,9 @@ class Tasks:
         options: Options,
         population: Sequence[Any] | None,
         expects_bad: Callable[[], object],
+        sees_form: bool = False,
     ) -> None:
+        self._sees_form = sees_form
         self._batches = enumerate(batches)
         self._epoch = epoch
         self._expects_bad = expects_bad
@@ -102,13 +125,14 @@ class Tasks:
 
     def _draw(self) -> Task:
         number, batch = next(self._batches)
-        indices, candidates = list(batch), []
+        indices, form = _split(batch) if self._sees_form else (list(batch), None)
+        candidates = []
         if self._lately.maxlen:
             self._lately.extend(indices)
             candidates = list(self._lately)
             if self._first is not None and len(self._first) < _CANDIDATES:
                 self._first += indices
-        return Task(self._epoch, number, indices, candidates, None if type(batch) is list else _form_of(batch))
+        return Task(self._epoch, number, indices, candidates, form)
 
 
 def population_of(sampler: Iterable[Any] | None) -> Sequence[Any] | None:

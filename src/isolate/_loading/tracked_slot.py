@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import pickle
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from torch.utils.data import default_collate, default_convert
@@ -24,6 +23,7 @@ from isolate._loading.pending import PendingBatch, WorkerQueue
 from isolate._loading.sample_loader import SampleLoader
 from isolate._loading.source import BATCH, EMPTY, SAMPLE, IteratorState, WorkerContext
 from isolate._loading.tasks import Task
+from isolate._options import Options
 from isolate._process import exceptions, server
 from isolate._process.outcomes import Raised, Returned
 from isolate._process.protocol import POSITION, STAGE
@@ -63,6 +63,10 @@ class TrackedSandbox:
         is_watched = not source.has_getitems and (options.timeout or not options.retries)
         self.loads_per_sample = bool(is_watched or self_protected(source.dataset))
 
+    def serves(self, loader: Any, options: Options) -> bool:
+        source = self.source
+        return source.dataset is loader.dataset and source.collate_fn is loader.collate_fn and source.options == options
+
 
 class TrackedSlot:
     """One pass's use of a TrackedSandbox. It is its pool's only slot, and all of its workers."""
@@ -73,6 +77,8 @@ class TrackedSlot:
         self._source, self._call = sandbox.source, sandbox.call
         self.start_method = self._call.start_method
         self._holds_sandbox = sandbox.is_taken = self._source.is_iterable
+        #: Of the latest batch.
+        self.may_have_bad_sample = False
         self._is_open = False
         #: Whether the dataset in the sandbox has loaded a state, from which it might start its next pass too.
         self._has_loaded = False
@@ -100,7 +106,8 @@ class TrackedSlot:
         task = pending.task
         if isinstance(self._source, IterableSource):
             return self._next_of_iterable(task)
-        if self._sandbox.loads_per_sample or self._sandbox.samples.is_needed_for(task):
+        self.may_have_bad_sample = self._sandbox.samples.is_needed_for(task)
+        if self._sandbox.loads_per_sample or self.may_have_bad_sample:
             return self._load_per_sample(self._source, pending)
         # The tracker takes an index that it has seen before for a new pass, and then compares large containers.
         return self._try(CALL, task, None if task.number else 0, task.indices, task.form, None)
@@ -171,7 +178,7 @@ class TrackedSlot:
             if isinstance(opened := self._try(OPEN, task, task, state, replay=replay), Attempt):
                 return opened
             self._is_open, self._has_loaded = True, bool(replay and replay.first)
-        if isinstance(result := self._try(SEND, task), Attempt):
+        if isinstance(result := self._try(SEND, task, task.size), Attempt):
             return result
         _, (value, packed_error, state) = result.value
         if packed_error:
@@ -191,7 +198,7 @@ def _context() -> WorkerContext:
     return WorkerContext(box.progress, box.clear_note)
 
 
-def _load(source: IndexedSource, dataset: Any, _: Any, indices: Any, form: str | None, pickled: bytes) -> Any:
+def _load(source: IndexedSource, dataset: Any, _: Any, indices: Any, form: Any, pickled: bytes) -> Any:
     """In the sandbox. The dataset is passed only so that its changes are tracked."""
     if indices is None:
         return source.collate(pickle.loads(pickled), _context())
@@ -214,4 +221,11 @@ def _open(source: IterableSource, dataset: Any, task: Task, state: IteratorState
         except Exception as error:
             return None, exceptions.pack(error, server.current.channel.side), source.get_state()
 
-    return map(step, itertools.chain([task], itertools.repeat(task._replace(number=0))))
+    def steps(task: Task) -> Generator[Any, int, None]:
+        size = yield None
+        while True:
+            size = yield step(task._replace(size=size))
+            task = task._replace(number=0)
+
+    next(started := steps(task))
+    return started

@@ -26,6 +26,7 @@ from isolate._loading.source import (
     WorkerContext,
 )
 from isolate._loading.tasks import Task
+from isolate._loading.worker_handle import ProcessName
 from isolate._native import lib
 from isolate._options import Options
 from isolate._process import flushing, server
@@ -70,6 +71,7 @@ class Start(NamedTuple):
     workers: int
     seed: int
     modes: Any
+    process_name: ProcessName
     #: What its predecessor had after its last batch.
     snapshot: dict[str, Any] | None = None
     state: IteratorState | None = None
@@ -125,10 +127,12 @@ class Worker:
 
     def _start(self, start: Start) -> None:
         box, allocate = self._server.box, self._server.channel.allocate
+        start.process_name.assume()
         source = self._source = start.pickled_source.load() if start.pickled_source else self._source
         assert source
         if source.options.max_memory is None:  # It would look like a leak.
             lib.isolate_keep_freed_memory()
+        _torch_internals.name_as_worker()
         torch.set_num_threads(1)
         _torch_internals.set_modes(start.modes)
         _torch_internals.set_worker_info(start.worker, start.workers, start.seed + start.worker, source.dataset)

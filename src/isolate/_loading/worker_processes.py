@@ -10,6 +10,7 @@ from typing import Any
 from isolate import _torch_internals
 from isolate._loading.source import Source
 from isolate._loading.worker import Start, Worker
+from isolate._loading.worker_handle import ProcessName
 from isolate._loading.worker_slot import WorkerSlot
 from isolate._process.exiting import stop_together
 from isolate._process.template import Template
@@ -34,7 +35,9 @@ class WorkerProcesses:
         self._template = Template(source.options.launch, functools.partial(Worker, source, files))
         modes = _torch_internals.mode_reader()()
         self.slots = [
-            WorkerSlot(source, start_method, self._template, files, Start(number, count, seed, modes))
+            WorkerSlot(
+                source, start_method, self._template, files, Start(number, count, seed, modes, ProcessName.next())
+            )
             for number in range(count)
         ]
         self._checked = time.monotonic()

@@ -13,7 +13,7 @@ from isolate._errors import SandboxError
 from isolate._loading.pending import WorkerQueue
 from isolate._loading.source import BATCH, BATCH_OF_SAMPLES, COLLATE, INIT, PER_SAMPLE, SETUP, Source
 from isolate._loading.worker import STAY, PickledSource, Start, Worker
-from isolate._process.child import EXIT_SECONDS
+from isolate._process.child import EXIT_SECONDS, Child
 from isolate._process.exiting import GRACE_SECONDS
 from isolate._process.outcomes import Died, Outcome, Raised, RequestUnreadable, Returned, Stalled
 from isolate._process.protocol import POSITION, STAGE
@@ -40,6 +40,8 @@ class WorkerSlot(SandboxSlot):
         self.queue = WorkerQueue(f"worker {start.worker}", source)
         #: A worker that has retired in the middle of an iterable. It stays until a successor has resumed that.
         self.predecessor: Sandbox | None = None
+        self.process_name = start.process_name
+        self._last_child: Child | None = None
         self._source = source
         self._start_method = start_method
         self._template = template
@@ -63,6 +65,11 @@ class WorkerSlot(SandboxSlot):
     def is_running(self) -> bool:
         """A process that has died counts until that has been polled."""
         return bool(self._outcomes) or (self.sandbox is not None and self.sandbox.is_open)
+
+    @property
+    def child(self) -> Child | None:
+        """Its present process, or else its last."""
+        return self.sandbox.child if self.sandbox else self._last_child
 
     def listen(self) -> int | None:
         """The descriptor for this thread to wait on. None if there is no process, or something to poll already."""
@@ -121,6 +128,7 @@ class WorkerSlot(SandboxSlot):
             self.start()
 
     def stop(self, grace: float = 0.0) -> None:
+        self._last_child = self.child
         self._outcomes.clear()
         self._has_started, self._sent, self._watchdog = False, 0, None
         super().stop(grace)

@@ -163,6 +163,10 @@ class Sandbox(OwnedProcess):
         return self._channel.descriptor
 
     @property
+    def child(self) -> Child:
+        return self._child
+
+    @property
     def is_idle(self) -> bool:
         return self._sent == self._answered
 

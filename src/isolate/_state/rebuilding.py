@@ -15,11 +15,13 @@ import numpy as np
 
 from isolate._process import existing_files
 from isolate._state import parts
+from isolate._state.construction import Construction
 from isolate._state.contents import CannotTransfer
 from isolate._state.nodes import UNBOUND
 from isolate._state.parts import Attribute, Path
 from isolate._state.resources import Resources, are_different_files
 from isolate._state.rng_adapters import adapter_for, preserving_global_states, set_global_states
+from isolate._state.targets import target_for
 
 
 class Overlay(NamedTuple):
@@ -66,19 +68,21 @@ def construct(
 ) -> Any:
     """If the constructor would empty one of the files in `written`, `pickled` is the dataset to use instead."""
     restorers = [_restorer(part) for _, part in parts.walk([*args, *kwargs.values()], width=64)]
-    resources = Resources()
     try:
         with preserving_global_states(), _guarding(kind, written):
             set_global_states(random_states)
+            construction = Construction(args, kwargs)
             dataset = kind(*args, **kwargs)
     except CannotTransfer:
         if pickled is None:
             raise
         return pickle.loads(pickled)
-    resources.finish()
+    construction.finish(dataset)
+    target = target_for(dataset)  # A worker builds it once more for its own sandbox, even if it has no decorator.
+    target.construction = target.construction or construction
     for restore in filter(None, restorers):
         restore()
-    _resources[id(dataset)] = resources
+    _resources[id(dataset)] = construction.resources
     for _, part in parts.walk(dataset, width=64):
         _remove_on_leaving(part)
     return dataset

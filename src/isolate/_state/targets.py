@@ -90,30 +90,44 @@ def register_instances(owner: type, method: Any) -> None:
     hook.methods.append(method)
 
 
-class _NewHook:
-    """Replaces __new__. __init__ is wrapped late, since @dataclass and subclasses add theirs after we are here."""
+class NewHook:
+    """Replaces __new__, and passes each new instance to `prepare` before its __init__ is looked up."""
 
     def __init__(self, owner: type, original: Any) -> None:
         self.owner = owner
         self.original = original
-        self.methods: list[Any] = []
 
     def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
         def __new__(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
             make = self.original.__get__(None, cls) if self.original else super(self.owner, cls).__new__  # type: ignore[arg-type]
             made = make(cls) if make is object.__new__ else make(cls, *args, **kwargs)
             if isinstance(made, cls):
-                target_for(made).kinds.update(method.options.kind for method in self.methods)
-                for method in self.methods:
-                    method.prepare_class(cls)
-                if cls.__init__ is not object.__init__ and not hasattr(vars(cls).get("__init__"), "_isolate_records"):
-                    cls.__init__ = _recording(cls)
-                elif cls.__init__ is object.__init__ and make is object.__new__ and (args or kwargs):
+                if cls.__init__ is object.__init__ and make is object.__new__ and (args or kwargs):
                     raise TypeError(f"{cls.__name__}() takes no arguments")
+                self.prepare(made, cls)
             return made
 
         __new__.__wrapped__ = owner.__init__  # type: ignore[attr-defined, misc]  # for inspect.signature()
         return __new__
+
+    def prepare(self, made: Any, cls: Any) -> None:
+        """__init__ is wrapped only now, since @dataclass and subclasses add theirs after the hook is set."""
+        raise NotImplementedError
+
+
+class _NewHook(NewHook):
+    """That of a class with sandboxed methods. Stored pickles name it."""
+
+    def __init__(self, owner: type, original: Any) -> None:
+        super().__init__(owner, original)
+        self.methods: list[Any] = []
+
+    def prepare(self, made: Any, cls: Any) -> None:
+        target_for(made).kinds.update(method.options.kind for method in self.methods)
+        for method in self.methods:
+            method.prepare_class(cls)
+        if cls.__init__ is not object.__init__ and not hasattr(vars(cls).get("__init__"), "_isolate_records"):
+            cls.__init__ = _recording(cls)
 
 
 def _recording(cls: Any) -> Callable[..., None]:

@@ -26,7 +26,11 @@ def index_key(index: Any) -> Any:
         index = index.tolist()
     if isinstance(index, list | tuple):
         return f"({', '.join(str(index_key(part)) for part in index)})"
-    return safe_repr(index)
+    text = safe_repr(index)
+    if not isinstance(index, str | bytes) and (" at 0x" in text or "..." in text):  # An address, or an excerpt.
+        with contextlib.suppress(Exception):
+            return f"{type(index).__name__} {hashlib.sha256(pickle.dumps(index)).hexdigest()}"
+    return text
 
 
 def family_name(kind: Any) -> str:

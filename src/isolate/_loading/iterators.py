@@ -1,0 +1,199 @@
+"""A pass over a DataLoader. These are torch's iterators, since frameworks test for those and call their methods.
+
+torch's base class draws the seeds, counts and profiles the batches, and gives its warnings. Its workers are left out.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import itertools
+import multiprocessing
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils import data
+
+from isolate import _torch_internals
+from isolate._errors import SandboxError
+from isolate._loading.delivery import Delivery
+from isolate._loading.indexed_source import IndexedSource
+from isolate._loading.iterable_source import IterableSource
+from isolate._loading.loader_state import name_of, say_once, say_unprotected, state_of
+from isolate._loading.pool import Pool
+from isolate._loading.source import as_error
+from isolate._loading.tasks import Task, Tasks, population_of
+from isolate._loading.tracked_slot import OPENING, TrackedSandbox, TrackedSlot
+from isolate._loading.worker_handle import WorkerHandle
+from isolate._loading.worker_processes import WorkerProcesses
+from isolate._options import Options
+from isolate._process.exiting import StoppedWhenFreed
+from isolate._state.rng_adapters import save_states
+from isolate._state.snapshot import rngs_of
+from isolate._supervise.run_log import failures, run_log
+
+_Base, _SingleProcess, _MultiProcessing = _torch_internals.iterator_classes()
+
+
+class LoaderIterator(_Base):  # type: ignore[misc, valid-type]
+    _delivery: Delivery
+    _sampler_iter: Iterator[Any]
+
+    def __init__(self, loader: data.DataLoader[Any], options: Options, is_stock: bool) -> None:
+        _Base.__init__(self, loader)
+        stock = _MultiProcessing if self._num_workers else _SingleProcess
+        self._profile_name = f"enumerate(DataLoader)#{stock.__name__}.__next__"  # Trace viewers look for it.
+        self._process, self._options, self._is_stock = os.getpid(), options, is_stock
+        self._is_iterable = _torch_internals.is_iterable(loader)
+        self._population = None if self._is_iterable else population_of(self._index_sampler)
+        self._name = name_of(loader)
+        self._as_error = functools.partial(_stopping, self._name) if is_stock and not self._is_iterable else as_error
+
+    def _next_data(self) -> Any:
+        if self._process != os.getpid():
+            raise SandboxError("this pass over the loader belongs to another process. Call iter(loader) here.")
+        batch = next(self._delivery)
+        return _torch_internals.pinned(batch) if self._pin_memory else batch
+
+    def _new_source(self, loader: data.DataLoader[Any], options: Options) -> IndexedSource | IterableSource:
+        if self._is_iterable:
+            return IterableSource(loader, options)
+        return IndexedSource(loader, options, self._population)
+
+    def _tasks(self, source: IndexedSource | IterableSource, epoch: int, shared_seed: int | None) -> Iterator[Task]:
+        batches = self._sampler_iter if self._auto_collation else ([one] for one in self._sampler_iter)
+        if self._is_iterable:  # Programs change the batch size as they go, in the batch sampler.
+            return (Task(epoch, number, shared_seed, size=len(batch)) for number, batch in enumerate(batches))
+        options = self._options
+        return Tasks(
+            batches,
+            epoch,
+            options,
+            self._population,
+            lambda: options.avoid or run_log().bad_indices(),
+            source.sees_form,
+        )
+
+
+class WithWorkers(LoaderIterator, StoppedWhenFreed, _MultiProcessing):  # type: ignore[misc, valid-type]
+    _pool: Pool | None = None
+
+    def __init__(self, loader: data.DataLoader[Any], options: Options, is_stock: bool) -> None:
+        loader.check_worker_number_rationality()  # type: ignore[no-untyped-call, unused-ignore]
+        if not loader.prefetch_factor:
+            raise ValueError("prefetch_factor must be at least 1")
+        super().__init__(loader, options, is_stock)
+        self._prefetch_factor, self._in_order = loader.prefetch_factor, getattr(loader, "in_order", True)
+        self._worker_init_fn = loader.worker_init_fn
+        if options.start == "auto" and _wants_new_interpreter(loader, is_stock):
+            options = dataclasses.replace(options, start="fresh")
+        self._source = self._new_source(loader, options)
+        workers = WorkerProcesses(self._source, self._num_workers, self._base_seed)
+        self._pool, self._shutdown, self._epochs = Pool(self._source, workers), False, itertools.count()
+        workers.start()
+        self._workers = [WorkerHandle(slot) for slot in workers.slots]
+        self._reset(loader, first_iter=True)
+
+    def _reset(self, loader: data.DataLoader[Any], first_iter: bool = False) -> None:
+        if self._process != os.getpid():  # A fork of the trainer gets persistent workers of its own.
+            return WithWorkers.__init__(self, loader, self._options, self._is_stock)
+        if not first_iter:
+            self._delivery.abandon()
+        first_seed = self._shared_seed  # torch draws another, but its new workers have this one.
+        _Base._reset(self, loader, first_iter)
+        assert self._pool
+        tasks = self._tasks(self._source, next(self._epochs), first_seed if first_iter else self._shared_seed)
+        limits = self._prefetch_factor, not self._persistent_workers, self._in_order, self._timeout
+        self._delivery, self._shutdown = Delivery(self._pool, tasks, *limits, self._as_error), False
+
+    def _next_data(self) -> Any:
+        if self._shutdown:
+            raise StopIteration
+        try:
+            return super()._next_data()
+        except StopIteration:
+            self._shutdown = self._delivery.has_closed_pool
+            raise
+
+    def _shutdown_workers(self) -> None:
+        self._shutdown = True
+        if self._pool:
+            self._pool.close()
+
+    close = _shutdown_workers
+
+
+class WithoutWorkers(LoaderIterator, _SingleProcess):  # type: ignore[misc, valid-type]
+    def __init__(self, loader: data.DataLoader[Any], options: Options, is_stock: bool) -> None:
+        if loader.timeout:
+            raise ValueError("timeout= needs workers, as in torch. sample_timeout= works without them.")
+        super().__init__(loader, options, is_stock)
+        self._state = state = state_of(loader)
+        free = (one for one in state.sandboxes if not one.is_taken and one.serves(loader, options))
+        sandbox = next(free, None) or TrackedSandbox(self._new_source(loader, options))
+        state.sandboxes = [sandbox, *(one for one in state.sandboxes if one.is_taken)]
+        self._source = sandbox.source
+        self._source.population = self._population
+        self._slot = TrackedSlot(sandbox)
+        self._pool = Pool(self._source, self._slot)
+        if self._is_iterable:
+            opening = Task(0, OPENING, self._shared_seed, size=loader.batch_size or 1)
+            next(Delivery(self._pool, iter([opening]), prefetch=0, closes_pool=False), None)
+        else:
+            self._source.shard(0, 1)
+        self._begin()
+
+    def _reset(self, loader: data.DataLoader[Any], first_iter: bool = False) -> None:
+        _Base._reset(self, loader, first_iter)
+        self._begin()
+
+    def _begin(self) -> None:
+        #: The sampler from its start, until it is known whether a sandbox can serve this loader.
+        self._all_batches: Iterator[Any] | None = None
+        if self._is_stock and self._options.retries and not (self._is_iterable or self._state.has_delivered):
+            self._sampler_iter, self._all_batches = itertools.tee(self._sampler_iter)
+        tasks = self._tasks(self._source, 0, self._shared_seed)
+        self._delivery = Delivery(self._pool, tasks, prefetch=0, closes_pool=True, as_error=self._as_error)
+
+    def _next_data(self) -> Any:
+        if self._all_batches:
+            return self._first_batch(self._all_batches)
+        return _SingleProcess._next_data(self) if hasattr(self, "_dataset_fetcher") else super()._next_data()
+
+    def _first_batch(self, all_batches: Iterator[Any]) -> Any:
+        """Under torch a batch need not pickle, and its code may use a GPU. Such a loader stays in this process."""
+        self._all_batches = None
+        next(copy.copy(all_batches))  # The sampler's own random draws are not to be undone.
+        rewind, failures_before = save_states(rngs_of(self._source)), len(failures())
+        try:
+            batch = super()._next_data()
+            self._state.has_delivered = True
+            return batch
+        except Exception as error:
+            has_died = len(failures()) != failures_before or getattr(error, "failure", None)
+            if has_died or self._slot.may_have_bad_sample or isinstance(error, StopIteration):
+                raise
+            reason = f"{type(error).__name__}: {error}"
+        rewind()
+        fetcher = _torch_internals.fetcher_for(self)
+        batch = fetcher.fetch(next(all_batches))  # If this raises too, the sandbox was not the cause.
+        self._dataset_fetcher, self._sampler_iter = fetcher, all_batches
+        self._state.needs_trainer, self._state.sandboxes = True, []
+        del self._slot, self._pool, self._delivery
+        say_unprotected(self._name, f"its first batch has been loaded again in this process. In a sandbox: {reason}")
+        return _torch_internals.pinned(batch) if self._pin_memory else batch
+
+
+def _wants_new_interpreter(loader: data.DataLoader[Any], is_stock: bool) -> bool:
+    if context := loader.multiprocessing_context:
+        return bool(context.get_start_method() != "fork")
+    chosen, default = multiprocessing.get_start_method(allow_none=True), multiprocessing.get_all_start_methods()[0]
+    return is_stock and chosen not in (None, "fork", default)
+
+
+def _stopping(name: str, raised: BaseException) -> BaseException:
+    if isinstance(raised, StopIteration):
+        say_once("stopped", name, "has ended a pass early, as under torch: a sample or collate_fn raised StopIteration")
+    return raised

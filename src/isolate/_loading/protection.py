@@ -1,0 +1,174 @@
+"""Decides how one of torch's loaders is protected: on the engine, through its dataset, or not at all."""
+
+from __future__ import annotations
+
+import dataclasses
+import multiprocessing.process
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils import data
+
+from isolate import _torch_internals
+from isolate._calls.function import is_covered
+from isolate._calls.proxy import methods_to_sandbox, proxy_for
+from isolate._loading import engine
+from isolate._loading.decorated import avoid_layers, decorator_options
+from isolate._loading.iterators import LoaderIterator
+from isolate._loading.loader_state import name_of, say_once, say_unprotected, state_of
+from isolate._loading.rebuilt import options_carried_by
+from isolate._loading.torch_hooks import installed_options
+from isolate._options import Options, is_off
+from isolate._process import server
+from isolate._state.targets import target_for
+from isolate._supervise.run_log import run_log
+from isolate._supervise.subsets import inner_datasets, unwrap
+
+#: These options say how to report or retry a failure. Any other asks for a sandbox.
+_NO_POLICY = ("retries", "max_failures", "describe", "report_dir")
+#: By id(), the loaders whose dataset has been replaced with a sandboxed one.
+_with_proxy: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def iterator_for(loader: Any, stock: Callable[[], Any]) -> Any:
+    """In the place of torch's `_get_iterator()`, which is `stock`."""
+    if not _is_wanted(loader):
+        return stock()
+    state = state_of(loader)
+    state.has_asked_torch = True
+    _restore_dataset(loader)
+    options, is_stock = _options_for(loader), options_carried_by(loader) is None
+    if not is_stock:
+        # Inside a sandbox, a stream runs inline, as a decorated one does.
+        is_inline = _torch_internals.is_iterable(loader) and not loader.num_workers and is_covered(options)
+        return stock() if is_inline else engine.make_iterator(loader, options, is_stock)
+    if state.needs_trainer or _stays_in_trainer(loader, options):
+        return stock()
+    if not _worker_class(loader).__module__.startswith("multiprocessing."):
+        _sandbox_dataset(loader, options)
+        return stock()
+    return engine.make_iterator(loader, options, is_stock)
+
+
+def before_own_iterator(loader: Any) -> None:
+    """A subclass's own `__iter__` or `_get_iterator` is about to run. If that asks torch after all, this is undone."""
+    if not _is_wanted(loader) or state_of(loader).has_asked_torch:
+        return
+    _restore_dataset(loader)
+    if not methods_to_sandbox(type(unwrap(vars(loader).get("dataset")))):
+        reason = "it has its own iterator, and no dataset to sandbox. Any of torch's loaders inside it are protected."
+        say_unprotected(name_of(loader), reason)
+        return
+    options = _options_for(loader)
+    if options_carried_by(loader) or not _stays_in_trainer(loader, options):
+        _sandbox_dataset(loader, options)
+
+
+def name_if_unprotected(loader: Any, iterator: Any) -> None:
+    """For an iterator that begins a pass, as those with workers do."""
+    if isinstance(iterator, LoaderIterator) or not _is_wanted(loader):
+        return
+    if not _is_sandboxed(_torch_internals.dataset_of(iterator)):
+        reason = "it has started torch's workers itself, or has persistent workers from before isolate.install()."
+        say_unprotected(name_of(loader), f"{reason} isolate.sandboxed(dataset) protects the samples under any loader.")
+
+
+def restore_datasets() -> None:
+    for loader in list(_with_proxy.values()):
+        _restore_dataset(loader)
+
+
+def _is_wanted(loader: Any) -> bool:
+    is_outermost = not (server.current or _torch_internals.worker_info())
+    return not is_off() and bool(options_carried_by(loader) or (is_outermost and installed_options() is not None))
+
+
+def _options_for(loader: Any) -> Options:
+    """What the program has set for this loader or dataset comes first, and then what install() was given."""
+    dataset = loader.dataset
+    own = options_carried_by(loader) or decorator_options(dataset) or Options()
+    unset = {name: value for name, value in (installed_options() or {}).items() if _is_default(own, name)}
+    options = dataclasses.replace(own, **unset)
+    if isinstance(dataset, data.IterableDataset):  # It has no index by which to pass a sample over.
+        return dataclasses.replace(options, on_crash="raise", avoid=None)
+    return (
+        options if not unset.get("avoid") or _takes_list(loader, options) else dataclasses.replace(options, avoid=None)
+    )
+
+
+def _is_default(options: Options, name: str) -> bool:
+    return bool(getattr(options, name) == getattr(Options, name))
+
+
+def _takes_list(loader: Any, options: Options) -> bool:
+    """install() has one `avoid=` list, and a program has several datasets."""
+    assert options.avoid
+    try:
+        avoid_layers(loader.dataset, options)
+    except ValueError as refusal:
+        say_once(
+            "avoid", name_of(loader), f"does not take avoid=, since {str(refusal).removesuffix(' Scan this dataset.')}"
+        )
+        return False
+    name, topic = target_for(unwrap(loader.dataset)).give_name(), ("avoided in", id(options.avoid))
+    if options.avoid.target is None and run_log().learn(*topic, name) and len(run_log().values_of(*topic)) > 1:
+        message = "passes over the indices in avoid=, as another loader has. A list from `scan` applies to one dataset."
+        say_once("avoid", name_of(loader), message)
+    return True
+
+
+def _worker_class(loader: Any) -> type:
+    context = getattr(loader, "multiprocessing_context", None)
+    return getattr(context, "Process", multiprocessing.Process)
+
+
+def _is_sandboxed(dataset: Any) -> bool:
+    """Whether every sample of it goes through a decorator."""
+    inner = inner_datasets(dataset)
+    return all(map(_is_sandboxed, inner)) if inner else decorator_options(dataset) is not None
+
+
+def _stays_in_trainer(loader: Any, options: Options) -> bool:
+    """A loader without worker processes does, unless an option asks for more."""
+    workers = getattr(loader, "num_workers", 0)
+    if workers and issubclass(_worker_class(loader), multiprocessing.process.BaseProcess):
+        return False
+    if not all(_is_default(options, one.name) for one in dataclasses.fields(options) if one.name not in _NO_POLICY):
+        return False
+    if not _is_sandboxed(loader.dataset):
+        way = (
+            "sample_timeout= (--timeout)"
+            if isinstance(loader.dataset, data.IterableDataset)
+            else "on_crash= (--on-crash)"
+        )
+        reason = "its workers are threads" if workers else "it has no workers"
+        say_unprotected(name_of(loader), f"{reason}, so it loads in this process. {way} moves it into a sandbox.")
+    return True
+
+
+def _sandbox_dataset(loader: Any, options: Options) -> None:
+    """Until install() is undone. An iterator may read the loader's dataset at any time, and from any thread."""
+    dataset = loader.dataset
+    if _is_sandboxed(dataset) and options == decorator_options(dataset):
+        return
+    if options.on_crash == "drop":
+        options = dataclasses.replace(options, on_crash="replace")
+        say_once("drop", name_of(loader), "has its own iterator, which cannot drop a sample. A bad one is replaced.")
+    if options.avoid and avoid_layers(dataset, options) != [0]:
+        options = dataclasses.replace(options, avoid=None)
+        say_once("avoid", name_of(loader), "has its own iterator, so avoid= does not reach the parts of its dataset.")
+    state = state_of(loader)
+    if not (state.proxy and state.proxy[0] is dataset and state.proxy[1]._isolate_options == options):
+        state.proxy = dataset, proxy_for(unwrap(dataset), options)
+    _replace(loader, *state.proxy)
+    _with_proxy[id(loader)] = loader
+
+
+def _restore_dataset(loader: Any) -> None:
+    if _with_proxy.pop(id(loader), None) is not None and (pair := state_of(loader).proxy):
+        _replace(loader, *reversed(pair))
+
+
+def _replace(loader: Any, old: Any, new: Any) -> None:
+    vars(loader).update({name: new for name, value in vars(loader).items() if value is old})

@@ -1,0 +1,54 @@
+"""Carries the options of an isolate.DataLoader into the torch loader that a framework builds in its place.
+
+Accelerate, Ray and Opacus build theirs from the attributes that torch's loader has, so the options travel in one of
+those. It is `timeout`, which a program has no reason to copy unless it copies the whole loader.
+"""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+from isolate._loading import torch_hooks
+from isolate._options import Options
+
+
+class _Carrier:
+    options: Options
+
+    def __lt__(self, other: Any) -> bool:
+        """torch's constructor checks that a timeout is not negative, which shows that a loader is being rebuilt."""
+        torch_hooks.serve_rebuilt_loaders()
+        return bool(without_options(self) < other)
+
+    def __reduce__(self) -> Any:
+        return _unpickle, (without_options(self), self.options)
+
+
+class _WholeSeconds(_Carrier, int):
+    pass
+
+
+class _Seconds(_Carrier, float):
+    pass
+
+
+def with_options(timeout: Any, options: Options) -> Any:
+    carrier = (_WholeSeconds if isinstance(timeout, numbers.Integral) else _Seconds)(timeout)
+    carrier.options = options
+    return carrier
+
+
+def without_options(timeout: Any) -> Any:
+    return timeout.real if isinstance(timeout, _Carrier) else timeout  # type: ignore[attr-defined]
+
+
+def options_carried_by(loader: Any) -> Options | None:
+    timeout = getattr(loader, "timeout", None)
+    return timeout.options if isinstance(timeout, _Carrier) else vars(loader).get("_isolate_options")
+
+
+def _unpickle(timeout: Any, options: Options) -> Any:
+    """Stored pickles may name this function."""
+    torch_hooks.serve_rebuilt_loaders()
+    return with_options(timeout, options)
