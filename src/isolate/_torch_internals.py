@@ -7,7 +7,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 _DEVICES = ("cpu", "cuda")
@@ -141,6 +141,22 @@ def iterator_classes() -> tuple[Any, Any, Any]:
         dataloader._SingleProcessDataLoaderIter,
         dataloader._MultiProcessingDataLoaderIter,
     )
+
+
+def is_torchs(function: Any) -> bool:
+    """By its code, since a wrapper copies the names."""
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("torch.")
+
+
+def has_replaced_loading() -> bool:
+    """Whether the program has put its own code in the place of a part of torch's loader that the engine leaves out."""
+    from torch.utils.data import _DatasetKind
+    from torch.utils.data._utils import fetch, worker
+
+    _, single, multi = iterator_classes()
+    fetchers = fetch._MapDatasetFetcher.fetch, fetch._IterableDatasetFetcher.fetch, _DatasetKind.create_fetcher
+    methods = [one for kind in (single, multi) for one in vars(kind).values() if type(one) is FunctionType]
+    return not all(map(is_torchs, [*fetchers, *methods, single.__init__, multi.__init__, worker._worker_loop]))
 
 
 def is_iterable(loader: Any) -> bool:

@@ -6,6 +6,7 @@ import os
 import pytest
 from loader_support import Fault, Numbers, Pids, Resumable, flat
 from marks import many_workers, needs, with_and_without_workers
+from scripts import run_code
 from torch.utils import data
 
 import isolate
@@ -62,6 +63,27 @@ def test_torchs_iterator_made_directly_is_named(caplog):
             1,
         ]
     assert ["has started torch's workers itself" in message for message in said(caplog)] == [True]
+
+
+def test_a_fetcher_that_the_program_has_replaced_still_runs(monkeypatch):
+    def fetch(self, indices):
+        return self.collate_fn([10 * self.dataset[index] for index in indices])
+
+    monkeypatch.setattr(data._utils.fetch._MapDatasetFetcher, "fetch", fetch)
+    with isolate.install(on_crash=lambda failure: -1):
+        assert flat(data.DataLoader(Numbers(3, [1]), num_workers=1)) == [0, -10, 20]
+
+
+def test_a_get_iterator_that_the_program_has_replaced_still_runs():
+    code = """
+        import isolate
+        from loader_support import Numbers, data, flat
+        stock = data.DataLoader._get_iterator
+        data.DataLoader._get_iterator = lambda loader: (10 * batch for batch in stock(loader))
+        isolate.install(on_crash=lambda failure: -1)
+        print(flat(data.DataLoader(Numbers(3, [1]), num_workers=1)))
+    """
+    assert run_code(code).stdout == "[0, -10, 20]\n"
 
 
 @needs("torchdata")

@@ -6,6 +6,8 @@ import dataclasses
 import multiprocessing
 import os
 import pickle
+import signal
+import time
 import warnings
 from pathlib import Path
 
@@ -110,6 +112,25 @@ def test_a_worker_knows_itself_as_a_process_of_multiprocessing():
         return [(own[0] in names, own[1][-1] - last, own[2:], *rest) for own, *rest in batches]
 
     assert [(number, parent[0]) for _, number, _, parent, _ in same(observe)] == [(1, os.getpid()), (2, os.getpid())]
+
+
+def time_itself(samples):
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+    try:
+        time.sleep(20)
+    except TimeoutError:
+        return "timed out"
+
+
+def test_a_handler_for_the_samples_own_alarm_is_inherited():
+    def on_alarm(number, frame):
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGALRM, on_alarm)
+    try:
+        assert same(lambda kind: list(kind([0], num_workers=1, collate_fn=time_itself))) == ["timed out"]
+    finally:
+        signal.signal(signal.SIGALRM, previous)
 
 
 def start_child(samples):

@@ -20,7 +20,8 @@ EXAMPLES = {
         "train[BAD][0] != BAD and SafeScans(root)[1][0] == 1 and sum(map(len, loader)) == 40 and transform(-1) == 1",
     ),
     "failures.md": ([], "train[BAD][0] != BAD and not isolate.failures()"),
-    "loaders.md": (["accelerate"], "sum(map(len, loader)) == 40 and sum(len(one.input) for one in batcher) == 39"),
+    "frameworks.md": ([], "sum(map(len, loader)) == 40 and [one.index for one in isolate.failures()] == [BAD]"),
+    "loaders.md": ([], "sum(map(len, loader)) == 40 and sum(len(one.input) for one in batcher) == 39"),
     "reference.md": (["pyfftw"], "spectrum[0] == 8 and codec.codec_version() == 7"),
     "limits.md": (["open3d"], "Scans()[0] is None and 'open3d' not in sys.modules"),
 }

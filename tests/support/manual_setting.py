@@ -69,10 +69,6 @@ def run_page(path, check):
     records = [SimpleNamespace(number=number, name=str(number), is_blank=number == BAD) for number in range(40)]
     names = {**globals(), **fftw_names(), "isolate": isolate, "root": "scans", "records": records, "transform": abs}
     names["dataset"] = make_dataset()
-    if "accelerator." in code:
-        import accelerate
-
-        names["accelerator"] = accelerate.Accelerator(cpu=True)
     exec(compile(code, path, "exec"), names)
     assert eval(check, names), check
 

@@ -45,7 +45,8 @@ def iterator_for(loader: Any, stock: Callable[[], Any]) -> Any:
         return stock() if is_inline else engine.make_iterator(loader, options, is_stock)
     if state.needs_trainer or _stays_in_trainer(loader, options):
         return stock()
-    if not _worker_class(loader).__module__.startswith("multiprocessing."):
+    if not _worker_class(loader).__module__.startswith("multiprocessing.") or _torch_internals.has_replaced_loading():
+        say_once("replaced", name_of(loader), "has other workers than torch's own, so only its dataset is sandboxed.")
         _sandbox_dataset(loader, options)
         return stock()
     return engine.make_iterator(loader, options, is_stock)

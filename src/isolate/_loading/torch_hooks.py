@@ -96,7 +96,9 @@ def _patch(base: Any) -> None:
         patch_subclass(kind)
 
     earlier = vars(base).get("__init_subclass__")
-    _loader_patches.wrap(base, "_get_iterator", get_iterator)
+    _loader_patches.wrap(
+        base, "_get_iterator", get_iterator if _torch_internals.is_torchs(base._get_iterator) else iterate
+    )
     _loader_patches.wrap(_torch_internals.iterator_classes()[0], "_reset", reset)
     _loader_patches.set(base, "__init_subclass__", classmethod(init_subclass))
     patch_subclass(base)
