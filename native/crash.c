@@ -193,7 +193,7 @@ static void describe_ending(struct thread_state *state) {
     shutdown(caller_socket, SHUT_WR);
 }
 
-static _Noreturn void die_of(int number) {
+_Noreturn void isolate_die_of(int number) {
     sigset_t mask;
     sigemptyset(&mask);
     sigaddset(&mask, number);
@@ -227,18 +227,18 @@ void isolate_end_attempt(void) {
 }
 
 void isolate_crash(int number, void *info, void *context, void *offered_info, void *offered_context) {
-    if (getpid() != armed_process) die_of(number);
+    if (getpid() != armed_process) isolate_die_of(number);
     /* The record is of this very fault. It is kept, since the handler may have set the process's end in motion. */
     if (offered_info && offered_context == context && offering_thread == this_thread() && *offered && take_record()) {
-        if (offering_thread == this_thread()) die_of(number);
+        if (offering_thread == this_thread()) isolate_die_of(number);
         states[0].id = 0;
     }
     int64_t printed = offering_thread == this_thread() && *offered ? printed_before_offer : 0;
     struct thread_state *state = begin_ending(context);
-    if (!state) die_of(number);
+    if (!state) isolate_die_of(number);
     write_signal(state, number, info);
     record->ending = ISOLATE_BOX_SIGNALLED;
-    if (record->sent_by_other) die_of(number);
+    if (record->sent_by_other) isolate_die_of(number);
     if (offered_info && offered_context != context) {
         /* A handler that aborts, or raises its signal again, is not the cause. But it may have left long ago. */
         state->context = offered_context;
@@ -253,7 +253,7 @@ void isolate_crash(int number, void *info, void *context, void *offered_info, vo
     }
     if (state->thread->frames[0] == offered_instruction) record->printed_before_offer = printed;
     describe_ending(state);
-    die_of(number);
+    isolate_die_of(number);
 }
 
 void isolate_describe_offer(void *info, void *context) {
@@ -313,7 +313,7 @@ static void on_stack_signal(int number, siginfo_t *info, void *context) {
     stop_forever();
 }
 
-static int use_own_stack(void) {
+int isolate_use_own_stack(void) {
     static __thread void *memory;
     stack_t now; /* A runtime may insist on the stack that it has set. */
     if (sigaltstack(NULL, &now) == 0 && !(now.ss_flags & SS_DISABLE) && now.ss_size >= HANDLER_STACK_SIZE) return 0;
@@ -327,10 +327,8 @@ static int use_own_stack(void) {
 
 int isolate_stack_signal(void) { return SIGRTMAX - 5; }
 
-int isolate_arm(int descriptor) {
-    if (armed_process != getpid()) states[0].id = 0; /* A thread of the parent may have been describing an offer. */
-    armed_process = 0;
-    if (fstat(descriptor, &box_file) || use_own_stack()) return -errno;
+static int use_box(int descriptor) {
+    if (fstat(descriptor, &box_file)) return -errno;
     /* A mapping of its own, since Python's goes when the interpreter shuts down. It replaces any earlier box. */
     int flags = MAP_SHARED | (box ? MAP_FIXED : 0);
     char *memory = mmap(box, ISOLATE_BOX_PYTHON, PROT_READ | PROT_WRITE, flags, descriptor, 0);
@@ -350,13 +348,37 @@ int isolate_arm(int descriptor) {
     if (sigaction(stack_signal, &action, &previous)) return -errno;
     if (previous.sa_sigaction != on_stack_signal)
         python_dumper = previous.sa_handler == SIG_IGN ? NULL : previous.sa_handler;
+    return 0;
+}
 
+int isolate_describe_parent(int descriptor, void *dumper, uintptr_t main_thread, int number, void *info,
+                            void *context) {
+    int error = use_box(descriptor);
+    if (error) return error;
+    python_dumper = dumper;
+    serving_thread = (pthread_t)main_thread;
+    armed_process = getpid();
+    struct thread_state *state = begin_ending(context);
+    write_signal(state, number, info);
+    record->sent_by_other = false;
+    record->ending = ISOLATE_BOX_SIGNALLED;
+    write_stacks(state);
+    return 0;
+}
+
+int isolate_arm(int descriptor) {
+    if (armed_process != getpid()) states[0].id = 0; /* A thread of the parent may have been describing an offer. */
+    armed_process = 0;
+    int error = isolate_use_own_stack() ? -errno : use_box(descriptor);
+    if (error) return error;
+
+    struct sigaction previous;
     sigset_t ours;
     sigemptyset(&ours);
     sigaddset(&ours, stack_signal);
     for (size_t i = 0; i < COUNT(faults); i++) {
         /* Nothing recovers from abort(), and a crash printer could wait there for the lock of a damaged heap. */
-        int error = isolate_take_signal(faults[i], faults[i] != SIGABRT);
+        error = isolate_take_signal(faults[i], faults[i] != SIGABRT);
         if (error) return error;
         sigaddset(&ours, faults[i]);
     }

@@ -34,6 +34,13 @@ void isolate_crash(int number, void *info, void *context, void *offered_info, vo
 void isolate_describe_offer(void *info, void *context);
 void isolate_withdraw_offer(void);
 
+/* For trainer_crash.c. */
+/* In a child of vfork, writes the crash of the parent's thread into an empty box. `dumper` is faulthandler's. */
+int isolate_describe_parent(int descriptor, void *dumper, uintptr_t main_thread, int number, void *info, void *context);
+/* Gives this thread a stack for signal handlers. It sets errno on failure. */
+int isolate_use_own_stack(void);
+void isolate_die_of(int number);
+
 /* Stops a thread of an armed process for good, once it has written its native stack. If it is asked again, it
    writes the Python stacks. */
 int isolate_ask_for_stack(int process, int thread);

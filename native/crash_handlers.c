@@ -22,6 +22,7 @@
 #include "crash.h"
 #include "crash_evidence.h"
 #include "crash_handlers.h"
+#include "trainer_crash.h"
 
 #define LAYERS 8
 #define MAX_DEPTH (4 * LAYERS)
@@ -52,7 +53,8 @@ static int layer_for(int number, struct sigaction *action);
 
 /* A handler that was installed with signal() passes on only the number, and the other arguments are garbage. The
    kernel puts them side by side, further up the stack. */
-static bool came_from_kernel(int number, siginfo_t *info, void *context, uintptr_t frame) {
+int isolate_came_from_kernel(int number, void *given, void *context, uintptr_t frame) {
+    siginfo_t *info = given;
     uintptr_t apart = labs((char *)info - (char *)context);
     return (uintptr_t)context - frame < (1 << 20) && apart >= sizeof *info && apart < 2048 && info->si_signo == number;
 }
@@ -115,7 +117,7 @@ static void on_signal(int layer, int number, siginfo_t *given, void *given_conte
     isolate_end_attempt();
     int saved_errno = errno;
     uintptr_t frame = (uintptr_t)__builtin_frame_address(0);
-    siginfo_t *info = came_from_kernel(number, given, given_context, frame) ? given : NULL;
+    siginfo_t *info = isolate_came_from_kernel(number, given, given_context, frame) ? given : NULL;
     void *context = info ? given_context : NULL;
     pid_t thread = syscall(SYS_gettid);
     struct offer *offer = &offers[thread % COUNT(offers)];
@@ -171,6 +173,7 @@ static int install(int number, int layer) {
 static bool can_recover(struct sigaction *action) {
     Dl_info owner, python;
     if (action->sa_handler == SIG_DFL || action->sa_handler == SIG_IGN) return false;
+    if (isolate_is_reporting_handler((void *)action->sa_handler)) return false;
     if (!dladdr((void *)action->sa_handler, &owner) || !dladdr((void *)Py_IsInitialized, &python)) return true;
     return owner.dli_fbase != python.dli_fbase && !strstr(owner.dli_fname, "libtorch_python.");
 }

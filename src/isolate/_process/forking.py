@@ -52,6 +52,7 @@ def _run_child(
     steps_down: bool,
 ) -> NoReturn:
     try:
+        lib.isolate_stop_reporting_crashes()
         lib.isolate_drop_stdio()
         if on_main_thread:  # The kernel ties this to the forking thread, which only the main one outlives.
             lib.isolate_die_with_parent()
