@@ -168,6 +168,7 @@ def test_an_iterable_is_read_by_one_worker():
         ("Raising", "raises ValueError: no such \\x1b[2J file at check_datasets.py:"),
         ("Raising", "List the bad samples with: python -m isolate scan check_datasets:Raising"),
         ("needs_arguments", "the factory needs arguments"),
+        ("needs_arguments(1, 2, 3)", "the factory does not take these arguments"),
         ("no_dataset", "the factory returned a"),
         ("empty", "the dataset is empty"),
         ("absent", "has no 'absent'"),

@@ -30,7 +30,7 @@ from isolate._supervise.subsets import layers_of, unwrap
 
 from . import CannotRun, lines_without, printable
 from .doctor.options import at_least, seconds
-from .factory import FACTORY_HELP, load_factory, split_factory
+from .factory import FACTORY_HELP, load_factory, parse_factory
 from .progress import Progress
 from .samples import (
     build,
@@ -65,8 +65,8 @@ def run(arguments: argparse.Namespace) -> int:
     if os.path.isdir(output) or not os.access(os.path.dirname(output), os.W_OK):
         raise CannotRun(f"{output} cannot be written. Name another file with --output.")
     prepare_process()
-    source, name = split_factory(arguments.factory)
-    recipe.factory = f"{os.path.abspath(source) if source.endswith('.py') else source}:{name}"
+    source, name, call = parse_factory(arguments.factory)
+    recipe.factory = f"{os.path.abspath(source) if source.endswith('.py') else source}:{name}{call}"
     made = build(load_factory(arguments.factory), arguments.factory)
     dataset = _dataset_to_scan(made.dataset if is_batcher(made) else made, arguments.factory)
     load, own = processing_of(made) if is_batcher(made) else (load_sample, declared_options(dataset) or Options())

@@ -11,7 +11,7 @@ import tempfile
 from .. import CannotRun
 from ..doctor.environment import Environment, differences, environments
 from ..doctor.options import JSON_VERSION, add_common_options, at_least, seconds
-from ..factory import FACTORY_HELP, split_factory
+from ..factory import FACTORY_HELP, parse_factory
 from ..progress import Progress
 from .config import SERIAL, WAYS, TrialConfig
 from .report import comparison, cure_as_code, report
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    split_factory(arguments.factory)
+    parse_factory(arguments.factory)
     with environments(arguments.python) as compared:
         for environment in compared:
             if missing := [name for name in ("numpy", "torch") if name not in environment.has]:

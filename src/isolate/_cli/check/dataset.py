@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import os
 import re
@@ -26,12 +25,6 @@ def build(factory: Callable[[], Any]) -> Any:
     try:
         dataset = factory()
     except (Exception, SystemExit) as error:
-        try:
-            inspect.signature(factory).bind()
-        except TypeError:
-            raise CannotRun("the factory needs arguments. Name a function that takes none and passes them.") from None
-        except ValueError:
-            pass
         raise CannotRun(f"the factory raised {describe_error(error)}") from error
     kind = type(dataset)
     torch_data = sys.modules.get("torch.utils.data")
