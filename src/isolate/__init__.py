@@ -3,7 +3,6 @@
 import importlib as _importlib
 import os as _os
 import sys as _sys
-from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 __all__ = [
     "Batcher",
@@ -37,7 +36,8 @@ _HOMES = {
     "_supervise.run_log": ("failures",),
 }
 
-if _TYPE_CHECKING:
+TYPE_CHECKING = False  # as in _imports.py
+if TYPE_CHECKING:
     from isolate._calls.decorator import note, refresh, sandboxed
     from isolate._diagnosis.failure import Failure
     from isolate._errors import CrashError, HangError, SandboxError
@@ -47,6 +47,7 @@ if _TYPE_CHECKING:
     from isolate._supervise.run_log import failures
     from isolate.locks import lock_fftw_planner, locked, locked_library
 else:
+    del TYPE_CHECKING
 
     def __getattr__(name: str) -> object:
         home = next((home for home, names in _HOMES.items() if name in names), None)

@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import importlib
 import os
-from typing import Any
+
+TYPE_CHECKING = False  # as in _imports.py
+if TYPE_CHECKING:
+    from typing import Any
 
 _helper: Any = importlib.import_module("isolate._helper")
 _speedups: Any = importlib.import_module("isolate._speedups")

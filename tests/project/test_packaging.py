@@ -51,6 +51,12 @@ def install_and_use(what, tmp_path):
     # -S leaves out this environment's other packages.
     said = run(sys.executable, "-S", "-c", USE, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
     assert said.split() == ["SIGABRT", "fresh"]
+    # The console script, and the start-up hook, which lies in a folder that is no package.
+    (tmp_path / "crash.py").write_text("import os; os.abort()")
+    command = [site / "bin" / "isolate", "run", "crash.py"]
+    variables = {**os.environ, "PYTHONPATH": str(site)}
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=60)
+    assert "isolate: crash.py crashed outside any sandbox" in done.stderr
 
 
 def test_a_wheel_from_the_sdist(source, tmp_path):

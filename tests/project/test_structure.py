@@ -33,13 +33,14 @@ PUBLIC = [
 MAY_IMPORT = {
     "locks": set(),
     "_transport": set(),
-    "_diagnosis": set(),
-    "_process": {"_transport", "_diagnosis"},
+    "_startup": set(),
+    "_diagnosis": {"_startup"},
+    "_process": {"_transport", "_diagnosis", "_startup"},
     "_state": {"_process", "_transport", "_diagnosis"},
-    "_supervise": {"_state", "_process", "_transport", "_diagnosis"},
+    "_supervise": {"_state", "_process", "_transport", "_diagnosis", "_startup"},
     "_calls": {"_supervise", "_state", "_process", "_transport", "_diagnosis"},
     "_loading": {"_calls", "_supervise", "_state", "_process", "_transport", "_diagnosis", "locks"},
-    "_cli": {"_calls", "_supervise", "_state", "_process", "_diagnosis", "locks"},
+    "_cli": {"_calls", "_supervise", "_state", "_process", "_diagnosis", "_startup", "locks"},
 }
 
 

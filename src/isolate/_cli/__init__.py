@@ -1,5 +1,7 @@
 """The commands of `python -m isolate`."""
 
+import re
+
 from isolate._diagnosis.text import plain
 
 
@@ -14,4 +16,4 @@ def printable(text: str) -> str:
 
 def lines_without(report: str, heading: str) -> list[str]:
     """The lines of a failure's report, less the row whose advice does not apply to this command."""
-    return [line for line in report.split("\n") if not line.startswith(f"  {heading}")]
+    return re.sub(rf"\n  {heading}.*(\n   .*)*", "", report).split("\n")

@@ -1,8 +1,12 @@
-"""Picks the command. Each command's module has `add_arguments(parser)` and `run(arguments) -> int`."""
+"""Picks the command. Each command's module has `add_arguments(parser)` and `run(arguments) -> int`.
+
+One that passes words on to another program also has `split_words(words)`, and gets those as `arguments.passed_on`.
+"""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import os
 import signal
@@ -13,6 +17,7 @@ from types import ModuleType
 from . import CannotRun, printable
 
 COMMANDS = {
+    "run": "run a training script, unedited, with every DataLoader protected",
     "demo": "watch real libraries crash and hang a DataLoader, then run under isolate",
     "doctor": "report what in this environment can crash or hang data loading",
     "check": "find which ways of loading break a dataset, and the cheapest cure",
@@ -38,6 +43,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return status
+
+
+def console_script() -> int:
+    """`isolate COMMAND`. Python has put the script's folder on sys.path, where `-m` puts the working folder."""
+    if sys.path and os.path.realpath(sys.path[0]) == os.path.dirname(os.path.realpath(sys.argv[0])):
+        with contextlib.suppress(OSError):
+            sys.path[0] = os.getcwd()
+    return main()
 
 
 def command_module(name: str) -> ModuleType:
@@ -66,6 +79,10 @@ def _dispatch(words: list[str]) -> int:
             module = command_module(name)
             module.add_arguments(command)
             command.set_defaults(run=module.run)
+            if hasattr(module, "split_words"):
+                own, passed_on = module.split_words(words[1:])
+                command.set_defaults(passed_on=passed_on)
+                words = [name, *own]
     arguments = parser.parse_args(words)
     status: int = arguments.run(arguments)
     return status

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from isolate._options import Options
+from isolate._startup.environment import RUN
 from isolate._supervise.avoid_list import IGNORE_LISTS
 from isolate._supervise.subsets import unwrap
 
@@ -23,6 +24,7 @@ def prepare_process() -> None:
     """Call it before any of the user's code is imported."""
     os.environ[IGNORE_LISTS] = "1"
     os.environ.pop("ISOLATE", None)
+    os.environ.pop(RUN, None)
 
 
 def build(make: Callable[[], Any], name: str) -> Any:

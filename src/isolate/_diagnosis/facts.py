@@ -54,7 +54,8 @@ class FailureFacts(Incident):
     index: Any = None
     #: What `describe=` said of the sample.
     description: str | None = None
-    #: Set when the failure was not in a sample: "start", "setup", "worker_init_fn", "collate_fn", "iteration".
+    #: Set when the failure was not in a sample: "start", "setup", "worker_init_fn", "collate_fn", "iteration";
+    #: or "trainer", for a crash outside any sandbox.
     stage: str | None = None
     #: "fork" or "fresh" if the sample failed again alone in such a process; None if it was not tried again.
     confirmed: str | None = None
@@ -71,5 +72,11 @@ class FailureFacts(Incident):
     bad_so_far: int = 0
     #: The report's file.
     report: str | None = None
+    #: The interpreter that was running.
+    python: str | None = None
+    #: What `replay` needs to make it fail again: "report", "rerun" (perhaps the script too), or "no" if it cannot.
+    replay: str = "report"
+    #: Whether the options came from the flags of `python -m isolate run`.
+    under_run: bool = False
     #: What `replay` needs, as JSON values.
     recipe: dict[str, Any] = field(default_factory=dict, repr=False)

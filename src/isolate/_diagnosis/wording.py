@@ -10,6 +10,7 @@ from isolate._diagnosis.facts import FailureFacts
 from isolate._diagnosis.python_stacks import shorten, your_code
 from isolate._diagnosis.text import plain, quote_path, safe_repr, unquote_path
 from isolate._diagnosis.values import is_integer
+from isolate._startup.flags import with_flags
 
 _HEADING_WIDTH = 13
 _SHOWN_FRAMES = 6
@@ -17,8 +18,8 @@ _SHOWN_OUTPUT = 5
 _SHOWN_RECENT = 16
 _SHOWN_THREAD_GROUPS = 8
 _NAMELESS = re.compile(r"(.+)\+0x[0-9a-f]+")
-_REPLAY = "python -m isolate replay "
-_REPORT_LINE = re.compile(rf"^ +(?:reproduce +{_REPLAY}|report +)(.+)$", re.MULTILINE)
+_REPORT_LINE = re.compile(r"^ +(?:reproduce +.+? -m isolate replay (?:--rerun )?|report +)(.+)$", re.MULTILINE)
+_RERUN = "--rerun may start the script again, and ends it before it trains"
 
 _VERBS = {
     "signal": "crashed",
@@ -36,6 +37,7 @@ _STAGES = {
     "worker_init_fn": "during worker_init_fn",
     "collate_fn": "during collate_fn",
     "iteration": "during iteration",
+    "trainer": "outside any sandbox",
 }
 _PROCESSES = {"fork": "a new fork", "fresh": "a fresh interpreter"}
 _POLICIES = {
@@ -56,19 +58,28 @@ def report(failure: FailureFacts) -> str:
     lines = [_headline(failure)]
     for heading, texts in _rows(failure):
         for position, text in enumerate(texts):
-            lines.append(f"  {'' if position else heading:<{_HEADING_WIDTH}}{plain(text, 600)}")
-    if failure.report:
-        heading, command = ("report", "") if failure.cause == "killed" else ("reproduce", _REPLAY)
-        lines.append(f"  {heading:<{_HEADING_WIDTH}}{command}{quote_path(failure.report)}")
+            lines.append(_row("" if position else heading, plain(text, 600)))
+    if failure.report and (failure.cause == "killed" or failure.replay == "no"):
+        lines.append(_row("report", quote_path(failure.report)))
+    elif failure.report and failure.replay == "rerun":
+        lines += [_row("reproduce", replay_command(failure, "--rerun")), _row("", _RERUN)]
+    elif failure.report:
+        lines.append(_row("reproduce", replay_command(failure)))
     # The policy applies only to a sample that is to blame.
     if not (failure.delivered or failure.stage or failure.cause == "killed"):
         if failure.policy == "raise":
             is_call = label(failure).endswith(")")  # A call has no index, so no other sample can replace it.
-            policy = "lambda failure: ..." if is_call else '"replace"'
-            lines.append(f"  {'carry on':<{_HEADING_WIDTH}}on_crash={policy}")
+            policy = "on_crash=lambda failure: ..." if is_call else _advice(failure, 'on_crash="replace"')
+            lines.append(_row("carry on", policy))
         else:
-            lines.append(f"  {'policy':<{_HEADING_WIDTH}}{plain(_POLICIES.get(failure.policy, failure.policy))}")
+            lines.append(_row("policy", _advice(failure, plain(_POLICIES.get(failure.policy, failure.policy)))))
     return "\n".join(lines)
+
+
+def replay_command(failure: FailureFacts, *flags: str) -> str:
+    """It names the interpreter, since `python` may be another one in the reader's shell, or none."""
+    python, report = quote_path(failure.python or "python"), quote_path(failure.report or "REPORT")
+    return " ".join([python, "-m isolate replay", *flags, report])
 
 
 def report_named_in(text: str) -> str | None:
@@ -81,6 +92,14 @@ def report_named_in(text: str) -> str | None:
             except ValueError:
                 return None
     return None
+
+
+def _row(heading: str, text: str) -> str:
+    return f"  {heading:<{_HEADING_WIDTH}}{text}"
+
+
+def _advice(failure: FailureFacts, text: str) -> str:
+    return with_flags(text) if failure.under_run else text
 
 
 def _subscript(index: object) -> str:
@@ -111,6 +130,8 @@ def _headline(failure: FailureFacts) -> str:
     if failure.heap_corruption:
         words[-1] += ","
         words.append("heap corruption noticed")
+    elif failure.stage == "trainer" and failure.library:
+        words[-1] += ","
     if failure.library:
         words.append(plain(f"in {failure.library} {failure.library_version or ''}".rstrip()))
 
@@ -149,7 +170,7 @@ def _rows(failure: FailureFacts) -> Iterator[tuple[str, Sequence[str]]]:
             yield "before it", [f"the process had served {_recent(failure)}"]
     yield "remarks", failure.remarks
     if failure.hint:
-        yield "hint", [failure.hint]
+        yield "hint", [_advice(failure, failure.hint)]
     if where := _where(failure):
         yield "where", [where]
 

@@ -14,7 +14,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from isolate._diagnosis import procfs
 from isolate._diagnosis.blackbox import BlackBox
@@ -25,6 +25,7 @@ from isolate._process.forking import JOB_SIGNALS
 from isolate._process.protocol import UNSAFE_IMPORT, Handler, Launch
 from isolate._process.script import Script, import_script
 from isolate._process.server import Ends, Server, survived_signals
+from isolate._startup import command
 from isolate._transport.codec import Side
 
 # Neither this folder nor the working one may be on sys.path, where a file could hide a standard module.
@@ -48,6 +49,8 @@ class _Plan(NamedTuple):
     make_handler: Callable[[], Handler]
     #: The files that the caller writes to, if importing the script must not destroy any file.
     protected: dict[existing_files.Identity, str] | None
+    #: For the reports that a worker writes.
+    command: dict[str, Any]
 
 
 def spawn(
@@ -63,8 +66,9 @@ def spawn(
     names = procfs.descriptor_names("self")
     taken = [number for number, name in names.items() if not is_nameless_file(name)]
     protected = dict.fromkeys(existing_files.written_files().values(), "the caller") if protects else None
+    survived, started_by = survived_signals(), command.this_command()
     plan = _Plan(
-        ends, box.fd, launch, survived_signals(), path, sys.argv, authkey, script, taken, make_handler, protected
+        ends, box.fd, launch, survived, path, sys.argv, authkey, script, taken, make_handler, protected, started_by
     )
     # The plan goes in a file: a command line is short, and other users can read it.
     with open(nameless_file("plan"), "w+b") as file:
@@ -102,6 +106,7 @@ def serve_fresh(plan_descriptor: int) -> None:
     server = Server(plan.ends, BlackBox(plan.box), side, plan.launch, plan.survived)
     sys.path[:] = [*plan.path, *(entry for entry in sys.path if entry not in plan.path)]
     sys.argv[:] = plan.argv
+    command.inherited = plan.command
     multiprocessing.current_process().authkey = plan.authkey
     with existing_files.protecting(
         plan.protected or {}, None if plan.protected is None else existing_files.now()

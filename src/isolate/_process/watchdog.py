@@ -19,6 +19,7 @@ from isolate._process.clock import OwnClock
 from isolate._process.deadlock import DeadlockWatch
 from isolate._process.outcomes import Stalled
 from isolate._process.protocol import REQUESTS
+from isolate._startup.environment import run_options
 
 TICK = 0.05
 #: With no timeout, a sample that takes this many seconds is reported, once.
@@ -94,10 +95,11 @@ class Watchdog:
         if timeout is None and clock.total >= SLOW_SECONDS and not self._reported:
             self._reported = True
             logging.getLogger("isolate").warning(
-                "isolate: %s has run for %.0f s and is left to go on: %s. Set timeout= to end such samples.",
+                "isolate: %s has run for %.0f s and is left to go on: %s. Set %s to end such samples.",
                 plain(name()),
                 clock.total,
                 describe_slow(pid),
+                "timeout=" if run_options() is None else "--timeout",
             )
         return self._suspicion(pid) if self._suspect_after else None
 

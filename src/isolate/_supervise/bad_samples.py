@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import os
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -16,10 +18,13 @@ from isolate._errors import SandboxError, error_for
 from isolate._options import Options
 from isolate._process.child import reap_the_dying
 from isolate._process.outcomes import Raised
+from isolate._startup.environment import run_options
+from isolate._startup.flags import with_flags
 from isolate._state.state_digest import state_digest
 from isolate._state.targets import Target
 from isolate._supervise import fingerprint
 from isolate._supervise.recipe import Moment, recipe_for
+from isolate._supervise.reproduce import how_started, how_to_replay
 from isolate._supervise.retry import Attempt, is_blameless
 from isolate._supervise.run_log import run_log
 
@@ -114,7 +119,8 @@ class BadSamples:
         earlier = run_log().bad_in(self._key)
         failure = dataclasses.replace(failure, bad_so_far=len(earlier) + (sample not in earlier))
         if sample in earlier:
-            failure = dataclasses.replace(failure, report=earlier[sample].failure.report)
+            first = earlier[sample].failure
+            failure = dataclasses.replace(failure, report=first.report, replay=first.replay)
         else:
             failure = self._save(failure, case)
         is_asked_for = self._is_dataset and self._options.on_crash != "raise"
@@ -122,7 +128,8 @@ class BadSamples:
         if self._options.on_crash != "raise":
             count, limit = len(run_log().bad_in(self._key)), self._options.max_failures
             if limit is not None and count > limit:
-                return Raised(self.too_many(f"{count} samples are bad, which is more than max_failures={limit}"))
+                reason = f"{count} samples are bad, which is more than max_failures={limit}"
+                return Raised(self.too_many(with_flags(reason) if failure.under_run else reason))
             if is_new:
                 self._log(failure)
         return Bad(failure)
@@ -149,6 +156,8 @@ class BadSamples:
             policy=self._options.policy,
             rank=_torch_internals.rank(),
             worker=worker and worker.id,
+            python=sys.executable or None,
+            under_run=_follows_flags(case),
             **verdict,
         )
 
@@ -157,7 +166,8 @@ class BadSamples:
         moment = case.moment._replace(first_random_states=None) if failure.confirmed else case.moment
         function = case.function if self._is_dataset else self._subject.get()
         recipe = recipe_for(self._subject, function, case.index, moment, self._options, case.self_changing)
-        failure = dataclasses.replace(failure, recipe=recipe)
+        failure = dataclasses.replace(failure, recipe=recipe | how_started())
+        failure = dataclasses.replace(failure, replay=how_to_replay(failure))
         return reportfile.save(failure, self._options.report_dir, lambda: run_log().learn("cannot save"))
 
     def _log(self, failure: Failure) -> None:
@@ -179,3 +189,10 @@ class BadSamples:
     def _sample(self, index: Any) -> tuple[Any, str]:
         what = fingerprint.description_of(self._options.describe, self.dataset, index)
         return fingerprint.index_key(index), what or fingerprint.record_mark(self.dataset, index)
+
+
+def _follows_flags(case: Case) -> bool:
+    """The flags of `run` are for DataLoaders. They do not reach a decorator or a Batcher, whose function is bound."""
+    function = case.function
+    is_of_loader = function is None or (function.is_of_proxy and not isinstance(function.function, functools.partial))
+    return is_of_loader and run_options() is not None

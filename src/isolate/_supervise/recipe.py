@@ -215,6 +215,10 @@ def _arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ski
     return {"args": kept[: len(args)], "kwargs": dict(zip(kwargs, kept[len(args) :], strict=True))}
 
 
+def looks_secret(name: str, text: str) -> bool:
+    return _is_secret(name, text) or bool(_SECRET_TEXT.search(text))
+
+
 def _is_secret(name: str, value: Any) -> bool:
     return isinstance(value, str | bytes | tuple | list | dict) and bool(value) and bool(_SECRET_NAME.search(name))
 

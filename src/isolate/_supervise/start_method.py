@@ -9,6 +9,7 @@ from typing import Any
 from isolate._diagnosis.text import plain
 from isolate._options import Options
 from isolate._process.outcomes import SharedDescriptor
+from isolate._startup.environment import run_options
 from isolate._supervise.fingerprint import family_name
 from isolate._supervise.run_log import run_log
 from isolate._supervise.subsets import parts_of
@@ -66,9 +67,10 @@ class StartMethod:
         if run_log().learn("fresh", self.family):
             logging.getLogger("isolate").warning(
                 "isolate: in a fork, %s. It works in a fresh interpreter, which serves it from now on: %s. "
-                'start="fresh" goes there at once.',
+                "%s goes there at once.",
                 plain(why, 600),
                 "; ".join(["module state that the dataset's own code does not name is not carried over", *losses]),
+                'start="fresh"' if run_options() is None else "--start fresh",
             )
 
     def fall_back(self) -> None:

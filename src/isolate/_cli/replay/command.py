@@ -3,32 +3,31 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import os
 import shutil
 import sys
-from typing import Any
 
 from isolate._diagnosis import reportfile
 from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.values import Unrestored
-from isolate._supervise.fingerprint import description_of
+from isolate._diagnosis.wording import replay_command
+from isolate._supervise.reproduce import LOADER_STAGES
 
-from .. import CannotRun, lines_without, printable
+from .. import CannotRun, printable
 from ..doctor.options import seconds
-from ..factory import split_factory
+from ..factory import FACTORY_HELP, parse_factory
 from ..samples import prepare_process
-from .narrow import Finding, narrow
-from .rebuild import Subject, rebuild
-from .trials import Step, Trials, say
-
-_SHOWN_SUSPECTS = 16
+from .rebuild import NeedsFactory, rebuild
+from .rerun import rerun, why_no_rerun
+from .trials import say
+from .verdict import Verdict, replay
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("report", help="the file that a failure's text names")
-    add("factory", nargs="?", help="module:name or file.py:name of a callable that returns the dataset, if asked for")
+    add("factory", nargs="?", help=f"if asked for: {FACTORY_HELP}")
+    add("--rerun", action="store_true", help="if the report is not enough, start its script again to get the dataset")
     add("--timeout", type=seconds, metavar="SECONDS", help="for one sample (default: as in the run that failed)")
     add("--gdb", action="store_true", help="run it in gdb, which stops at the fault")
     add("--inline", action="store_true", help="run it in this process, with no sandbox, for another debugger")
@@ -41,33 +40,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     failure = _read_report(arguments.report)
     if arguments.factory:
-        split_factory(arguments.factory)
+        parse_factory(arguments.factory)
+    if failure.stage in LOADER_STAGES and (arguments.gdb or arguments.inline or arguments.factory):
+        raise CannotRun(f"that failure was in {failure.stage}, which only the script's own loader can run again")
     if arguments.gdb:
-        _exec_gdb([failure.report or "", *filter(None, [arguments.factory])])
+        _exec_gdb(["--rerun"] * arguments.rerun, [failure.report or "", *filter(None, [arguments.factory])])
+    variables = dict(os.environ)
     prepare_process()
     if arguments.inline:
         os.environ["ISOLATE"] = "off"
     say(f"The report: {str(failure).splitlines()[0]}")
-    subject = rebuild(failure, arguments.factory)
-    trials = Trials(subject, dataclasses.replace(subject.options, timeout=arguments.timeout or subject.options.timeout))
-    history, last = _steps(failure, subject)
-    if arguments.inline:
-        trials.run_inline([*history, *last])
-        print(f"{failure.label} loads this time.")
-        return 0
-    say(f"Loading {failure.label} alone.")
-    death = trials.run(last)
-    error, finding = trials.error, death and Finding(death, last[: last.index(death.step)])
-    if not (finding or error) and history:
-        finding = narrow(trials, history, last, may_be_heap=failure.cause in ("signal", "garbled"))
-    if finding:
-        print("\n".join(map(printable, _verdict(finding, failure, subject))))
-    elif error:
-        print(printable(f"{failure.label} does not crash this time, but raises {type(error).__name__}: {error}"))
-    else:
-        tried = f", alone or after the {len(history)} samples before it" if history else ""
-        print(f"{failure.label} does not fail this time{tried}.")
-    return 1 if finding or error else 0
+    verdict = _from_report(failure, arguments) or rerun(failure, variables, arguments.timeout, arguments.inline)
+    print("\n".join(map(printable, verdict.lines)))
+    return verdict.status
+
+
+def _from_report(failure: Failure, arguments: argparse.Namespace) -> Verdict | None:
+    """None if the script is to be started again."""
+    obstacle = why_no_rerun(failure)
+    line = replay_command(failure, "--rerun")
+    if failure.stage in LOADER_STAGES:
+        if arguments.rerun and not obstacle:
+            return None
+        way_out = f", but {obstacle}" if obstacle else f":\n  {line}"
+        raise CannotRun(f"that failure was in {failure.stage}, so the script must be started again{way_out}")
+    try:
+        verdict = replay(failure, rebuild(failure, arguments.factory), arguments.timeout, arguments.inline)
+    except NeedsFactory as reason:
+        why = f"{failure.target.partition('(')[0]} cannot be rebuilt from the report alone: {reason}."
+        if arguments.rerun and not obstacle:
+            say(why)
+            return None
+        recipe = failure.recipe
+        what = "Batcher" if recipe.get("batcher") else "dataset" if recipe.get("method", True) else "function"
+        other_way = f"Its script cannot be started again: {obstacle}." if obstacle else f"Start its script:\n  {line}"
+        raise CannotRun(
+            f"{why}\n{other_way}\n{'Name' if obstacle else 'Or name'} a function that returns the {what}:\n"
+            f"  {replay_command(failure)} module:factory"
+        ) from None
+    if verdict.has_died or obstacle or arguments.factory:
+        return verdict
+    if arguments.rerun:
+        say(verdict.lines[-1])
+        return None
+    say(f"If the dataset needs what its script sets up, use: {line}")
+    return verdict
 
 
 def _read_report(path: str) -> Failure:
@@ -77,62 +94,18 @@ def _read_report(path: str) -> Failure:
         raise CannotRun(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise CannotRun(str(error)) from None
-    if failure.stage in ("worker_init_fn", "collate_fn"):
-        raise CannotRun(f"that failure was in {failure.stage}, and only a dataset's own code can be replayed")
+    if failure.stage == "trainer":
+        raise CannotRun("that crash was outside any sandbox, so the report names no sample. Run the script again.")
     if isinstance(failure.index, Unrestored):
         raise CannotRun(f"the report has only the text of its index, {failure.index}, which cannot be loaded")
     return failure
 
 
-def _steps(failure: Failure, subject: Subject) -> tuple[list[Step], list[Step]]:
-    """The samples that may have done damage earlier, and the sample or batch that failed."""
-    is_batch = subject.method == "__getitems__" and isinstance(failure.index, list)
-    # A failure at the sandbox's start has no index, and any sample will start a sandbox.
-    index: Any = 0 if failure.index is None and failure.stage else failure.index
-    last = [Step(each) for each in (index if is_batch and index else [index])]
-    recent = () if failure.confirmed or subject.call else failure.recent
-    history = [Step(each) for each in recent if not isinstance(each, Unrestored)]
-    last[0].random_states = subject.random_states
-    if history:
-        history[0].random_states = subject.first_random_states
-    return history, last
-
-
-def _verdict(finding: Finding, failure: Failure, subject: Subject) -> list[str]:
-    def failure_at(step: Step) -> Failure:
-        index = failure.index if subject.call else step.index
-        description = description_of(subject.options.describe if index is not None else None, subject.thing, index)
-        facts = vars(finding.death.incident)
-        return Failure(**facts, target=failure.target, index=index, description=description, stage=finding.death.stage)
-
-    def label(step: Step) -> str:
-        one = failure_at(step)
-        return one.label + (f" ({one.description})" if one.description else "")
-
-    victim, suspects = label(finding.death.step), finding.suspects
-    lines = lines_without(str(failure_at(finding.death.step)), "carry on")
-    if finding.death.stage:
-        verdict = "It fails before any sample is loaded."
-    elif finding.needs_heap_checks:
-        verdict = f"The guilty sample is {victim}: under glibc's heap checks, it fails alone."
-    elif not suspects:
-        verdict = f"{victim} fails alone."
-    elif finding.follows_any:
-        verdict = f"{victim} passes alone, and fails after other samples, but no one of them is to blame."
-    elif len(suspects) == 1:
-        verdict = f"The guilty sample is {label(suspects[0])}: {victim} fails after it, and passes without it."
-    else:
-        shown = ", ".join(repr(step.index) for step in suspects[:_SHOWN_SUSPECTS])
-        more = ", ..." * (len(suspects) > _SHOWN_SUSPECTS)
-        verdict = f"{victim} passes alone, and fails after these {len(suspects)} samples together: {shown}{more}"
-    return [*lines, verdict]
-
-
-def _exec_gdb(words: list[str]) -> None:
+def _exec_gdb(flags: list[str], words: list[str]) -> None:
     gdb = shutil.which("gdb")
     if gdb is None:
         raise CannotRun("gdb is not installed. Install it, or run `replay --inline` under another debugger.")
     # A library that calls exit() raises no signal for gdb to stop at.
     commands = ["set breakpoint pending on", "break exit", "run", "backtrace 20"]
-    replay = [sys.executable, "-m", "isolate", "replay", "--inline", "--", *words]
-    os.execv(gdb, [gdb, "--quiet", *(word for command in commands for word in ("-ex", command)), "--args", *replay])
+    inline = [sys.executable, "-m", "isolate", "replay", "--inline", *flags, "--", *words]
+    os.execv(gdb, [gdb, "--quiet", *(word for command in commands for word in ("-ex", command)), "--args", *inline])

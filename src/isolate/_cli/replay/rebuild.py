@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from isolate._calls.function import Sandboxed
 from isolate._calls.proxy import methods_to_sandbox
 from isolate._diagnosis.failure import Failure
-from isolate._diagnosis.text import quote_path
 from isolate._options import Options, read_options
 from isolate._process.script import Script, import_script, is_main_guard
 from isolate._state.carrying import generator_in
@@ -54,39 +53,34 @@ class Subject(NamedTuple):
                     adapter.put(generator, state)
 
 
-class _NeedsFactory(Exception):
+class NeedsFactory(Exception):
     """Why the report alone is not enough."""
 
 
 def rebuild(failure: Failure, factory: str | None) -> Subject:
     recipe = failure.recipe
     with _reading_recipe(failure):
-        method = recipe.get("method", "__getitem__")
-        method = "__iter__" if failure.stage == "iteration" and method == "__getitem__" else method
         if not factory:
             _enter_original_folder(recipe)
             factory = str(recipe.get("factory") or "")
-        call = None if method in ("__getitem__", "__getitems__") else _recorded_call(recipe, method)
-        states = decode_states(recipe.get("random", {}))
-        first_states = decode_states(recipe.get("first_random", {})) or states
+        _, _, states, first_states = _read_moment(failure)
         for each in (first_states, states):
             set_global_states(each)
-    try:
-        made = build(load_factory(factory), factory) if factory else None
-        if recipe.get("batcher") and not is_batcher(made):
-            raise _NeedsFactory("it failed under a Batcher, whose processor a report cannot keep")
-        load, batchers_options = processing_of(made) if is_batcher(made) else (load_sample, None)
-        target = _matching_target(made, factory, failure) if factory else _build_from_recipe(failure)
-    except _NeedsFactory as reason:
-        what = "Batcher" if recipe.get("batcher") else "dataset" if method else "function"
-        raise CannotRun(
-            f"{failure.target.partition('(')[0]} cannot be rebuilt from the report alone: {reason}.\n"
-            f"Name a function that takes no arguments and returns the {what}:\n"
-            f"  python -m isolate replay {quote_path(failure.report or 'REPORT')} module:factory"
-        ) from None
+    made = build(load_factory(factory), factory) if factory else None
+    if recipe.get("batcher") and not is_batcher(made):
+        raise NeedsFactory("it failed under a Batcher, whose processor a report cannot keep")
+    load, options = processing_of(made) if is_batcher(made) else (load_sample, None)
+    target = _matching_target(made, factory, failure) if factory else _build_from_recipe(failure)
+    return subject_for(failure, target, load, options)
+
+
+def subject_for(failure: Failure, target: Any, load: Callable[[Any, Any], Any], given: Options | None) -> Subject:
+    """Puts a dataset or a Sandboxed in the report's state. `given` are the options of its loader."""
+    recipe = failure.recipe
     thing = target.function if isinstance(target, Sandboxed) else unwrap(target)
     with _reading_recipe(failure):
-        own = batchers_options or declared_options(target, method or "")
+        method, call, states, first_states = _read_moment(failure)
+        own = given or declared_options(target, method or "")
         limits = {name: recipe[name] for name in ("timeout", "max_memory") if recipe.get(name)}
         options = read_options(
             {**limits, "max_calls": None, **({"start": "fresh"} if recipe.get("fresh") else {})}, own
@@ -95,6 +89,16 @@ def rebuild(failure: Failure, factory: str | None) -> Subject:
             getattr(thing, "__dict__", {})[name] = decode(value)
         generators = {name: decode(state) for name, state in recipe.get("generators", {}).items()}
     return Subject(thing, method, options, load, call, states, first_states, generators)
+
+
+def _read_moment(failure: Failure) -> tuple[str | None, Any, dict[str, bytes], dict[str, bytes]]:
+    """The Subject's method, call, and two sets of states."""
+    recipe = failure.recipe
+    method = recipe.get("method", "__getitem__")
+    method = "__iter__" if failure.stage == "iteration" and method == "__getitem__" else method
+    call = None if method in ("__getitem__", "__getitems__") else _recorded_call(recipe, method)
+    states = decode_states(recipe.get("random", {}))
+    return method, call, states, decode_states(recipe.get("first_random", {})) or states
 
 
 @contextlib.contextmanager
@@ -123,7 +127,7 @@ def _enter_original_folder(recipe: dict[str, Any]) -> None:
     """The recipe's paths and module names are relative to the working folder of the run that failed."""
     with contextlib.suppress(OSError):
         os.chdir(recipe.get("cwd", "."))
-    sys.path.insert(0, os.getcwd())
+    sys.path[:0] = [os.getcwd(), *(entry for entry in map(str, recipe.get("path", ())) if entry not in sys.path)]
 
 
 def _matching_target(made: Any, factory: str, failure: Failure) -> Any:
@@ -137,9 +141,9 @@ def _matching_target(made: Any, factory: str, failure: Failure) -> Any:
     candidates = [part for part in layers_of(made, subclasses=True) if type(unwrap(part)).__name__ == name]
     if not candidates:
         raise CannotRun(f"{factory} returned a {type(made).__name__}, and the report is of a {name}")
-    dataset = min(candidates, key=lambda part: bool(_difference(part, failure)))
-    if difference := _difference(dataset, failure):
-        print(f"This may not be the sample that failed: {difference}.", file=sys.stderr)
+    dataset = min(candidates, key=lambda part: bool(difference(part, failure)))
+    if how := difference(dataset, failure):
+        print(f"This may not be the sample that failed: {how}.", file=sys.stderr)
     return dataset
 
 
@@ -148,41 +152,41 @@ def _build_from_recipe(failure: Failure) -> Any:
     with _reading_recipe(failure):
         constructor = recipe.get("constructor", {})
         if "module" not in recipe:
-            raise _NeedsFactory("it has no recipe")
+            raise NeedsFactory("it has no recipe")
         if "missing" in constructor:
-            raise _NeedsFactory(constructor["missing"])
+            raise NeedsFactory(constructor["missing"])
         module, name, file = str(recipe["module"]), str(recipe["name"]), recipe["file"] and str(recipe["file"])
         args, kwargs = _decode_call(constructor) if recipe["method"] else ((), {})
         states = decode_states(constructor.get("random", {}))
     found = _import_object(module, name, file)
     if not recipe["method"]:
         if not isinstance(found, Sandboxed):
-            raise _NeedsFactory(f"{module}.{name} is not a function that is decorated with isolate.sandboxed")
+            raise NeedsFactory(f"{module}.{name} is not a function that is decorated with isolate.sandboxed")
         return found
     is_decorated = isinstance(getattr(found, str(recipe["method"]), None), Sandboxed)
     if not isinstance(found, type) or not (methods_to_sandbox(found) or is_decorated):
-        raise _NeedsFactory(f"{module}.{name} is not a dataset's class")
+        raise NeedsFactory(f"{module}.{name} is not a dataset's class")
     with _reading_recipe(failure):
         set_global_states(states)
     try:
         dataset = found(*args, **kwargs)
     except Exception as error:
-        raise _NeedsFactory(f"its constructor raised {type(error).__name__}: {error}") from error
-    if difference := _difference(dataset, failure):
-        raise _NeedsFactory(f"when it is built again, {difference}")
+        raise NeedsFactory(f"its constructor raised {type(error).__name__}: {error}") from error
+    if how := difference(dataset, failure):
+        raise NeedsFactory(f"when it is built again, {how}")
     return dataset
 
 
 def _import_object(module: str, name: str, file: str | None) -> Any:
     if "<" in name:
-        raise _NeedsFactory(f"{name} cannot be imported")
+        raise NeedsFactory(f"{name} cannot be imported")
     try:
         namespace = _import_script(file) if module == "__main__" else _import_module(module, file)
         return functools.reduce(getattr, name.split("."), namespace)
-    except _NeedsFactory:
+    except NeedsFactory:
         raise
     except (Exception, SystemExit) as error:
-        raise _NeedsFactory(f"importing {module}.{name} raised {type(error).__name__}: {error}") from error
+        raise NeedsFactory(f"importing {module}.{name} raised {type(error).__name__}: {error}") from error
 
 
 def _import_module(module: str, file: str | None) -> Any:
@@ -201,7 +205,7 @@ def _import_script(file: str | None) -> Any:
         with open(file, "rb") as source:  # The script may have been edited since the failure.
             statements = ast.parse(source.read()).body
     if not file or not statements or not is_main_guard(statements[-1]):
-        raise _NeedsFactory(
+        raise NeedsFactory(
             "it is defined in a notebook, or in a script that would start the whole run if it were imported "
             '(define it outside `if __name__ == "__main__":`, and do the work inside)'
         )
@@ -211,7 +215,7 @@ def _import_script(file: str | None) -> Any:
     return sys.modules["__main__"]
 
 
-def _difference(dataset: Any, failure: Failure) -> str | None:
+def difference(dataset: Any, failure: Failure) -> str | None:
     recipe, dataset = failure.recipe, unwrap(dataset)
     if "length" in recipe and (length := length_of(dataset)) != recipe["length"]:
         return f"it has {length} samples, and the report's had {recipe['length']}"
