@@ -15,22 +15,35 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from isolate._diagnosis import reportfile
+from isolate._startup.environment import RUN
+
 from .. import CannotRun, lines_without, printable
 
 
 class Scene(NamedTuple):
     title: str
     cure: str
-    #: How the throughput without isolate is measured, since the faulty run cannot finish.
+    #: How the throughput without isolate is measured, since the faulty run cannot finish. Empty if it is not.
     baseline: str
     #: By module, the distribution to install.
     needs: dict[str, str]
     #: The time limit of the run without isolate. A race can end in an endless loop as well as in a crash.
     plain_seconds: float = 120.0
+    #: Set if the scene is a script of its own, which the cure's command runs.
+    script: str | None = None
 
 
 _SANDBOX = 'isolate.sandboxed(dataset, on_crash="replace")'
+_RUN = ["-m", "isolate", "run", "--on-crash", "replace"]
 SCENES = {
+    "run": Scene(
+        "An unedited training script: one of its 128 samples crashes a DataLoader's worker",
+        f"python {' '.join(_RUN)} train.py",
+        "",
+        {"torch": "torch", "numba": "numba"},
+        script="train.py",
+    ),
     "fftw": Scene(
         "FFTW: four threads make plans at once",
         'isolate.locked_library(fftw, "fftw")',
@@ -74,7 +87,8 @@ def run(arguments: argparse.Namespace) -> int:
     print("Each fault happens for real, in a child process: first without isolate, and then with it.")
     with tempfile.TemporaryDirectory(prefix="isolate-demo-") as folder:
         # A report leaves out isolate's own frames, so the datasets must run from elsewhere.
-        shutil.copy(Path(__file__).with_name("scenes.py"), folder)
+        for file in ("scenes.py", "train.py"):
+            shutil.copy(Path(__file__).with_name(file), folder)
         results = [_show_scene(number, name, folder) for number, name in enumerate(names, 1)]
     shown = [result for result in results if result is not None]
     if not shown:
@@ -91,20 +105,24 @@ def _show_scene(number: int, name: str, folder: str) -> bool | None:
     if missing := [package for module, package in scene.needs.items() if not importlib.util.find_spec(module)]:
         _print_row("skipped", f"it needs: pip install {' '.join(missing)}")
         return None
-    plain = _run_scene(folder, name, "plain", scene.plain_seconds)
+    plain = _run_scene(folder, [scene.script] if scene.script else ["scenes.py", name, "plain"], scene.plain_seconds)
     if reason := plain.get("missing"):
         advice = [f"On Debian or Ubuntu: apt install {one}" for file, one in _SYSTEM_PACKAGES.items() if file in reason]
         _print_row("skipped", reason, *advice)
         return None
     _print_row("without isolate", plain.get("wrong") or "the fault did not strike this time")
     _print_row("with isolate", scene.cure)
-    protected = _run_scene(folder, name, "protected", _PROTECTED_SECONDS)
+    if scene.script:
+        protected = _run_scene(folder, [*_RUN, "--report-dir", name, scene.script], _PROTECTED_SECONDS)
+        protected["reports"] = [str(reportfile.load(path)) for path in Path(folder, name).glob("*.json")]
+    else:
+        protected = _run_scene(folder, ["scenes.py", name, "protected"], _PROTECTED_SECONDS)
     for report in protected.get("reports", ()):
         _print_row("", *lines_without(report, "reproduce"))  # The report's file is deleted with the demo's folder.
     is_right = "right" in protected and "wrong" not in protected
     problem = protected.get("wrong") or protected.get("missing")
     _print_row("result", protected["right"] if is_right else f"WRONG: {problem}")
-    if is_right:
+    if is_right and scene.baseline:
         rates = f"{protected['rate']:,.0f} samples/s, against {protected['plain_rate']:,.0f}"
         _print_row("throughput", f"{rates} without isolate, {scene.baseline}")
     return is_right
@@ -115,14 +133,14 @@ def _print_row(heading: str, *lines: str) -> None:
         print(_INDENT if position else f"   {heading}".ljust(len(_INDENT)), printable(line), flush=True)
 
 
-def _run_scene(folder: str, name: str, mode: str, seconds: float) -> dict[str, Any]:
+def _run_scene(folder: str, words: list[str], seconds: float) -> dict[str, Any]:
     """Merges the JSON lines that the scene prints. If its process ended badly, the key "wrong" says how."""
     paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    variables = {key: value for key, value in os.environ.items() if key != "ISOLATE"}
+    variables = {key: value for key, value in os.environ.items() if key not in ("ISOLATE", RUN)}
     variables["PYTHONPATH"] = os.pathsep.join(paths)
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         child = subprocess.Popen(
-            [sys.executable, "scenes.py", name, mode],
+            [sys.executable, *words],
             cwd=folder,
             env=variables,
             stdin=subprocess.DEVNULL,
