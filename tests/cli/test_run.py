@@ -156,11 +156,35 @@ def test_a_script_that_dies_is_told_its_sample_and_can_go_on(tmp_path):
     assert "outside any sandbox" not in errors + done.stderr
 
 
+@needs("torchdata")
+def test_the_flag_is_advised_only_where_it_would_help(tmp_path):
+    code = """
+    import isolate
+    from torchdata.stateful_dataloader import StatefulDataLoader
+    own = isolate.sandboxed(Scans(), start="fork")
+    for load in (lambda: own[5], lambda: list(StatefulDataLoader(Scans(), num_workers=1))):
+        try:
+            load()
+        except isolate.CrashError as error:
+            print(str(error).strip().rpartition("carry on")[2].strip())
+    """
+    write(tmp_path, "train.py", DATASET, code)
+    done = run_command(tmp_path, "run", "--start=fork", "train.py", status=0)
+    assert done.stdout == 'on_crash="replace"\n--on-crash replace\n'
+
+
 @needs("torch")
-@pytest.mark.parametrize("name", ["DataLoader", "Batcher", "install"])
+def test_the_scripts_own_install_has_the_last_word(tmp_path):
+    before = "import isolate, sys; isolate.install(on_crash='drop'); assert 'torch' not in sys.modules"
+    write(tmp_path, "train.py", before, TRAIN)
+    assert run_command(tmp_path, "run", "--on-crash=replace", "--start=fork", "train.py").stdout == "loaded 7\n"
+
+
+@needs("torch")
+@pytest.mark.parametrize("name", ["DataLoader", "Batcher"])
 def test_isolate_itself_may_be_the_first_to_import_torch(tmp_path, name):
     write(tmp_path, "train.py", f"from isolate import {name}", TRAIN)
-    assert run_command(tmp_path, "run", "--on-crash", "drop", "train.py", status=0).stdout == "loaded 7\n"
+    assert run_command(tmp_path, "run", "--on-crash=drop", "--start=fork", "train.py").stdout == "loaded 7\n"
 
 
 @needs("torch")

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -192,7 +192,11 @@ class BadSamples:
 
 
 def _follows_flags(case: Case) -> bool:
-    """The flags of `run` are for DataLoaders. They do not reach a decorator or a Batcher, whose function is bound."""
+    """The flags of `run` reach a dataset only through a DataLoader: on our engine, or in torch's own fetch loop."""
+    if run_options() is None:
+        return False
     function = case.function
-    is_of_loader = function is None or (function.is_of_proxy and not isinstance(function.function, functools.partial))
-    return is_of_loader and run_options() is not None
+    if function is None or str(getattr(function.function, "__module__", "")).startswith("isolate._loading."):
+        return True
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return function.name in ("__getitem__", "__getitems__") and "torch.utils.data._utils.fetch" in callers
