@@ -118,7 +118,7 @@ LOADERS = {
     ),
     "batcher": (
         [],
-        "list(isolate.Batcher(range(8), lambda i, _, out: out.fill(fail_at(5, i)), shape=(1,), batch_size=4))",
+        "list(isolate.Batcher(range(8), lambda i, _, out: out.fill_(fail_at(5, i)), shape=(1,), batch_size=4))",
         "range[5] fails alone",
     ),
     "datasets": (
