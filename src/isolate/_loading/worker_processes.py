@@ -11,6 +11,7 @@ from isolate import _torch_internals
 from isolate._loading.source import Source
 from isolate._loading.worker import Start, Worker
 from isolate._loading.worker_slot import WorkerSlot
+from isolate._process.child import EXIT_SECONDS
 from isolate._process.exiting import stop_together
 from isolate._process.template import Template
 from isolate._process.watchdog import TICK
@@ -47,7 +48,7 @@ class WorkerProcesses:
     def wait(self) -> list[WorkerSlot]:
         """Waits a moment at most, and returns the slots that may have something to be polled."""
         poller, listening, ready = select.poll(), {}, []
-        for slot in self.slots:  # Idle workers too, since they may log or warn.
+        for slot in self.slots:  # Idle workers too, since they may die.
             if (descriptor := slot.listen()) is not None:
                 listening[descriptor] = slot
                 poller.register(descriptor, select.POLLIN)
@@ -65,7 +66,8 @@ class WorkerProcesses:
 
     def close(self) -> None:
         try:
-            stop_together(one for slot in self.slots for one in (slot.sandbox, slot.predecessor) if one)
+            sandboxes = [one for slot in self.slots for one in (slot.sandbox, slot.predecessor) if one]
+            stop_together(sandboxes, grace_for_each=EXIT_SECONDS)  # as torch lets each finish its batch
         finally:
             for slot in self.slots:
                 slot.stop()

@@ -197,6 +197,8 @@ class WorkerSlot(SandboxSlot):
                 self._outcomes.append(death)
             if self._phase(stage, position) == "first sample":
                 self._first_seconds = max(self._first_seconds, watchdog.clock.seconds / self._samples_in(stage))
+        elif sandbox and sandbox.is_open and (death := sandbox.show_output()):  # Its threads may log.
+            self._outcomes.append(death)
 
     def _keep(self, outcome: Outcome) -> None:
         self._outcomes.append(outcome)

@@ -11,7 +11,9 @@ from isolate import _atfork
 from isolate._diagnosis import procfs
 from isolate._process.watchdog import TICK
 
+#: As long as torch waits for each of its workers.
 EXIT_SECONDS = 5.0
+_FLUSH_SECONDS = 0.5
 
 
 class Child:
@@ -55,6 +57,11 @@ class Child:
     def send_signal(self, number: int) -> None:
         if not self.has_ended():
             _signal(number, self.server)
+
+    def terminate(self) -> None:
+        """A sandbox that is waiting for its threads then flushes its files and leaves."""
+        self.send_signal(signal.SIGTERM)
+        self.await_exit(_FLUSH_SECONDS)
 
     def kill(self) -> None:
         if not self.has_ended():

@@ -48,6 +48,9 @@ class OwnedProcess(StoppedWhenFreed):
         """Asks the process to end, and does not wait."""
         raise NotImplementedError
 
+    def await_leaving(self, grace: float) -> None:
+        """After `hang_up()`, gives the process the time that `stop()` would give it."""
+
     def stop(self, grace: float = 0.0) -> None:
         """Ends the process and waits for it. A busy one is killed after `grace` seconds."""
         raise NotImplementedError
@@ -69,15 +72,19 @@ class OwnedProcess(StoppedWhenFreed):
 
 
 def stop_together(
-    processes: Iterable[OwnedProcess], is_spared: Callable[[OwnedProcess], bool] = lambda _: False
+    processes: Iterable[OwnedProcess],
+    is_spared: Callable[[OwnedProcess], bool] = lambda _: False,
+    grace_for_each: float = 0.0,
 ) -> None:
-    """All are asked first, so that they share one grace period."""
+    """All are asked first, and none is killed before the last has had its time. Busy ones share GRACE_SECONDS."""
     processes, deadline = list(processes), time.monotonic() + GRACE_SECONDS
     for process in itertools.filterfalse(is_spared, processes):
         process.hang_up()
     reap_the_dying()
     for process in itertools.filterfalse(is_spared, processes):
-        process.stop(deadline - time.monotonic())
+        process.await_leaving(max(grace_for_each, deadline - time.monotonic()))
+    for process in itertools.filterfalse(is_spared, processes):
+        process.stop()
 
 
 def _stop_at_exit() -> None:

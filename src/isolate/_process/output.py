@@ -15,8 +15,8 @@ from typing import Any
 from isolate._native import lib
 from isolate._process import exceptions
 from isolate._process.descriptors import close_private
+from isolate._process.events import EventWriter
 from isolate._process.spool import SpoolEnds
-from isolate._transport.channel import Channel
 
 _LONGEST_TEXT = 16_000
 _PLAIN = (str, int, float, bool, type(None))
@@ -33,8 +33,8 @@ class _Unbuffered(io.FileIO):
         return len(whole)
 
 
-def divert(stdout: SpoolEnds, stderr: SpoolEnds, channel: Channel) -> None:
-    """In the sandbox: sends output to the two spools, and warnings and threads' uncaught exceptions to the channel."""
+def divert(stdout: SpoolEnds, stderr: SpoolEnds, events: EventWriter) -> None:
+    """In the sandbox: sends output to the two spools, and warnings and threads' uncaught exceptions to `events`."""
     has_relay = lib.isolate_start_relay(stdout.reader, stdout.file, stderr.reader, stderr.file) == 0  # `ulimit -u`
     for spool, target, name in ((stdout, 1, "stdout"), (stderr, 2, "stderr")):
         os.dup2(spool.writer if has_relay else spool.file, target)
@@ -55,15 +55,15 @@ def divert(stdout: SpoolEnds, stderr: SpoolEnds, channel: Channel) -> None:
         message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None
     ) -> None:
         text = _shortened(str(message))
-        if not _try_to_send(channel, ("warning", text, category, filename, lineno)):
+        if not events.send(("warning", text, category, filename, lineno)):
             sys.stderr.write(warnings.formatwarning(text, category, filename, lineno))
 
     def thread_died(facts: Any) -> None:
         threading.__excepthook__(facts)
         if facts.exc_value and facts.exc_type is not SystemExit:
-            encodings, text = exceptions.pack(facts.exc_value, channel.side)
-            for kept in (encodings, encodings[-2:], []):  # fewer and fewer, until the event fits in a packet
-                if _try_to_send(channel, ("thread", (kept, text[-_LONGEST_TEXT:]))):
+            encodings, text = exceptions.pack(facts.exc_value, events.side)
+            for kept in (encodings, encodings[-2:], []):  # fewer and fewer, until the event is small enough
+                if events.send(("thread", (kept, text[-_LONGEST_TEXT:]))):
                     break
 
     warnings.showwarning = show_warning
@@ -74,7 +74,7 @@ def divert(stdout: SpoolEnds, stderr: SpoolEnds, channel: Channel) -> None:
 _replaced: list[Any] = []
 
 
-def divert_logging(channel: Channel) -> None:
+def divert_logging(events: EventWriter) -> None:
     """In the sandbox: sends each record to the caller's handlers. Handlers that are added later run here as well."""
     inherited = {id(handler): handler for logger in _loggers() for handler in logger.handlers}
 
@@ -94,10 +94,10 @@ def divert_logging(channel: Channel) -> None:
         except (TypeError, ValueError, KeyError):  # A faulty logging call is no reason to lose a sample.
             message = f"{record.msg} {record.args}"
         fields.update(msg=message, args=None, exc_info=None, exc_text=trace or None)
-        if _try_to_send(channel, ("log", fields, handled)):
+        if events.send(("log", fields, handled)):
             return
         fields = {name: _shortened(value) if type(value) is str else value for name, value in fields.items()}
-        if not _try_to_send(channel, ("log", fields, handled)):
+        if not events.send(("log", fields, handled)):
             print(message, trace or "", file=sys.stderr)
 
     logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign, assignment]
@@ -110,14 +110,6 @@ def _shortened(text: str) -> str:
 
 def _loggers() -> list[logging.Logger]:
     return [logging.root, *(one for one in logging.root.manager.loggerDict.values() if isinstance(one, logging.Logger))]
-
-
-def _try_to_send(channel: Channel, event: tuple[Any, ...]) -> bool:
-    lib.isolate_relay_now()  # What was printed before the event is shown before it.
-    try:
-        return channel.send_event(event)
-    except Exception:  # The event does not pickle, or this is a child of the sandbox, which has no channel.
-        return False
 
 
 def warning_filters() -> list[Any]:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
+import pickle
 import signal
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +28,7 @@ from isolate._process import connections, exceptions, forking, output, spawn
 from isolate._process.child import EXIT_SECONDS, Child, reap_the_dying
 from isolate._process.clock import OwnClock
 from isolate._process.descriptors import close_private, open_private
+from isolate._process.events import EventReader
 from isolate._process.exiting import OwnedProcess
 from isolate._process.inheritance import Inheritance
 from isolate._process.outcomes import (
@@ -94,11 +97,13 @@ class Sandbox(OwnedProcess):
         self.longest_seconds = 0.0
         self._lent, self._on_end, self._is_uninvited = lent, on_end, is_uninvited
         self._is_ready = False
+        #: Whether the caller has waited for it to leave.
+        self._has_had_time = False
         self._sent = self._answered = 0
         self._launch = launch
         self._thread = threading.get_ident()
         self._stopping = threading.Lock()
-        self._output_size = 0
+        self._output_mark = 0
         self._last_output = b""
         self._exit_stack: tuple[str, ...] = ()
         self._thread_error: Raised | None = None
@@ -127,6 +132,8 @@ class Sandbox(OwnedProcess):
                 self._spools.append(spool := Spool(stream))
                 on_failure.callback(spool.close)
                 always.callback(close_private, spool.ends.writer)
+            self._events = EventReader()
+            on_failure.callback(self._events.close)
             socket, their_socket = open_private(lambda: socket_pair(TICK))
             on_failure.callback(close_private, socket)
             always.callback(close_private, their_socket)
@@ -136,7 +143,7 @@ class Sandbox(OwnedProcess):
             on_failure.callback(close_private, *self._lifeline)
             self._box = box = BlackBox()
             on_failure.callback(box.close)
-            ends = Ends(their_socket, their_lifeline, *self._spools[0].ends, *self._spools[1].ends)
+            ends = Ends(their_socket, their_lifeline, *self._spools[0].ends, *self._spools[1].ends, self._events.file)
             if self.is_fresh:
                 script = Script() if self._is_uninvited and _is_import_unsafe else importable_script()
                 self.side = Side(is_caller=True, forked=False, main_names=script.names)
@@ -183,7 +190,6 @@ class Sandbox(OwnedProcess):
 
     def wait(self) -> Outcome:
         assert self.watchdog
-        # Also after an event: a stream of log records must not keep the clock from running.
         while not (outcome := self.check(self.watchdog) or self.receive()):
             pass
         return outcome
@@ -236,20 +242,20 @@ class Sandbox(OwnedProcess):
                 return None
             if type(message) is not tuple or len(message) != 5 or self._answered == self._sent:
                 raise Garbled("it sent something that is no reply")
-            status, value, changes, output_size, self.needs_renewal = message
+            status, value, changes, output_mark, self.needs_renewal = message
             if status != RETURNED and not _is_refusal(status, value):
                 raise Garbled("its reply made no sense")
+            if output_mark != self._output_mark:
+                self._output_mark = output_mark
+                self._forward_output()
         except Garbled as error:
             return self._kill("garbled", str(error))
         except Unreadable as error:
-            if packet[0] == EVENT:  # such as a warning of a class that only the sandbox has
+            if packet[0] == EVENT:
                 return None
             self._answered += 1
             return ReplyUnreadable(str(error), Raised(error.__cause__) if error.__cause__ else None)
         self._answered += 1
-        if output_size != self._output_size:
-            self._output_size = output_size
-            self._forward_output()
         self._last_output = b""
         if status == RETURNED:
             return tuple.__new__(Returned, (value, changes))  # without the frame of its constructor
@@ -257,7 +263,8 @@ class Sandbox(OwnedProcess):
 
     def check(self, watchdog: Watchdog) -> Died | Stalled | None:
         """Call it while waiting, to learn whether the sandbox has ended, or had to be ended or suspended."""
-        self._forward_output()
+        if death := self.show_output():
+            return death
         if self._child.has_ended():  # A child of the sandbox may hold the channel open.
             return None if self.is_readable() else self._examine_death()
         verdict = watchdog.verdict(self._child.server, self._is_ready, self._bystanders)
@@ -267,15 +274,30 @@ class Sandbox(OwnedProcess):
             return verdict
         return self._kill(*verdict) if verdict else None
 
+    def show_output(self) -> Died | None:
+        """For a tick at most: a stream of log records must not keep the watchdog's clock from running."""
+        try:
+            self._forward_output(TICK)
+        except Garbled as error:
+            return self._kill("garbled", str(error))
+        return None
+
     def is_in_use(self) -> bool:
         """At the exit, any other thread that still runs is a daemon thread."""
         return self._thread != threading.get_ident() and self._thread in sys._current_frames()
 
     def hang_up(self) -> None:
-        """Has the process flush its files and leave, once it has answered the request that it is in."""
+        """Has the process leave, once it has finished the request that it is in and its threads have ended."""
         if self.is_open and self._may_stop():
             close_private(self._channel.descriptor)
             self._channel.descriptor = -1
+
+    def await_leaving(self, grace: float) -> None:
+        seconds = EXIT_SECONDS if self.is_idle or self._lent else grace
+        is_wanted = self._sent or not self.is_fresh  # An interpreter may take seconds to find that it is not wanted.
+        if seconds > 0 and is_wanted and self.is_open and self._may_stop() and not self._has_had_time:
+            self._has_had_time = True
+            self._child.await_exit(seconds)
 
     def stop(self, grace: float = 0.0) -> None:
         # The end of its thread, of its dataset and of the program can all come at once.
@@ -283,12 +305,15 @@ class Sandbox(OwnedProcess):
             return
         try:
             self.hang_up()
-            if self._sent or not self.is_fresh:  # An interpreter may take seconds to find that it is not wanted.
-                self._child.await_exit(EXIT_SECONDS if self.is_idle or self._lent else grace)
+            self.await_leaving(grace)
+            if self._has_had_time:
+                self._child.terminate()
         finally:
             self._child.kill()
-            self._forward_output(is_last=True)
-            self._release("killed" if self._child.status else "left")
+            try:
+                self._forward_last_output()
+            finally:
+                self._release("killed" if self._child.status else "left")
 
     def _on_event(self, event: Any) -> None:
         match event:
@@ -302,24 +327,42 @@ class Sandbox(OwnedProcess):
                     self._thread_error, self._thread_died_after = Raised(exceptions.unpack(packed)), self._answered
                     self._bystanders = frozenset(task.id for task in procfs.tasks(self._child.server))
             case ("warning", str(text), type() as category, str(filename), int(line)):
-                self._forward_output()
                 output.show_warning(text, category, filename, line)
             case ("log", {"name": str(), "levelno": int()} as fields, bool(handled)):
-                self._forward_output()
                 output.show_record(fields, handled)
             case _:
                 raise Garbled("it told of an event that made no sense")
 
-    def _forward_output(self, is_last: bool = False) -> None:
-        for spool in self._spools:
-            self._last_output = (self._last_output + spool.forward(is_last))[-2 * TAIL :]
+    def _forward_output(self, seconds: float = math.inf) -> None:
+        """Shows prints and events in the order in which they came. Raises Garbled."""
+        deadline = time.monotonic() + seconds
+        written = [spool.written() for spool in self._spools]  # First, so that no print overtakes an event.
+        for pickled, printed in self._events.new_events():
+            self._forward_prints(printed)
+            try:
+                event = pickle.loads(pickled)
+            except Exception:  # such as a warning of a class that only the sandbox has
+                continue
+            self._on_event(event)
+            if time.monotonic() > deadline:
+                return
+        self._forward_prints(written)
+
+    def _forward_last_output(self) -> None:
+        with contextlib.suppress(Garbled):
+            self._forward_output()
+        self._forward_prints([None, None])
+
+    def _forward_prints(self, sizes: Sequence[int | None]) -> None:
+        for spool, size in zip(self._spools, sizes, strict=True) if self.is_open else ():
+            self._last_output = (self._last_output + spool.forward(size))[-2 * TAIL :]
 
     def _examine_death(self) -> Died:
         if self._box.has_recorded_ending() and not self._child.has_ended() and not dumps_core():
             self._child.reap_later()
         elif not self._child.await_exit():
             return self._kill("garbled", "it closed its channel")
-        self._forward_output(is_last=True)
+        self._forward_last_output()
         incident = examine_exit(self._box, self._child.status, self._last_output, sum(one.size for one in self._spools))
         if self._launch.max_memory and self.progress[OVER_MEMORY] == 1:
             detail = f"it grew by more than twice max_memory={self._launch.max_memory:,} bytes"
@@ -329,9 +372,10 @@ class Sandbox(OwnedProcess):
         return self._died(incident)
 
     def _kill(self, cause: Cause, detail: str) -> Died:
-        self._forward_output(is_last=True)
-        box, printed = self._box, self._last_output
+        box = self._box
         try:
+            self._forward_last_output()
+            printed = self._last_output
             if cause == "garbled":
                 incident = Incident(cause=cause, detail=detail, note=box.note(), output=last_lines(printed))
             else:
@@ -361,6 +405,7 @@ class Sandbox(OwnedProcess):
         close_private(self._channel.descriptor, *self._lifeline)
         for spool in self._spools:
             spool.close()
+        self._events.close()
         self._channel.close()
         self._box.close()
 

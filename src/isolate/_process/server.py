@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import multiprocessing.util
 import os
 import pickle
 import resource
@@ -18,8 +17,9 @@ from typing import Any, NamedTuple, NoReturn
 from isolate._diagnosis.blackbox import BlackBox
 from isolate._errors import SandboxError
 from isolate._native import address_of, checked, lib
-from isolate._process import exceptions, files, flushing, output
+from isolate._process import exceptions, files, leaving, output
 from isolate._process.descriptors import open_private
+from isolate._process.events import EventWriter
 from isolate._process.forking import JOB_SIGNALS
 from isolate._process.inheritance import Inheritance
 from isolate._process.protocol import (
@@ -60,6 +60,7 @@ class Ends(NamedTuple):
     stderr: int
     stderr_reader: int
     stderr_writer: int
+    events: int
 
 
 def survived_signals() -> list[int]:
@@ -82,10 +83,7 @@ def serve_fork(
     lent: Collection[int],
 ) -> NoReturn:
     """The life of a forked sandbox. `lent` are the inodes of the inherited descriptors that it may use."""
-    # As multiprocessing does. Else a manager's proxy shares the caller's connection, and a Queue has no thread.
-    util: Any = multiprocessing.util
-    util._finalizer_registry.clear()
-    util._run_after_forkers()
+    leaving.disown_inherited()
     inheritance.take_over([*ends, box.fd], lent, address_of(box.progress) + 8 * SHARED)
     server = Server(ends, box, Side(is_caller=False, forked=True), launch, survived)
     server.serve(make_handler(), inheritance)
@@ -107,7 +105,8 @@ class Server:
         # A child that returns instead of leaving would answer too, and its reply would pass for the next sample.
         checked(lib.isolate_withhold_from_forks(ends.channel, ends.lifeline))
         self.channel = Channel(ends.channel, side)
-        output.divert(SpoolEnds(*ends[2:5]), SpoolEnds(*ends[5:8]), self.channel)
+        self._events = EventWriter(ends.events, (ends.stdout, ends.stderr), side)
+        output.divert(SpoolEnds(*ends[2:5]), SpoolEnds(*ends[5:8]), self._events)
         classes.forget_caller()
         self._survived = list(survived)
         _reset_signals(self._survived)
@@ -124,7 +123,7 @@ class Server:
     def serve(self, handler: Handler, inheritance: Inheritance | None = None) -> NoReturn:
         watched = inheritance if inheritance and inheritance.needs_checks else None
         channel, progress = self.channel, self.box.progress
-        output.divert_logging(channel)
+        output.divert_logging(self._events)
         if not channel.side.forked:  # It has imported the caller's script, which may have set the same handlers.
             _reset_signals(self._survived)
         limited = self._launch.max_calls is not None or self._launch.max_memory is not None
@@ -149,7 +148,7 @@ class Server:
                 elif inheritance:
                     inheritance.follow_the_caller()
         except EOFError:
-            self._leave(0)
+            leaving.leave_when_done(self.inherited_files)
 
     def start_counting_memory(self) -> None:
         """Call it when start-up is over."""
@@ -179,7 +178,7 @@ class Server:
             self._exit_as_asked(error)
         except BaseException as error:
             status, value = RAISED, exceptions.pack(error, channel.side)
-        rest = handler.changes(), lib.isolate_relay_now(), limited and self.needs_renewal()
+        rest = handler.changes(), self._events.mark(), limited and self.needs_renewal()
         try:
             channel.stage((status, value, *rest))
         except (MemoryError, OSError) as error:
@@ -200,14 +199,8 @@ class Server:
         self.channel.send_event(("exit", frames[:100]))
         if not isinstance(error.code, int | None):
             print(error.code, file=sys.stderr)
-        self._leave(error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None))
-
-    def _leave(self, code: int) -> NoReturn:
-        """Flushes what was written here. The caller's exit handlers and finalisers are not ours to run."""
-        flushing.flush_before_leaving(self.inherited_files)
-        multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # A Queue sends what it still holds.
-        lib.isolate_check_connections(False)
-        os._exit(code)
+        code = error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
+        leaving.leave_now(code, self.inherited_files)
 
 
 def _die_with(lifeline: int) -> None:

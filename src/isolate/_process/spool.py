@@ -45,20 +45,22 @@ class Spool:
         self._freed = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
 
-    def forward(self, is_last: bool) -> bytes:
-        """Writes what is new to the caller's stream, and returns its tail."""
+    def written(self) -> int:
+        return os.fstat(self.ends.file).st_size
+
+    def forward(self, until: int | None) -> bytes:
+        """Writes what is new to the caller's stream, and returns its tail. `until` is None once the sandbox is gone."""
         # The pipe is read first, since a sandbox that is still dying may yet move its bytes to the file.
-        rest = self._rest_in_pipe() if is_last else b""
+        rest = self._rest_in_pipe() if until is None else b""
         file, tail = self.ends.file, b""
-        size = os.fstat(file).st_size
+        size = self.written() if until is None else until
         while self._read < size and (chunk := os.pread(file, min(_CHUNK, size - self._read), self._read)):
             self._read += len(chunk)
             tail = (tail + chunk)[-TAIL:]
             self._write(chunk)
         if rest:
             self._write(rest)
-        if self._read - self._freed >= _CHUNK:
-            self._free()
+        self._freed = free_pages(file, self._freed, self._read)
         return (tail + rest)[-TAIL:]
 
     def close(self) -> None:
@@ -79,8 +81,10 @@ class Spool:
             stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
             stream.flush()
 
-    def _free(self) -> None:
-        size = (self._read - self._freed) // _CHUNK * _CHUNK
-        with contextlib.suppress(OSError, ValueError), mmap.mmap(self.ends.file, size, offset=self._freed) as pages:
+
+def free_pages(file: int, start: int, end: int) -> int:
+    """Frees the memory of the whole chunks in a range that has been read. Returns where the rest begins."""
+    if size := (end - start) // _CHUNK * _CHUNK:
+        with contextlib.suppress(OSError, ValueError), mmap.mmap(file, size, offset=start) as pages:
             pages.madvise(mmap.MADV_REMOVE)
-        self._freed += size
+    return start + size

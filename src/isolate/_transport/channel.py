@@ -29,6 +29,8 @@ BLOCK_THRESHOLD = MAX_INLINE_BYTES
 MAX_BLOCKS = 32
 _MAX_BODY = 96 << 10
 _MAX_PACKET = 160 << 10
+#: A body up to this size takes hardly more of the socket's room than the envelope that would replace it.
+_SMALL_BODY = 512
 #: How many returned blocks, and how many dropped ones, one message reports.
 _MAX_UPDATES = 2048
 _IDLE_MICROSECONDS = 250_000
@@ -75,6 +77,9 @@ class Channel:
         self.descriptor = descriptor
         self.side = side
         self.outbox = outbox = Outbox()
+        #: The kernel calls a socket writable while less than a quarter of its room is taken.
+        self._has_room = select.poll()
+        self._has_room.register(descriptor, select.POLLOUT)
         self.scratch = bytearray(_MAX_PACKET)
         self._packing = bytearray(MAX_INLINE_BYTES)
         # Arrays among the arguments must arrive read-only, which the simple encoding cannot express.
@@ -130,7 +135,10 @@ class Channel:
             encoder.reset()
 
     def send(self, tick: Callable[[], None] | None = None) -> None:
-        """Posts the staged message."""
+        """Posts the staged message. If the reader is behind, the body goes in a block: a few would fill the socket."""
+        if type(body := self._body) is bytes and len(body) > _SMALL_BODY and not self._has_room.poll(0):
+            with contextlib.suppress(MemoryError, OSError):
+                self._body = self._in_block([memoryview(body)])
         if self.outbox.blocks or self.outbox.closed or self._inbox.released:
             self.post(self._seal(), tick)
         elif not packets.send(self.descriptor, PLAIN, self._body, ()):  # A quick call skips the frame of post().
@@ -210,9 +218,10 @@ class Channel:
         self.descriptor = -1
 
     def _gather(self, chunks: list[memoryview]) -> bytes | _Part:
+        return b"".join(chunks) if sum(map(len, chunks)) <= _MAX_BODY else self._in_block(chunks)
+
+    def _in_block(self, chunks: list[memoryview]) -> _Part:
         size = sum(map(len, chunks))
-        if size <= _MAX_BODY:
-            return b"".join(chunks)
         view = self.outbox.allocate(size)
         self._views.append(view)
         target, at = view.data, 0
@@ -261,7 +270,7 @@ class Channel:
 
 
 def _decode(body: Any, buffers: list[Bytes] | None = None) -> Any:
-    return pickle.loads(body, buffers=buffers) if body[0] == _PICKLE_START else simple.unpack(body, TYPES)
+    return pickle.loads(body, buffers=buffers) if body[0] == _PICKLE_START else simple.unpack(bytes(body), TYPES)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,88 @@
+"""A worker goes on loading while the trainer is busy, whatever it says and however large its batches are."""
+
+import logging
+import multiprocessing
+import sys
+import warnings
+
+import faults
+import numpy as np
+import pytest
+from processes import wait_until
+
+import isolate
+
+torch = pytest.importorskip("torch")
+both_loaders = pytest.mark.parametrize(
+    "loader", [torch.utils.data.DataLoader, isolate.DataLoader], ids=["torch", "own"]
+)
+LOG = logging.getLogger("prefetching")
+
+
+class Counted:
+    def __init__(self, load, length):
+        self.load, self.length, self.loaded = load, length, multiprocessing.Value("i", 0)
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        self.loaded.value += 1
+        return self.load(index)
+
+
+def talk(index):
+    print("print", index, file=sys.stderr)
+    LOG.warning("record %d", index)
+    warnings.warn(f"warning {index}", stacklevel=1)
+    return index
+
+
+def said(count):
+    return [f"{kind} {index}" for index in range(count) for kind in ("print", "record", "warning")]
+
+
+@pytest.fixture
+def lines(capfd):
+    """Gives what has reached stderr, where records and warnings go too."""
+    handler = logging.lastResort  # It writes to what sys.stderr is at the time.
+    LOG.addHandler(handler)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", "warning ")
+        warnings.showwarning = lambda message, *rest: print(message, file=sys.stderr)
+        yield lambda: capfd.readouterr().err.splitlines()
+    LOG.removeHandler(handler)
+
+
+@both_loaders
+def test_a_worker_that_logs_warns_and_prints_loads_ahead_and_all_comes_in_order(loader, lines):
+    dataset = Counted(talk, 2000)
+    batches = iter(loader(dataset, 1000, num_workers=1))
+    wait_until(lambda: dataset.loaded.value == 2000)
+    assert torch.cat(list(batches)).tolist() == list(range(2000))
+    assert lines() == said(2000)
+
+
+def test_what_was_said_before_a_crash_is_kept(lines):
+    dataset = Counted(lambda index: faults.library().segfault() if index == 1000 else talk(index), 1001)
+    batches = iter(isolate.DataLoader(dataset, 1001, num_workers=1, retries=0))
+    wait_until(lambda: dataset.loaded.value == 1001)
+    with pytest.raises(isolate.CrashError):
+        next(batches)
+    assert lines()[:3000] == said(1000)
+
+
+@both_loaders
+@pytest.mark.parametrize("size", [8, 2_000, 40_000, 100_000])
+@pytest.mark.parametrize("make", [np.ndarray.tobytes, np.asarray])
+def test_two_hundred_batches_can_wait_for_the_trainer(loader, size, make):
+    dataset = Counted(lambda index: make(np.full(size, index, np.uint8)), 200)
+    batches = iter(loader(dataset, None, num_workers=1, prefetch_factor=200, collate_fn=lambda one: one))
+    wait_until(lambda: dataset.loaded.value == 200)
+    assert [bytes(batch) for batch in batches] == [bytes([index]) * size for index in range(200)]
+
+
+def test_more_tasks_than_a_socket_holds_all_come_back():
+    loader = isolate.DataLoader(range(300_000), 200, num_workers=1, prefetch_factor=1500)
+    assert torch.equal(torch.cat(list(loader)), torch.arange(300_000))
