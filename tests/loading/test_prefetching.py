@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import sys
+import time
 import warnings
 
 import faults
@@ -81,6 +82,22 @@ def test_two_hundred_batches_can_wait_for_the_trainer(loader, size, make):
     batches = iter(loader(dataset, None, num_workers=1, prefetch_factor=200, collate_fn=lambda one: one))
     wait_until(lambda: dataset.loaded.value == 200)
     assert [bytes(batch) for batch in batches] == [bytes([index]) * size for index in range(200)]
+
+
+def test_a_slow_handler_does_not_keep_a_sample_that_logs_for_ever_from_timing_out():
+    def log_for_ever():
+        while True:
+            LOG.warning("again")
+            time.sleep(0.0005)
+
+    handler = logging.Handler()
+    handler.emit = lambda record: time.sleep(0.002)
+    LOG.addHandler(handler)
+    try:
+        with pytest.raises(isolate.HangError):
+            isolate.sandboxed(log_for_ever, timeout=0.3, retries=0)()
+    finally:
+        LOG.removeHandler(handler)
 
 
 def test_more_tasks_than_a_socket_holds_all_come_back():

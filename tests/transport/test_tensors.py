@@ -1,5 +1,6 @@
 """torch tensors cross in both directions with their dtype, shape, layout and type."""
 
+import copy
 import pickle
 
 import pytest
@@ -22,7 +23,7 @@ def call(function, *args):
 
 
 def echo(value):
-    return call(lambda got: got, value)
+    return call(lambda got: copy.copy(got) if got.requires_grad else got, value)  # The argument itself is refused.
 
 
 @both_sizes

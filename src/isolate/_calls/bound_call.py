@@ -8,19 +8,20 @@ import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from isolate._calls.datasets import is_sandboxed
 from isolate._diagnosis.text import plain, safe_repr
 from isolate._options import Options
 from isolate._process.outcomes import Raised, Returned
 from isolate._state.rng_adapters import global_states
 from isolate._state.targets import Target
 from isolate._supervise.bad_samples import Bad, BadSamples, Case
-from isolate._supervise.call_handler import CALL, OPEN, STATE
+from isolate._supervise.call_handler import CALL, OPEN, STATE, Selection
 from isolate._supervise.call_slot import CallSlot
 from isolate._supervise.recipe import Moment
 from isolate._supervise.recovery import Recovery, Split
 from isolate._supervise.request import FirstItem, Request
 from isolate._supervise.retry import Attempt
-from isolate._supervise.run_log import join_trainer
+from isolate._supervise.run_log import join_trainer, warn_once
 from isolate._supervise.start_method import StartMethod
 from isolate._supervise.thread_slots import this_thread
 from isolate._supervise.trials import Trials
@@ -61,6 +62,8 @@ class BoundCall:
             return Bad(known)
         result = self.try_once(CALL, args, kwargs)
         value = result.value if type(result) is Returned else self.call_again(result, args, kwargs)
+        if value is Selection:
+            return self._select(args, kwargs)
         if self._is_indexed and args and type(value) is not Bad:
             self.history.append(args[0])
         return value
@@ -68,7 +71,8 @@ class BoundCall:
     def call_again(self, failed: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As `call`, after a first Attempt. That may have been made elsewhere, as by a loader's worker."""
         describe = functools.partial(self.case, args, kwargs, failed.recent)
-        return self.persist(lambda: self.try_once(CALL, args, kwargs), describe, failed)
+        value = self.persist(lambda: self.try_once(CALL, args, kwargs), describe, failed)
+        return self._select(args, kwargs) if value is Selection else value
 
     def call_batch(self, indices: Any) -> Any:
         """Calls `__getitems__`. Returns Split if the sandbox dies among the samples."""
@@ -217,6 +221,19 @@ class BoundCall:
             moment=Moment((args, kwargs), global_states(), first_states, self.start_method.is_fresh),
             self_changing=slot.self_changing(self.tokens[-1]) if slot else (),
         )
+
+    def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Repeats here a slice that has passed in the sandbox, and has given a dataset there."""
+        method, dataset = (target.get() for target in self._targets)
+        selected = method.function(dataset, *args, **kwargs)
+        if not (method.is_of_proxy or is_sandboxed(selected)):
+            names = type(dataset).__name__, type(selected).__name__
+            warn_once(
+                ("slice without sandbox", *names),
+                "a slice of a sandboxed {} is a plain {}, whose samples may be loaded with no sandbox. "
+                "Pass the slice to isolate.sandboxed.".format(*names),
+            )
+        return selected
 
     def _try_batch(self, indices: Any, kwargs: dict[str, Any]) -> Returned | Attempt:
         return self.try_once(CALL, (indices,), kwargs, self._options.timeout and self._options.timeout * len(indices))

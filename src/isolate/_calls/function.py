@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from isolate._calls.bound_call import BoundCall
+from isolate._calls.datasets import DATASET_METHODS, is_dataset, selects_many
 from isolate._calls.replacement import replacement_candidates
-from isolate._calls.state_methods import DATASET_METHODS, forward_state_methods
+from isolate._calls.state_methods import forward_state_methods
 from isolate._calls.streams import Stream
 from isolate._options import Options, is_off
 from isolate._process import collector, openmp, server
@@ -70,6 +71,13 @@ class Sandboxed:
         """For the class of an instance, which may be a subclass with a state_dict() of its own."""
         if self.name in DATASET_METHODS and not self.is_of_proxy:
             forward_state_methods(kind)
+
+    def is_selection(self, result: Any, dataset: Any, index: Any = None, *rest: Any) -> bool:
+        """In the sandbox: whether the call has only selected a dataset, which the caller can then do for itself."""
+        may_run_again = self.options.retries and not self.options.python
+        return bool(
+            self.name == "__getitem__" and may_run_again and selects_many(index) and is_dataset(result, dataset)
+        )
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -6,11 +6,16 @@ import copy
 import copyreg
 import dataclasses
 import functools
+import inspect
 import sys
+import types
 import uuid
 import weakref
+from collections.abc import Callable
 from typing import Any, SupportsIndex
 
+from isolate._calls.datasets import map_datasets, method_of, methods_to_sandbox, selects_many
+from isolate._calls.derived import options_for_derived
 from isolate._calls.function import Sandboxed
 from isolate._calls.state_methods import call_state_method
 from isolate._options import Options
@@ -19,25 +24,8 @@ from isolate._state.walk import declare_wrapper
 from isolate._supervise.recorder import STATE_METHODS
 from isolate._transport.classes import is_importable
 
-
-def methods_to_sandbox(kind: type) -> list[str]:
-    """The ways in which a class gives out samples."""
-    data = sys.modules.get("torch.utils.data")
-    abstract = vars(data.Dataset).get("__getitem__") if data else None
-    has = [
-        name
-        for name in ("__getitem__", "__getitems__", "__iter__", "__call__")
-        if _method(kind, name) not in (None, abstract)
-    ]
-    if data and issubclass(kind, data.IterableDataset):
-        return ["__iter__"]
-    if "__getitem__" in has or "__getitems__" in has:
-        return [name for name in has if name.startswith("__get") or name == "__iter__"]
-    return has
-
-
-def _method(kind: type, name: str) -> Any:
-    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+#: Such a function returns no dataset, and callers ask what kind it is.
+_RESUMABLE = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
 
 
 def _options_for(name: str, names: list[str], options: Options) -> Options:
@@ -48,22 +36,43 @@ def _options_for(name: str, names: list[str], options: Options) -> Options:
 
 
 class Proxy:
-    """Passes everything on to the original, and runs the methods that give out samples in a sandbox."""
+    """Passes everything on to the original, and runs the methods that give out samples in a sandbox.
+
+    The datasets that its methods, properties and slices give are sandboxed too.
+    """
 
     __slots__ = ("__weakref__", "__wrapped__", "_isolate_methods", "_isolate_options")
     __wrapped__: Any
     _isolate_methods: dict[str, Sandboxed]
     _isolate_options: Options
+    #: Each class of proxy has its own, by the function's id(), so that two looks at one method give equal objects.
+    _isolate_deriving: dict[int, _Deriving]
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # isinstance() asks this, after the real type
         return type(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self.__wrapped__, name)
+        original = self.__wrapped__
+        value = getattr(original, name)
         if name in STATE_METHODS and callable(value):
-            return functools.wraps(value)(functools.partial(call_state_method, self.__wrapped__, name, value))
-        return value
+            return functools.wraps(value)(functools.partial(call_state_method, original, name, value))
+        if type(value) is types.MethodType and value.__self__ is original:
+            function, known = value.__func__, self._isolate_deriving
+            if any(is_kind(function) for is_kind in _RESUMABLE):
+                return value
+            if function is not method_of(type(original), name):  # It may be made anew for each look.
+                return types.MethodType(_Deriving(function), self)
+            return types.MethodType(
+                known.get(id(function)) or known.setdefault(id(function), _Deriving(function)), self
+            )
+        if (
+            type(value) is functools.partial and value.args and value.args[0] is original
+        ):  # as a data pipe's methods are
+            method = functools.partial(_Deriving(value.func), self, *value.args[1:], **value.keywords)
+            vars(method).update(vars(value))
+            return method
+        return _derived(self, value, keeps_stored=True) if type(method_of(type(original), name)) is property else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__wrapped__, name, value)
@@ -90,6 +99,45 @@ class Proxy:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return proxy_for, (self.__wrapped__, self._isolate_options)
+
+
+class _Deriving:
+    """A method of the original, as its proxy has it. It runs in the caller, on the original."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+
+    def __call__(self, proxy: Proxy, /, *args: Any, **kwargs: Any) -> Any:
+        original = proxy.__wrapped__
+        kind, result = type(original), self.function(original, *args, **kwargs)
+        if type(original) is not kind:  # It has gained a __len__, say.
+            names = tuple(proxy._isolate_methods)
+            vars(object)["__class__"].__set__(proxy, _proxy_class(type(original), names))  # type: ignore[arg-type]
+        # A copy of the original's own list would lose what the caller adds to it.
+        return _derived(proxy, result, keeps_stored=isinstance(result, list | dict))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Deriving, (self.function,)
+
+
+def _derived(proxy: Proxy, result: Any, keeps_stored: bool = False) -> Any:
+    """What the original has given, with each dataset in it sandboxed. `keeps_stored` spares the original's parts."""
+    parent, options = proxy.__wrapped__, proxy._isolate_options
+    if result is parent:
+        return proxy
+
+    def is_kept(thing: Any) -> bool:
+        return keeps_stored and any(thing is part for part in getattr(parent, "__dict__", {}).values())
+
+    def sandboxed(dataset: Any) -> Any:
+        if dataset is parent:
+            return proxy
+        return dataset if is_kept(dataset) else proxy_for(dataset, options_for_derived(dataset, parent, options))
+
+    # What a collate function or a model gives is not loaded from it.
+    is_of_dataset = "__call__" not in proxy._isolate_methods
+    return map_datasets(sandboxed, result, parent) if is_of_dataset and not is_kept(result) else result
 
 
 def proxy_for(original: Any, options: Options) -> Any:
@@ -153,14 +201,22 @@ def _proxy_class(kind: type, names: tuple[str, ...]) -> type:
     def passed_on(name: str) -> Any:
         return lambda self, /, *args, **kwargs: getattr(self.__wrapped__, name)(*args, **kwargs)
 
+    def __getitem__(self: Proxy, index: Any) -> Any:
+        result = self._isolate_methods["__getitem__"](self.__wrapped__, index)
+        return _derived(self, result) if type(index) is not int and selects_many(index) else result
+
+    def operator(method: Any) -> Any:
+        if getattr(method, "__module__", None) == "torch.utils.data.dataset":  # Its result must hold the proxy.
+            return method
+        return lambda self, other: _derived(self, method(self.__wrapped__, other))
+
     plain = ("__len__", "__bool__", "__contains__", "__setitem__", "__delitem__", "__call__", "__enter__", "__exit__")
-    body = {name: passed_on(name) for name in plain if _method(kind, name)}
-    body.update({name: sandboxed(name) for name in names})
-    if _method(kind, "__add__"):  # torch's makes a ConcatDataset, which must hold the proxy
-        body["__add__"] = lambda self, other: _method(kind, "__add__")(self, other)
-    if _method(kind, "__enter__"):
+    body: dict[str, Any] = {name: passed_on(name) for name in plain if method_of(kind, name)}
+    body.update({name: __getitem__ if name == "__getitem__" else sandboxed(name) for name in names})
+    body.update({name: operator(method) for name in ("__add__", "__radd__") if (method := method_of(kind, name))})
+    if method_of(kind, "__enter__"):
         body["__enter__"] = lambda self: self if (value := self.__wrapped__.__enter__()) is self.__wrapped__ else value
-    return type(kind.__name__, (Proxy,), {**body, "__slots__": ()})
+    return type(kind.__name__, (Proxy,), {**body, "__slots__": (), "_isolate_deriving": {}})
 
 
 _subclasses: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -182,7 +238,7 @@ def subclass_of(base: type, options: Options, key: str | None = None) -> type:
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             return getattr(super(made[0], self), name)(*args, **kwargs)
 
-        method.__wrapped__ = _method(base, name)  # type: ignore[attr-defined]
+        method.__wrapped__ = method_of(base, name)  # type: ignore[attr-defined]
         return Sandboxed(method, _options_for(name, names, options), name)
 
     def __reduce_ex__(self: Any, protocol: SupportsIndex) -> Any:
@@ -211,3 +267,4 @@ def _make_instance(base: type, options: Options, key: str, make: Any, arguments:
 
 
 declare_wrapper(Proxy, "__wrapped__")
+declare_wrapper(_Deriving, "function")

@@ -18,9 +18,6 @@ from isolate._state.walk import declare_wrapper
 from isolate._supervise.recorder import STATE_METHODS
 from isolate._supervise.thread_slots import this_thread
 
-#: The sandboxed methods that make their object a dataset.
-DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__")
-
 
 def call_state_method(dataset: Any, name: str, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`own` is the method of the caller's dataset. That answers until a sandbox has served, and loads every state."""

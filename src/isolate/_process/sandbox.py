@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import os
-import pickle
 import signal
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -28,8 +26,8 @@ from isolate._process import connections, exceptions, forking, output, spawn
 from isolate._process.child import EXIT_SECONDS, Child, reap_the_dying
 from isolate._process.clock import OwnClock
 from isolate._process.descriptors import close_private, open_private
-from isolate._process.events import EventReader
 from isolate._process.exiting import OwnedProcess
+from isolate._process.forwarding import Forwarder
 from isolate._process.inheritance import Inheritance
 from isolate._process.outcomes import (
     Died,
@@ -58,7 +56,6 @@ from isolate._process.protocol import (
 )
 from isolate._process.script import Script, importable_script
 from isolate._process.server import Ends, dumps_core, serve_fork, survived_signals
-from isolate._process.spool import TAIL, Spool
 from isolate._process.template import Template
 from isolate._process.watchdog import TICK, Limits, Watchdog
 from isolate._transport.blocks import Garbled
@@ -104,7 +101,6 @@ class Sandbox(OwnedProcess):
         self._thread = threading.get_ident()
         self._stopping = threading.Lock()
         self._output_mark = 0
-        self._last_output = b""
         self._exit_stack: tuple[str, ...] = ()
         self._thread_error: Raised | None = None
         self._thread_died_after = -1
@@ -127,13 +123,9 @@ class Sandbox(OwnedProcess):
         if template:
             template.start()
         with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
-            self._spools = []
-            for stream in (lambda: sys.stdout, lambda: sys.stderr):
-                self._spools.append(spool := Spool(stream))
-                on_failure.callback(spool.close)
-                always.callback(close_private, spool.ends.writer)
-            self._events = EventReader()
-            on_failure.callback(self._events.close)
+            self._output = Forwarder()
+            on_failure.callback(self._output.close)
+            always.callback(close_private, *self._output.writers)
             socket, their_socket = open_private(lambda: socket_pair(TICK))
             on_failure.callback(close_private, socket)
             always.callback(close_private, their_socket)
@@ -143,7 +135,7 @@ class Sandbox(OwnedProcess):
             on_failure.callback(close_private, *self._lifeline)
             self._box = box = BlackBox()
             on_failure.callback(box.close)
-            ends = Ends(their_socket, their_lifeline, *self._spools[0].ends, *self._spools[1].ends, self._events.file)
+            ends = Ends(their_socket, their_lifeline, *self._output.ends)
             if self.is_fresh:
                 script = Script() if self._is_uninvited and _is_import_unsafe else importable_script()
                 self.side = Side(is_caller=True, forked=False, main_names=script.names)
@@ -247,7 +239,7 @@ class Sandbox(OwnedProcess):
                 raise Garbled("its reply made no sense")
             if output_mark != self._output_mark:
                 self._output_mark = output_mark
-                self._forward_output()
+                self._output.forward(self._on_event)
         except Garbled as error:
             return self._kill("garbled", str(error))
         except Unreadable as error:
@@ -256,7 +248,7 @@ class Sandbox(OwnedProcess):
             self._answered += 1
             return ReplyUnreadable(str(error), Raised(error.__cause__) if error.__cause__ else None)
         self._answered += 1
-        self._last_output = b""
+        self._output.tail = b""
         if status == RETURNED:
             return tuple.__new__(Returned, (value, changes))  # without the frame of its constructor
         return Raised(exceptions.unpack(value), changes) if status == RAISED else RequestUnreadable(value)
@@ -277,7 +269,7 @@ class Sandbox(OwnedProcess):
     def show_output(self) -> Died | None:
         """For a tick at most: a stream of log records must not keep the watchdog's clock from running."""
         try:
-            self._forward_output(TICK)
+            self._output.forward(self._on_event, TICK)
         except Garbled as error:
             return self._kill("garbled", str(error))
         return None
@@ -311,7 +303,7 @@ class Sandbox(OwnedProcess):
         finally:
             self._child.kill()
             try:
-                self._forward_last_output()
+                self._output.forward_last(self._on_event)
             finally:
                 self._release("killed" if self._child.status else "left")
 
@@ -333,37 +325,13 @@ class Sandbox(OwnedProcess):
             case _:
                 raise Garbled("it told of an event that made no sense")
 
-    def _forward_output(self, seconds: float = math.inf) -> None:
-        """Shows prints and events in the order in which they came. Raises Garbled."""
-        deadline = time.monotonic() + seconds
-        written = [spool.written() for spool in self._spools]  # First, so that no print overtakes an event.
-        for pickled, printed in self._events.new_events():
-            self._forward_prints(printed)
-            try:
-                event = pickle.loads(pickled)
-            except Exception:  # such as a warning of a class that only the sandbox has
-                continue
-            self._on_event(event)
-            if time.monotonic() > deadline:
-                return
-        self._forward_prints(written)
-
-    def _forward_last_output(self) -> None:
-        with contextlib.suppress(Garbled):
-            self._forward_output()
-        self._forward_prints([None, None])
-
-    def _forward_prints(self, sizes: Sequence[int | None]) -> None:
-        for spool, size in zip(self._spools, sizes, strict=True) if self.is_open else ():
-            self._last_output = (self._last_output + spool.forward(size))[-2 * TAIL :]
-
     def _examine_death(self) -> Died:
         if self._box.has_recorded_ending() and not self._child.has_ended() and not dumps_core():
             self._child.reap_later()
         elif not self._child.await_exit():
             return self._kill("garbled", "it closed its channel")
-        self._forward_last_output()
-        incident = examine_exit(self._box, self._child.status, self._last_output, sum(one.size for one in self._spools))
+        self._output.forward_last(self._on_event)
+        incident = examine_exit(self._box, self._child.status, self._output.tail, self._output.size)
         if self._launch.max_memory and self.progress[OVER_MEMORY] == 1:
             detail = f"it grew by more than twice max_memory={self._launch.max_memory:,} bytes"
             incident = replace(incident, cause="memory", detail=detail, signal=None, hint=None, heap_corruption=False)
@@ -374,8 +342,8 @@ class Sandbox(OwnedProcess):
     def _kill(self, cause: Cause, detail: str) -> Died:
         box = self._box
         try:
-            self._forward_last_output()
-            printed = self._last_output
+            self._output.forward_last(self._on_event)
+            printed = self._output.tail
             if cause == "garbled":
                 incident = Incident(cause=cause, detail=detail, note=box.note(), output=last_lines(printed))
             else:
@@ -403,9 +371,7 @@ class Sandbox(OwnedProcess):
         self.is_open = False
         self._on_end(ending)
         close_private(self._channel.descriptor, *self._lifeline)
-        for spool in self._spools:
-            spool.close()
-        self._events.close()
+        self._output.close()
         self._channel.close()
         self._box.close()
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 from isolate._diagnosis.blackbox import BlackBox
 from isolate._errors import SandboxError
 from isolate._native import address_of, checked, lib
-from isolate._process import exceptions, files, leaving, output
+from isolate._process import exceptions, files, gradients, leaving, output
 from isolate._process.descriptors import open_private
 from isolate._process.events import EventWriter
 from isolate._process.forking import JOB_SIGNALS
@@ -98,6 +98,8 @@ class Server:
         self.inherited_files: list[Any] = []
         #: Samples served, which `max_calls` limits.
         self.calls = 0
+        #: Whether the caller may send a gradient back through the present request's result.
+        self.gives_sample = False
         self._launch = launch
         self._memory_at_start: int | None = None
         open_private(lambda: ends)
@@ -171,7 +173,8 @@ class Server:
     def _stage_reply(self, handler: Handler, packet: Any, limited: bool) -> int:
         channel = self.channel
         try:
-            status, value = RETURNED, handler.answer(channel.open(packet))
+            request = channel.open(packet)  # It is held to the end, as the caller holds its arguments.
+            status, value = RETURNED, handler.answer(request)
         except (Unreadable, Garbled) as error:
             status, value = UNREADABLE, str(error)
         except SystemExit as error:
@@ -179,13 +182,19 @@ class Server:
         except BaseException as error:
             status, value = RAISED, exceptions.pack(error, channel.side)
         rest = handler.changes(), self._events.mark(), limited and self.needs_renewal()
+        refusal: Exception | None = None
         try:
             channel.stage((status, value, *rest))
         except (MemoryError, OSError) as error:
-            refusal: Exception = SandboxError(f"there is no room to send the result: {error}")
-            channel.stage((RAISED, exceptions.pack(refusal, channel.side), *rest))
+            refusal = SandboxError(f"there is no room to send the result: {error}")
         except Exception as error:
             refusal = pickle.PicklingError(explain(value, "result", error, Encoder(channel.side).encode))
+        if channel.leaves:
+            del value
+            refusal = gradients.refusal_for(channel.leaves) if self.gives_sample else None
+            channel.leaves.clear()
+        if refusal:
+            channel.unstage()
             channel.stage((RAISED, exceptions.pack(refusal, channel.side), *rest))
         return status
 

@@ -42,6 +42,8 @@ class TransferPickler(Encoder):
     dataset pickles. The other keywords are for the picklers of `_trial_pickler()`.
     """
 
+    _takes_registered = False  # It pickles parts on trial, and those reducers may lend or move what they are given.
+
     def __init__(
         self,
         side: Side,

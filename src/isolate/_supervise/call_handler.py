@@ -28,6 +28,10 @@ CALL, PREPARE, STATE, OPEN, SEND, THROW, CLOSE, STREAM_STATE = range(8)
 RECORDED = "isolate replay"
 
 
+class Selection:
+    """Sent in place of a dataset that a slice has given, which may be large, hold handles or refer to its parent."""
+
+
 class CallHandler(StateApplier):
     """A request is (action, tokens, args, kwargs, updates). The tokens name the function, then any dataset."""
 
@@ -51,7 +55,8 @@ class CallHandler(StateApplier):
         self._tokens = tokens
         server, roots = self._server, self.roots
         server.box.clear_note()
-        if action in (STATE, STREAM_STATE):
+        server.gives_sample = action not in (STATE, STREAM_STATE)
+        if not server.gives_sample:
             return self._call_state_method(*args)
         if action > OPEN:
             return self._step(action, *args)
@@ -64,7 +69,11 @@ class CallHandler(StateApplier):
         if not kwargs and (not args or (len(args) == 1 and type(args[0]) is int)):
             return function(*given)
         with _tensors_unchanged([*args, *kwargs.values()]):
-            return function(*given, **kwargs)
+            result = function(*given, **kwargs)
+        if len(tokens) == 2 and roots[tokens[0]].is_selection(result, *given):
+            self._tokens = ()  # The caller makes the same changes, so they are not reported.
+            return Selection
+        return result
 
     def changes(self) -> Any:
         return hiding_resume(lambda: self.report(self._tokens)) if set_by_resume else self.report(self._tokens)

@@ -112,6 +112,8 @@ class Channel:
 
         self.allocate: Callable[[int], Bytes] = allocate
         self._encoder = Encoder(side, allocate, stays_in_band, read_only=side.is_caller)
+        #: Weak references to the staged tensors that require a gradient, for a sandbox to check and empty.
+        self.leaves = self._encoder.leaves
         _channels.add(self)
 
     def stage(self, value: Any) -> None:
@@ -128,11 +130,15 @@ class Channel:
             else:
                 self._body = self._gather([pickle.PickleBuffer(chunk).raw() for chunk in chunks])
         except BaseException:
-            self._parts.clear()
-            self._views.clear()
+            self.unstage()
             raise
         finally:
             encoder.reset()
+
+    def unstage(self) -> None:
+        self._parts.clear()
+        self._views.clear()
+        self.leaves.clear()
 
     def send(self, tick: Callable[[], None] | None = None) -> None:
         """Posts the staged message. If the reader is behind, the body goes in a block: a few would fill the socket."""
@@ -213,8 +219,7 @@ class Channel:
         """Unmaps every block that no result refers to, and forgets the descriptor."""
         self.outbox.close()
         self._inbox.close()
-        self._parts.clear()
-        self._views.clear()
+        self.unstage()
         self.descriptor = -1
 
     def _gather(self, chunks: list[memoryview]) -> bytes | _Part:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType, SimpleNamespace
@@ -15,6 +16,7 @@ import numpy as np
 from isolate._transport import classes
 from isolate._transport.arrays import Allocator, Reduction, reduce_array, reduce_subclass
 from isolate._transport.geometry import is_geometry, reduce_geometry
+from isolate._transport.registered import REDUCERS, reduce_registered
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,9 @@ def plain_memory(size: int) -> Any:
 class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles into a list of chunks. `on_buffer` may take large buffers out of band."""
 
+    #: Whether types that are registered with multiprocessing's ForkingPickler are reduced as that would.
+    _takes_registered = True
+
     def __init__(
         self,
         side: Side,
@@ -44,6 +49,9 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self.chunks: list[Any] = []
         super().__init__(SimpleNamespace(write=self.chunks.append), protocol=5, buffer_callback=on_buffer)
         self.side = side
+        #: The tensors that require a gradient, among all that has been pickled since its user last emptied this list.
+        self.leaves: list[weakref.ref[Any]] = []
+        self._is_for_replies = on_buffer is not None and not side.is_caller
         self._allocate = allocate
         self._read_only = read_only
         self._reducers: dict[type, Callable[[Any], Reduction] | None] = {}
@@ -70,6 +78,11 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if kind is FunctionType or isinstance(thing, type):
             return self._reduce_definition(thing)
+        if self._is_for_replies and issubclass(kind, _tensor_class()) and thing.requires_grad:
+            self.leaves.append(weakref.ref(thing))
+        is_registered = kind in REDUCERS and self._takes_registered
+        if is_registered and (reduction := reduce_registered(thing, self._is_for_replies)) is not NotImplemented:
+            return reduction
         try:
             reducer = self._reducers[kind]
         except KeyError:
@@ -91,12 +104,16 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         return classes.by_value(thing, reduction) if side.is_caller and reduction is not NotImplemented else reduction
 
 
+def _tensor_class() -> Any:
+    return getattr(sys.modules.get("torch"), "Tensor", ())
+
+
 def _reducer_for(kind: type) -> Callable[[Any], Reduction] | None:
     if kind is CodeType:
         return _reduce_code
     if issubclass(kind, np.ndarray):
         return reduce_subclass
-    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if issubclass(kind, _tensor_class()):
         from isolate._transport.tensors import reduce_tensor
 
         return reduce_tensor

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from isolate._calls.datasets import methods_to_sandbox
 from isolate._calls.function import Sandboxed
-from isolate._calls.proxy import methods_to_sandbox
 from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import quote_path
 from isolate._options import Options, read_options
