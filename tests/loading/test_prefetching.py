@@ -84,6 +84,16 @@ def test_two_hundred_batches_can_wait_for_the_trainer(loader, size, make):
     assert [bytes(batch) for batch in batches] == [bytes([index]) * size for index in range(200)]
 
 
+def test_unread_records_take_bounded_memory_and_none_is_lost(caplog):
+    dataset = Counted(lambda index: LOG.warning("%d %s", index, "x" * 90_000) or index, 900)
+    batches = iter(isolate.DataLoader(dataset, 900, num_workers=1))
+    wait_until(lambda: dataset.loaded.value > 700)
+    time.sleep(0.3)
+    assert dataset.loaded.value < 800
+    assert len(next(batches)) == 900
+    assert [int(message.split()[0]) for message in caplog.messages] == list(range(900))
+
+
 def test_a_slow_handler_does_not_keep_a_sample_that_logs_for_ever_from_timing_out():
     def log_for_ever():
         while True:

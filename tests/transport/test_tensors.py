@@ -23,7 +23,8 @@ def call(function, *args):
 
 
 def echo(value):
-    return call(lambda got: copy.copy(got) if got.requires_grad else got, value)  # The argument itself is refused.
+    """An argument that requires a gradient may not come back itself."""
+    return call(lambda got: copy.copy(got) if got.requires_grad else got, value)
 
 
 @both_sizes
@@ -56,7 +57,7 @@ def test_sparse_tensors(requires_grad):
     dense = torch.eye(6)
     kinds = dense.to_sparse(), dense.to_sparse_csr(), dense.to_sparse_csc(), dense.to_sparse_bsr((2, 2))
     for tensor in kinds:
-        got = echo(tensor.requires_grad_(requires_grad))
+        got = call(lambda got: got.detach().requires_grad_(got.requires_grad), tensor.requires_grad_(requires_grad))
         assert (got.layout, got.requires_grad) == (tensor.layout, requires_grad)
         assert torch.equal(got.detach().to_dense(), dense)
 
