@@ -11,8 +11,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from isolate._calls.datasets import methods_to_sandbox
 from isolate._calls.function import Sandboxed
-from isolate._calls.proxy import methods_to_sandbox
 from isolate._diagnosis.failure import Failure
 from isolate._options import Options, read_options
 from isolate._process.script import Script, import_script, is_main_guard
