@@ -143,6 +143,27 @@ def test_unlike_torchs_a_worker_may_have_children():
     assert list(isolate.DataLoader([0], num_workers=1, collate_fn=start_child)) == [7]
 
 
+class Tidy(data.IterableDataset):
+    def __init__(self, path):
+        self.path = path
+
+    def __iter__(self):
+        try:
+            yield from range(100)
+        finally:
+            self.path.write_text("closed")
+
+
+@with_and_without_workers
+def test_a_generator_that_is_left_early_runs_its_finally(workers, tmp_path):
+    def observe(kind):
+        path = tmp_path / kind.__module__
+        next(iter(kind(Tidy(path), num_workers=workers)))
+        return path.read_text()
+
+    assert same(observe) == "closed"
+
+
 class Unsharded(data.IterableDataset):
     def __len__(self):
         return 3

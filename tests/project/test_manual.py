@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from scripts import run_command
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -50,13 +51,14 @@ def test_the_examples_of_a_page_run(page, tmp_path):
 
 @pytest.mark.skipif(not importlib.util.find_spec("open3d"), reason="needs open3d")
 def test_the_report_in_the_manual_is_what_its_example_prints(tmp_path):
-    said = run(ROOT / "examples" / "scans.py", cwd=tmp_path)
+    script = ROOT / "examples" / "scans.py"
+    said = run_command(tmp_path, "run", script, status=1).stderr
     for page in ("README.md", "docs/failures.md"):
         shown = re.search(r"```\n(isolate\.CrashError.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
-        for start in ("isolate.CrashError: Scans[57] (scans/0057.ply) crashed in open3d", "  your code", "  confirmed"):
+        for start in ("isolate.CrashError: Scans[57] crashed in open3d", "  your code", "  confirmed", "  carry on"):
             (line,) = (line for line in shown.splitlines() if line.startswith(start))
             assert (start if "Crash" in start else line) in said
-    assert said.endswith("100 samples\n")
+    assert run_command(tmp_path, "run", "--on-crash=replace", script, status=0).stdout.endswith("100 samples\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

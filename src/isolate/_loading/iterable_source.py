@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import multiprocessing.util
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class IterableSource(LoaderSource):
         self._is_in_worker = bool(loader.num_workers)
         self._epoch = -1
         self._has_ended = True
+        self._has_retired = False
         self._recorder: Recorder | None = None
         self._resumes_from: IteratorState | None = None
 
@@ -34,6 +36,8 @@ class IterableSource(LoaderSource):
 
     def open(self, task: Task, context: WorkerContext) -> None:
         state = self._resumes_from if self._resumes_from and self._resumes_from.epoch == task.epoch else None
+        if self._epoch < 0:
+            multiprocessing.util.Finalize(None, self._leave, exitpriority=1)
         self._epoch, self._has_ended, self._size = task.epoch, True, task.size
         self._recorder = self._resumes_from = None
         if state and state.has_ended:
@@ -54,7 +58,7 @@ class IterableSource(LoaderSource):
         """A task with a negative number only begins the pass."""
         if task.epoch != self._epoch:
             self.open(task, context)
-        self._size = task.size
+        self._size, self._has_retired = task.size, False
         if task.number < 0:
             return EMPTY, None
         if self._has_ended or self._recorder is None:
@@ -74,7 +78,13 @@ class IterableSource(LoaderSource):
             return is_due
         if task.epoch != self._epoch:
             return is_due or self._recorder.has_loaded
-        return is_due and (self._has_ended or self._recorder.has_checkpoint)
+        self._has_retired = is_due and (self._has_ended or self._recorder.has_checkpoint)
+        return self._has_retired
+
+    def _leave(self) -> None:
+        """Runs the `finally` of a generator whose pass was left early, but not of one whose pass a successor has."""
+        if not self._has_retired:
+            self._recorder = None
 
     def _batch(self, context: WorkerContext) -> tuple[int, Any]:
         assert self._recorder

@@ -11,8 +11,9 @@ from typing import Any
 from torch.utils import data
 
 from isolate import _torch_internals
+from isolate._calls.datasets import is_sandboxed, methods_to_sandbox
 from isolate._calls.function import is_covered
-from isolate._calls.proxy import methods_to_sandbox, proxy_for
+from isolate._calls.proxy import proxy_for
 from isolate._loading import engine
 from isolate._loading.decorated import avoid_layers, decorator_options
 from isolate._loading.iterators import LoaderIterator
@@ -23,7 +24,7 @@ from isolate._options import Options, is_off
 from isolate._process import server
 from isolate._state.targets import target_for
 from isolate._supervise.run_log import run_log
-from isolate._supervise.subsets import inner_datasets, unwrap
+from isolate._supervise.subsets import unwrap
 
 #: These options say how to report or retry a failure. Any other asks for a sandbox.
 _NO_POLICY = ("retries", "max_failures", "describe", "report_dir")
@@ -70,7 +71,7 @@ def name_if_unprotected(loader: Any, iterator: Any) -> None:
     """For an iterator that begins a pass, as those with workers do."""
     if isinstance(iterator, LoaderIterator) or not _is_wanted(loader):
         return
-    if not _is_sandboxed(_torch_internals.dataset_of(iterator)):
+    if not is_sandboxed(_torch_internals.dataset_of(iterator)):
         reason = "it has started torch's workers itself, or has persistent workers from before isolate.install()."
         say_unprotected(name_of(loader), f"{reason} isolate.sandboxed(dataset) protects the samples under any loader.")
 
@@ -124,12 +125,6 @@ def _worker_class(loader: Any) -> type:
     return getattr(context, "Process", multiprocessing.Process)
 
 
-def _is_sandboxed(dataset: Any) -> bool:
-    """Whether every sample of it goes through a decorator."""
-    inner = inner_datasets(dataset)
-    return all(map(_is_sandboxed, inner)) if inner else decorator_options(dataset) is not None
-
-
 def _stays_in_trainer(loader: Any, options: Options) -> bool:
     """A loader without worker processes does, unless an option asks for more."""
     workers = getattr(loader, "num_workers", 0)
@@ -137,7 +132,7 @@ def _stays_in_trainer(loader: Any, options: Options) -> bool:
         return False
     if not all(_is_default(options, one.name) for one in dataclasses.fields(options) if one.name not in _NO_POLICY):
         return False
-    if not _is_sandboxed(loader.dataset):
+    if not is_sandboxed(loader.dataset):
         way = (
             "sample_timeout= (--timeout)"
             if isinstance(loader.dataset, data.IterableDataset)
@@ -151,7 +146,7 @@ def _stays_in_trainer(loader: Any, options: Options) -> bool:
 def _sandbox_dataset(loader: Any, options: Options) -> None:
     """Until install() is undone. An iterator may read the loader's dataset at any time, and from any thread."""
     dataset = loader.dataset
-    if _is_sandboxed(dataset) and options == decorator_options(dataset):
+    if is_sandboxed(dataset) and options == decorator_options(dataset):
         return
     if options.on_crash == "drop":
         options = dataclasses.replace(options, on_crash="replace")
