@@ -2,7 +2,9 @@
 
 import collections
 import copy
+import dataclasses
 import inspect
+import multiprocessing
 import os
 import pickle
 import random
@@ -274,3 +276,43 @@ def test_webdataset_and_data_pipes(tmp_path):
         assert [is_protected(pid) for pid in pipe.map(lambda _: os.getpid())] == [True, True]
     """
     run(tmp_path, LIBRARY_PRELUDE + code)
+
+
+class Episodes(data.Dataset):
+    def __init__(self):
+        self.calls = multiprocessing.Value("i", 0)
+
+    def __getitem__(self, indices):
+        self.calls.value += 1
+        return data.TensorDataset(torch.tensor([os.getpid()]))
+
+
+def test_a_dataset_that_indices_have_decoded_is_made_once_and_in_the_sandbox():
+    episodes = isolate.sandboxed(Episodes())
+    assert (episodes[[0, 1]].tensors[0].item() != os.getpid(), episodes.calls.value) == (True, 1)
+
+
+@dataclasses.dataclass
+class Words:
+    words: list
+
+    def __getitem__(self, index):
+        return Words(self.words[index]) if isinstance(index, slice) else os.getpid()
+
+    def __mul__(self, times):
+        return Words(self.words * times)
+
+    def __iadd__(self, other):
+        self.words += other.words
+        return self
+
+    def __str__(self):
+        return " ".join(self.words)
+
+
+def test_a_derived_dataset_has_its_classs_operators():
+    words = before = isolate.sandboxed(Words(["a", "b"]))
+    assert (words[:1] == words[:1], words[:1] != words[1:], str(words[:1] * 2)) == (True, True, "a a")
+    assert (words[:1] * 2)[0] != os.getpid()
+    words += type(words)(["c"])
+    assert (words is before, str(words), {words: 1}[words]) == (True, "a b c", 1)

@@ -1,5 +1,6 @@
 """isolate.install puts torch's own loaders on the engine."""
 
+import contextvars
 import copy
 import dataclasses
 import gc
@@ -12,7 +13,6 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
 from loader_support import Fault, Noisy, Numbers, Pids, Stream, as_it_is, draws, flat, is_fresh, plain
 from marks import many_workers, with_and_without_workers
 from same_support import seed_everything
@@ -150,6 +150,23 @@ def test_a_policy_moves_it_into_a_sandbox_and_it_still_pickles(policy, caplog):
         assert pids(copy.deepcopy(loader)).isdisjoint({os.getpid(), *pids(loader)})
 
 
+SCALE = contextvars.ContextVar("scale", default=1)
+
+
+class Scaled(Numbers):
+    def sample(self, index):
+        return index * SCALE.get()
+
+
+def test_a_loader_in_a_sandbox_follows_a_context_variable():
+    with isolate.install(on_crash="replace"):
+        loader = data.DataLoader(Scaled(2))
+        seen, token = flat(loader), SCALE.set(5)
+        seen += flat(loader)
+        SCALE.reset(token)
+        assert seen + flat(loader) == [0, 1, 0, 5, 0, 1]
+
+
 class WithLock(Noisy):
     def sample(self, index):
         return index, draws(), threading.Lock()
@@ -239,6 +256,24 @@ def test_a_start_method_that_the_program_has_chosen_is_kept(tmp_path):
     assert run_script(tmp_path, script).stdout == "True\n"
 
 
+def test_what_only_spawn_can_send_still_reaches_its_workers(tmp_path):
+    script = """
+        import multiprocessing, isolate
+        from loader_support import Numbers, data, flat
+
+        if __name__ == "__main__":
+            multiprocessing.set_start_method("spawn")
+            isolate.install(on_crash="replace")
+            dataset = Numbers(4, [2])
+            dataset.stop, dataset.log = multiprocessing.Event(), multiprocessing.Queue()
+            found = flat(loader := data.DataLoader(dataset, 4, num_workers=1))
+            print(len(found), 2 in found, loader.dataset is dataset)
+    """
+    result = run_script(tmp_path, script)
+    assert result.stdout == "4 False True\n"
+    assert "only its dataset is sandboxed" in result.stderr
+
+
 class Rows(data.Dataset):
     """Its connection does not pickle, and its samples cannot be loaded in a fork."""
 
@@ -288,24 +323,60 @@ class Table:
         return 1
 
 
-@pytest.mark.parametrize("make", [lambda: np.zeros(1 << 21), lambda: torch.nn.Linear(2048, 2048), lambda: [0] * 10**5])
-def test_a_record_keeps_nothing_large_alive(make):
+class Keeper(data.Dataset):
+    def __init__(self, kept):
+        self.kept = kept
+
+
+def let_go(table):
+    return Summary(table)
+
+
+def replaced(table):
+    dataset = Keeper([table])
+    dataset.kept = None
+    return dataset
+
+
+def owned(table):
+    table.dataset = Keeper(table.__len__)
+
+
+@pytest.mark.parametrize("build", [let_go, replaced, owned, lambda table: Summary([table])])
+def test_a_record_keeps_no_argument_alive(build):
     with isolate.install():
-        table = Table(make())
-        alive, dataset = weakref.ref(table), Summary(table)
+        alive = weakref.ref(table := Table(np.zeros(3)))
+        dataset = build(table)
         del table
         gc.collect()
-        assert (alive(), dataset.size) == (None, 1)
+        assert alive() is None
+        assert not (dataset is not None and target_for(dataset).construction)
+
+
+def test_a_record_has_the_arguments_that_are_still_there():
+    with isolate.install():
+        rows, table = [Table(1)], Table(2)
+        datasets = Keeper(rows), Keeper(kept=table), Summary(table, 3)
+    found = [(one.args, one.kwargs) for one in (target_for(dataset).construction for dataset in datasets)]
+    assert found == [((rows,), {}), ((), {"kept": table}), ((table, 3), {})]
+
+
+def test_a_decorated_class_keeps_its_whole_record():
+    with isolate.install():
+        kind = isolate.sandboxed(Pids)
+        datasets = [kind(2, fault=Fault(), bad=iter([])) for _ in range(2)]
+    assert all(target_for(dataset).construction for dataset in datasets)
 
 
 def test_a_recorded_class_behaves_as_before():
-    class Scaled(Summary):
+    class Doubled(Summary):
         def __init__(self, size):
             super().__init__([0] * size, scale=2)
 
-    signature = inspect.signature(Summary)
+    signature, before = inspect.signature(Summary), dict(vars(Summary))
     with isolate.install():
-        summary, scaled = Summary([1, 2]), Scaled(3)
+        summary, scaled = Summary([1, 2]), Doubled(3)
+        assert vars(Summary) == before
         assert (inspect.signature(Summary), pickle.loads(pickle.dumps(summary)).size) == (signature, 2)
         assert (scaled.size, target_for(scaled).construction.args) == (6, (3,))
         with pytest.raises(TypeError, match="takes no arguments"):

@@ -4,6 +4,7 @@ import itertools
 import os
 
 import pytest
+import torch
 from loader_support import Fault, Numbers, Pids, Resumable, flat
 from marks import many_workers, needs, with_and_without_workers
 from scripts import run_code
@@ -40,6 +41,15 @@ def test_a_class_from_after_the_call_is_covered_and_gets_its_dataset_back():
         assert flat(loader) == flat(loader) == [0, 1, -1, 3]
     assert loader.dataset is dataset
     assert "__iter__" not in vars(Own)
+
+
+def test_a_tensor_stays_a_tensor():
+    class Splitting(data.DataLoader):
+        def __iter__(self):
+            return iter(torch.split(self.dataset, 2))
+
+    with isolate.install(on_crash="replace"):
+        assert flat(Splitting(torch.arange(4))) == [0, 1, 2, 3]
 
 
 def test_one_with_no_dataset_is_named_once(caplog):
@@ -91,7 +101,8 @@ def test_a_stateful_loader_names_the_sample_and_replaces_where_it_cannot_drop(ca
     with isolate.install(), pytest.raises(isolate.CrashError, match=r"Numbers\[2\] crashed"):
         list(stateful(Numbers(4, [2]), 2, num_workers=1))
     with isolate.install(on_crash="drop"):
-        found = flat(stateful(Numbers(4, [2]), 2, num_workers=1))
+        found = flat(loader := stateful(dataset := Numbers(4, [2]), 2, num_workers=1))
+        assert loader.dataset is dataset
     assert (len(found), 2 in found) == (4, False)
     assert "cannot drop" in caplog.text
 

@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from isolate._calls.datasets import is_sandboxed
+from isolate._calls.datasets import is_dataset, is_sandboxed, selects_many
 from isolate._diagnosis.text import plain, safe_repr
 from isolate._options import Options
 from isolate._process.outcomes import Raised, Returned
@@ -62,9 +62,9 @@ class BoundCall:
             return Bad(known)
         result = self.try_once(CALL, args, kwargs)
         value = result.value if type(result) is Returned else self.call_again(result, args, kwargs)
-        if value is Selection:
-            return self._select(args, kwargs)
         if self._is_indexed and args and type(value) is not Bad:
+            if type(args[0]) is not int and selects_many(args[0]):
+                value = self._selected(value, args, kwargs)
             self.history.append(args[0])
         return value
 
@@ -72,7 +72,7 @@ class BoundCall:
         """As `call`, after a first Attempt. That may have been made elsewhere, as by a loader's worker."""
         describe = functools.partial(self.case, args, kwargs, failed.recent)
         value = self.persist(lambda: self.try_once(CALL, args, kwargs), describe, failed)
-        return self._select(args, kwargs) if value is Selection else value
+        return self._selected(value, args, kwargs) if value is Selection else value
 
     def call_batch(self, indices: Any) -> Any:
         """Calls `__getitems__`. Returns Split if the sandbox dies among the samples."""
@@ -222,11 +222,11 @@ class BoundCall:
             self_changing=slot.self_changing(self.tokens[-1]) if slot else (),
         )
 
-    def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Repeats here a slice that has passed in the sandbox, and has given a dataset there."""
+    def _selected(self, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of a slice. One that has given a view of the dataset in the sandbox is repeated here."""
         method, dataset = (target.get() for target in self._targets)
-        selected = method.function(dataset, *args, **kwargs)
-        if not (method.is_of_proxy or is_sandboxed(selected)):
+        selected = method.function(dataset, *args, **kwargs) if value is Selection else value
+        if not method.is_of_proxy and is_dataset(selected, dataset) and not is_sandboxed(selected):
             names = type(dataset).__name__, type(selected).__name__
             warn_once(
                 ("slice without sandbox", *names),

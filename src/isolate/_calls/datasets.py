@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from isolate._state.nodes import is_scalar
+from isolate._state.parts import attributes_of
 from isolate._supervise.subsets import inner_datasets, is_subset, unwrap
 
 DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__")
@@ -46,6 +48,12 @@ def is_dataset(thing: Any, parent: Any) -> bool:
     return is_like(thing, parent) and not (issubclass(kind, Mapping) or any(hasattr(kind, one) for one in _OF_VALUES))
 
 
+def is_in_memory(dataset: Any) -> bool:
+    """Whether it is a built-in container or an array, which runs no code to give a sample."""
+    kind = type(dataset)
+    return kind in (list, tuple, dict, range) or (kind.__module__ in ("numpy", "torch") and hasattr(kind, "__dlpack__"))
+
+
 def is_like(thing: Any, parent: Any) -> bool:
     """Whether the two share a class that gives out samples, other than a standard one such as list."""
     return any(
@@ -55,6 +63,13 @@ def is_like(thing: Any, parent: Any) -> bool:
         and not (base.__module__ == "torch.utils.data.dataset" and base.__name__ == "Dataset")
         for base in type(thing).__mro__
     )
+
+
+def is_view(thing: Any, parent: Any) -> bool:
+    """Whether it holds `parent`, or is like it and holds one of its parts. A copy would be large and grow stale."""
+    shared = [parent, *(attributes_of(parent).values() if is_like(thing, parent) else ())]
+    addresses = {id(part) for part in shared if not is_scalar(part)}
+    return any(id(part) in addresses for part in attributes_of(thing).values())
 
 
 def is_sandboxed(dataset: Any) -> bool:

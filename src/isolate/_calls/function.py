@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from isolate._calls.bound_call import BoundCall
-from isolate._calls.datasets import DATASET_METHODS, is_dataset, selects_many
+from isolate._calls.datasets import DATASET_METHODS, is_dataset, is_like, is_view, selects_many
 from isolate._calls.replacement import replacement_candidates
 from isolate._calls.state_methods import forward_state_methods
 from isolate._calls.streams import Stream
 from isolate._options import Options, is_off
-from isolate._process import collector, openmp, server
+from isolate._process import collector, exceptions, openmp, server
 from isolate._state.rng_adapters import save_states
 from isolate._state.snapshot import rngs_of
 from isolate._state.targets import Target, by_address, register_instances, target_for
@@ -25,6 +25,7 @@ from isolate._supervise.recovery import Split
 from isolate._supervise.run_log import run_log
 from isolate._supervise.thread_slots import this_thread
 from isolate._transport.classes import is_importable
+from isolate._transport.codec import Encoder
 
 _METHOD_NAMES = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
 _inline_only: list[Options] | None = None
@@ -75,9 +76,10 @@ class Sandboxed:
     def is_selection(self, result: Any, dataset: Any, index: Any = None, *rest: Any) -> bool:
         """In the sandbox: whether the call has only selected a dataset, which the caller can then do for itself."""
         may_run_again = self.options.retries and not self.options.python
-        return bool(
-            self.name == "__getitem__" and may_run_again and selects_many(index) and is_dataset(result, dataset)
-        )
+        if not (self.name == "__getitem__" and may_run_again and selects_many(index) and is_dataset(result, dataset)):
+            return False
+        # Any other may have been decoded, which must happen once, and here.
+        return is_view(result, dataset) or (is_like(result, dataset) and not _pickles(result))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -207,6 +209,11 @@ class Sandboxed:
             raise not_a_list("retries=0 loads each sample alone", batches[0])
         rewind()
         return in_one_call(chosen, lambda good: call.call_passed_batch(good, {}))
+
+
+def _pickles(result: Any) -> bool:
+    assert server.current
+    return exceptions.pickles(result, Encoder(server.current.channel.side))
 
 
 def _first_parameter(function: Callable[..., Any]) -> str | None:

@@ -26,6 +26,10 @@ from isolate._transport.classes import is_importable
 
 #: Such a function returns no dataset, and callers ask what kind it is.
 _RESUMABLE = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+_OPERATORS = [
+    *(f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "and", "or") for side in ("", "r", "i")),
+    *(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")),
+]
 
 
 def _options_for(name: str, names: list[str], options: Options) -> Options:
@@ -213,10 +217,17 @@ def _proxy_class(kind: type, names: tuple[str, ...]) -> type:
     plain = ("__len__", "__bool__", "__contains__", "__setitem__", "__delitem__", "__call__", "__enter__", "__exit__")
     body: dict[str, Any] = {name: passed_on(name) for name in plain if method_of(kind, name)}
     body.update({name: __getitem__ if name == "__getitem__" else sandboxed(name) for name in names})
-    body.update({name: operator(method) for name in ("__add__", "__radd__") if (method := method_of(kind, name))})
+    body.update({name: operator(method) for name in _OPERATORS if (method := _own_method(kind, name))})
+    body.update({name: passed_on(name) for name in ("__hash__", "__str__", "__init__") if _own_method(kind, name)})
+    body.setdefault("__hash__", object.__hash__)
+    body["__new__"] = lambda cls, /, *args, **kwargs: kind(*args, **kwargs)  # for `type(dataset)(...)`
     if method_of(kind, "__enter__"):
         body["__enter__"] = lambda self: self if (value := self.__wrapped__.__enter__()) is self.__wrapped__ else value
     return type(kind.__name__, (Proxy,), {**body, "__slots__": (), "_isolate_deriving": {}})
+
+
+def _own_method(kind: type, name: str) -> Any:
+    return None if (method := method_of(kind, name)) is vars(object).get(name) else method
 
 
 _subclasses: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
 from collections.abc import Iterator
 from typing import Any
 
+from isolate._calls.datasets import DATASET_METHODS, method_of
 from isolate._options import Options, takes_dataset
 from isolate._supervise.subsets import layers_of, parts_of, unwrap
 
@@ -17,8 +18,9 @@ def decorator_options(dataset: Any) -> Options | None:
 
 def self_protected(dataset: Any) -> set[int]:
     """The id() of each part whose decorator has other options than the first. It keeps those, and its own sandbox."""
-    taken_on = (decorator_options(dataset), Options())
-    layers = [layer for layer, options in _decorated_layers(dataset) if options not in taken_on]
+    decorated = list(_decorated_layers(dataset))
+    taken_on = [Options(), *(options for _, options in decorated[:1])]
+    layers = [layer for layer, options in decorated if options not in taken_on]
     return {id(part) for layer in layers for part in parts_of(layer)}
 
 
@@ -49,10 +51,14 @@ def set_up_parts(setup: Any, dataset: Any) -> None:
 
 
 def _decorated_layers(dataset: Any) -> Iterator[tuple[Any, Options]]:
+    options_of = functools.cache(_options_of_class)  # A ConcatDataset may have thousands of parts of one class.
     for layer in layers_of(dataset):
-        if layer is not unwrap(layer):
+        if layer is not (inner := unwrap(layer)):
             yield layer, layer._isolate_options
-        names = ("__getitem__", "__getitems__", "__iter__")
-        found = (getattr(inspect.getattr_static(type(unwrap(layer)), name, None), "options", None) for name in names)
-        if options := next((one for one in found if isinstance(one, Options)), None):
+        if options := options_of(type(inner)):
             yield layer, options
+
+
+def _options_of_class(kind: type) -> Options | None:
+    found = (getattr(method_of(kind, name), "options", None) for name in DATASET_METHODS)
+    return next((one for one in found if isinstance(one, Options)), None)

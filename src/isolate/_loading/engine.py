@@ -10,6 +10,7 @@ from torch.utils import data
 
 from isolate import _torch_internals
 from isolate._calls import function
+from isolate._errors import SandboxError
 from isolate._loading.delivery import Delivery
 from isolate._loading.iterators import WithoutWorkers, WithWorkers
 from isolate._loading.pool import Pool
@@ -17,11 +18,14 @@ from isolate._loading.source import Source
 from isolate._loading.tasks import Tasks
 from isolate._loading.worker_processes import WorkerProcesses
 from isolate._options import Options
-from isolate._state.snapshot import rngs_of
+from isolate._process.script import importable_script
+from isolate._state import transfer
+from isolate._state.snapshot import graph_of, nodes_of, rngs_of
 from isolate._state.targets import target_for
 from isolate._supervise.subsets import parts_of
+from isolate._transport.codec import Side
 
-__all__ = ["batcher_pass", "declare", "make_iterator", "rngs_of"]
+__all__ = ["batcher_pass", "can_transfer", "declare", "make_iterator", "rngs_of"]
 
 
 def declare(dataset: Any) -> None:
@@ -39,6 +43,18 @@ def make_iterator(loader: data.DataLoader[Any], options: Options, is_stock: bool
     declare(loader.dataset)
     _warn_if_ranks_may_drift(options)
     return (WithWorkers if loader.num_workers else WithoutWorkers)(loader, options, is_stock)
+
+
+def can_transfer(loader: data.DataLoader[Any]) -> bool:
+    """Whether a fresh worker could be sent what the loader needs."""
+    needed = loader.dataset, loader.collate_fn, loader.worker_init_fn
+    graph, side = graph_of(needed, contents=False), Side(True, forked=False, main_names=importable_script().names)
+    try:
+        return bool(transfer.pack(side, needed, "loader", nodes_of(graph), {}, None))
+    except SandboxError:
+        return False
+    finally:
+        graph.release()
 
 
 def batcher_pass(

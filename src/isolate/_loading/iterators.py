@@ -6,10 +6,8 @@ torch's base class draws the seeds, counts and profiles the batches, and gives i
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 import itertools
-import multiprocessing
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -87,8 +85,6 @@ class WithWorkers(LoaderIterator, StoppedWhenFreed, _MultiProcessing):  # type: 
         super().__init__(loader, options, is_stock)
         self._prefetch_factor, self._in_order = loader.prefetch_factor, getattr(loader, "in_order", True)
         self._worker_init_fn = loader.worker_init_fn
-        if options.start == "auto" and _wants_new_interpreter(loader, is_stock):
-            options = dataclasses.replace(options, start="fresh")
         self._source = self._new_source(loader, options)
         workers = WorkerProcesses(self._source, self._num_workers, self._base_seed)
         self._pool, self._shutdown, self._epochs = Pool(self._source, workers), False, itertools.count()
@@ -184,13 +180,6 @@ class WithoutWorkers(LoaderIterator, _SingleProcess):  # type: ignore[misc, vali
         del self._slot, self._pool, self._delivery
         say_unprotected(self._name, f"its first batch has been loaded again in this process. In a sandbox: {reason}")
         return _torch_internals.pinned(batch) if self._pin_memory else batch
-
-
-def _wants_new_interpreter(loader: data.DataLoader[Any], is_stock: bool) -> bool:
-    if context := loader.multiprocessing_context:
-        return bool(context.get_start_method() != "fork")
-    chosen, default = multiprocessing.get_start_method(allow_none=True), multiprocessing.get_all_start_methods()[0]
-    return is_stock and chosen not in (None, "fork", default)
 
 
 def _stopping(name: str, raised: BaseException) -> BaseException:

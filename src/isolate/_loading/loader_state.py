@@ -20,6 +20,8 @@ class LoaderState:
         self.sandboxes: list[Any] = []
         #: Whether one of those has given a batch, and whether only this process has been able to.
         self.has_delivered = self.needs_trainer = False
+        #: Whether what it loads can reach a fresh interpreter. None until that matters.
+        self.can_transfer: bool | None = None
         #: Whether the loader has asked torch for its iterator, and so has none of its own.
         self.has_asked_torch = False
         #: For one that has not: its dataset, and the sandboxed one that has taken that place.

@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils import data
 
 from isolate import _torch_internals
-from isolate._calls.datasets import is_sandboxed, methods_to_sandbox
+from isolate._calls.datasets import is_in_memory, is_sandboxed, methods_to_sandbox
 from isolate._calls.function import is_covered
 from isolate._calls.proxy import proxy_for
 from isolate._loading import engine
@@ -40,17 +40,25 @@ def iterator_for(loader: Any, stock: Callable[[], Any]) -> Any:
     state.has_asked_torch = True
     _restore_dataset(loader)
     options, is_stock = _options_for(loader), options_carried_by(loader) is None
+    starts_anew = options.start == "auto" and _wants_new_interpreters(loader, is_stock)
+    on_engine = dataclasses.replace(options, start="fresh") if starts_anew else options
     if not is_stock:
         # Inside a sandbox, a stream runs inline, as a decorated one does.
         is_inline = _torch_internals.is_iterable(loader) and not loader.num_workers and is_covered(options)
-        return stock() if is_inline else engine.make_iterator(loader, options, is_stock)
+        return stock() if is_inline else engine.make_iterator(loader, on_engine, is_stock)
     if state.needs_trainer or _stays_in_trainer(loader, options):
         return stock()
+    if starts_anew and state.can_transfer is None:
+        state.can_transfer = engine.can_transfer(loader)
     if not _worker_class(loader).__module__.startswith("multiprocessing.") or _torch_internals.has_replaced_loading():
-        say_once("replaced", name_of(loader), "has other workers than torch's own, so only its dataset is sandboxed.")
-        _sandbox_dataset(loader, options)
-        return stock()
-    return engine.make_iterator(loader, options, is_stock)
+        reason = "has other workers than torch's own"
+    elif starts_anew and not state.can_transfer:
+        reason = "holds what only multiprocessing can send to a new interpreter, such as a Queue"
+    else:
+        return engine.make_iterator(loader, on_engine, is_stock)
+    say_once("dataset only", name_of(loader), f"{reason}, so only its dataset is sandboxed.")
+    _sandbox_dataset(loader, options)
+    return after_own_iterator(loader, stock())
 
 
 def before_own_iterator(loader: Any) -> None:
@@ -67,11 +75,19 @@ def before_own_iterator(loader: Any) -> None:
         _sandbox_dataset(loader, options)
 
 
+def after_own_iterator(loader: Any, iterator: Any) -> Any:
+    """One of torch's kind has taken the dataset that it needs. Any other may read the loader's at any time."""
+    if isinstance(iterator, _torch_internals.iterator_classes()[0]):
+        _restore_dataset(loader)
+    return iterator
+
+
 def name_if_unprotected(loader: Any, iterator: Any) -> None:
     """For an iterator that begins a pass, as those with workers do."""
     if isinstance(iterator, LoaderIterator) or not _is_wanted(loader):
         return
-    if not is_sandboxed(_torch_internals.dataset_of(iterator)):
+    dataset = _torch_internals.dataset_of(iterator)
+    if not (is_sandboxed(dataset) or is_in_memory(dataset)):
         reason = "it has started torch's workers itself, or has persistent workers from before isolate.install()."
         say_unprotected(name_of(loader), f"{reason} isolate.sandboxed(dataset) protects the samples under any loader.")
 
@@ -125,6 +141,13 @@ def _worker_class(loader: Any) -> type:
     return getattr(context, "Process", multiprocessing.Process)
 
 
+def _wants_new_interpreters(loader: Any, is_stock: bool) -> bool:
+    if not loader.num_workers or loader.multiprocessing_context:
+        return bool(loader.num_workers and loader.multiprocessing_context.get_start_method() != "fork")
+    chosen, default = multiprocessing.get_start_method(allow_none=True), multiprocessing.get_all_start_methods()[0]
+    return is_stock and chosen not in (None, "fork", default)
+
+
 def _stays_in_trainer(loader: Any, options: Options) -> bool:
     """A loader without worker processes does, unless an option asks for more."""
     workers = getattr(loader, "num_workers", 0)
@@ -144,9 +167,8 @@ def _stays_in_trainer(loader: Any, options: Options) -> bool:
 
 
 def _sandbox_dataset(loader: Any, options: Options) -> None:
-    """Until install() is undone. An iterator may read the loader's dataset at any time, and from any thread."""
     dataset = loader.dataset
-    if is_sandboxed(dataset) and options == decorator_options(dataset):
+    if is_in_memory(dataset) or (is_sandboxed(dataset) and options == decorator_options(dataset)):
         return
     if options.on_crash == "drop":
         options = dataclasses.replace(options, on_crash="replace")

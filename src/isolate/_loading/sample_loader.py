@@ -34,12 +34,14 @@ class SampleLoader:
         self._load = load
         self._options = options
         self._box = box
-        layers = layers_of(dataset)
+        layers = layers_of(dataset) if avoid_layers else []
         self._avoid_layers = {id(unwrap(layers[place])) for place in avoid_layers}
-        self._self_protected = self_protected(dataset)
-        self._is_one_part = len(parts_of(dataset)) == 1
         self._bad_samples: dict[int, BadSamples] = {}
         self._calls: dict[int, BoundCall] = {}
+
+    @functools.cached_property
+    def _self_protected(self) -> set[int]:
+        return self_protected(self._dataset)
 
     def is_needed_for(self, task: Task) -> bool:
         may_know = self._options.avoid or (self._options.on_crash != "raise" and run_log().bad_indices())
@@ -110,6 +112,10 @@ class SampleLoader:
             # A private sandbox goes with the loader. Many parts share one instead.
             self._calls[id(part)] = BoundCall(function.options, targets, is_private=self._is_one_part)
         return self._calls[id(part)]
+
+    @functools.cached_property
+    def _is_one_part(self) -> bool:
+        return len(parts_of(self._dataset)) == 1
 
     @functools.cached_property
     def _sandboxed(self) -> Sandboxed:

@@ -76,7 +76,7 @@ def _patch(base: Any) -> None:
 
     def iterate(own: Callable[[], Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
         _protection().before_own_iterator(loader)
-        return own()
+        return _protection().after_own_iterator(loader, own())
 
     def patch_subclass(kind: Any) -> None:
         for name in ("__iter__", "_get_iterator"):

@@ -26,7 +26,7 @@ def pack(error: BaseException, side: Side) -> Packed:
     builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     message = _text_of(error)
     encoder = Encoder(side)
-    attributes = {name: value for name, value in vars(error).items() if _pickles(value, encoder)}
+    attributes = {name: value for name, value in vars(error).items() if pickles(value, encoder)}
     ways = []
     way: tuple[Any, ...]
     for way in (
@@ -47,7 +47,7 @@ def _text_of(error: BaseException) -> str:
         return "<its __str__ failed>"
 
 
-def _pickles(value: Any, encoder: Encoder) -> bool:
+def pickles(value: Any, encoder: Encoder) -> bool:
     try:
         return bool(encoder.encode(value))
     except Exception:

@@ -6,14 +6,15 @@ import contextlib
 import logging
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from isolate import _torch_internals
 from isolate._process.output import warning_filters
-from isolate._state.nodes import DICT, POLL, Node
+from isolate._state.nodes import DICT, POLL, UNBOUND, Node
 from isolate._state.rng_adapters import global_generators
 from isolate._state.rngs import Rng
 from isolate._transport.classes import is_importable
@@ -41,6 +42,29 @@ class Setting(Node):
     def apply(self, delta: Any) -> None:
         self._write(*delta)
         self.remember()
+
+
+class ContextVariable(Setting):
+    """One that the dataset's code names. A sandbox has the caller's context as it was at the fork."""
+
+    holds_objects = is_opaque = True  # What a sample sets in it is not followed.
+
+    def __init__(self, variable: ContextVar[Any]) -> None:
+        super().__init__(lambda: id(variable.get(UNBOUND)), self._set, lambda: variable.get(UNBOUND))
+        self.subject = self.live = variable
+        self.remember()
+
+    def remember(self) -> None:
+        super().remember()
+        self._value = self._read()  # Held, so that its address is not used again.
+
+    def children(self) -> Iterable[tuple[Any, Any]]:
+        return [(None, self._value)]
+
+    def _set(self, value: Any) -> None:
+        if value is UNBOUND:
+            raise LookupError("a context variable cannot be unset")  # The caller then starts a new sandbox.
+        self.subject.set(value)
 
 
 class _EnvironmentVariables(Node):

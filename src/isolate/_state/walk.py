@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import contextvars
 import dis
 import functools
 import itertools
@@ -21,6 +22,7 @@ from isolate._state.nodes import Node, is_scalar
 from isolate._state.origins import is_library_module
 from isolate._state.rng_adapters import adapter_for
 from isolate._state.rngs import Rng
+from isolate._state.settings import ContextVariable
 from isolate._state.tables import MAX_TABLE
 
 #: A container of more objects than this is taken for a list of records, unless code or a generator is among them.
@@ -127,6 +129,8 @@ def node_classes_for(thing: Any) -> list[type[Node]]:
         return [tables.Globals] if thing.names else []
     if kind is types.FunctionType:
         return [Function]
+    if kind is contextvars.ContextVar:
+        return [ContextVariable]
     if kind is types.CellType:
         return [tables.Slots]
     if issubclass(kind, type) and origins.is_user_class(thing):

@@ -193,7 +193,7 @@ _script = functools.cache(importable_script)
 def _constructor(kind: type, construction: Construction | None) -> dict[str, Any]:
     if kind.__init__ is object.__init__ and getattr(kind.__new__, "__wrapped__", None) is object.__init__:  # type: ignore[misc]
         return {"args": [], "kwargs": {}}
-    if construction is None:
+    if not construction:
         return {"missing": "its constructor's arguments were not recorded"}
     kept = _arguments(kind, construction.args, construction.kwargs)
     return kept if "missing" in kept else {**kept, "random": _encode_states(construction.random_states)}

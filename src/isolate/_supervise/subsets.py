@@ -28,8 +28,11 @@ def inner_datasets(dataset: Any, subclasses: bool = False) -> list[Any]:
 
 def layers_of(dataset: Any, subclasses: bool = False) -> list[Any]:
     """The dataset and all that it is made of, outermost first, each with its proxy if it has one."""
-    inner = inner_datasets(unwrap(dataset), subclasses)
-    return [dataset, *(layer for one in inner for layer in layers_of(one, subclasses))]
+    layers, pending = [], [dataset]
+    while pending:
+        layers.append(layer := pending.pop())
+        pending += reversed(inner_datasets(unwrap(layer), subclasses))
+    return layers
 
 
 def parts_of(dataset: Any) -> list[Any]:
