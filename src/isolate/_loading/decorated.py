@@ -51,7 +51,7 @@ def set_up_parts(setup: Any, dataset: Any) -> None:
 
 
 def _decorated_layers(dataset: Any) -> Iterator[tuple[Any, Options]]:
-    options_of = functools.cache(_options_of_class)  # A ConcatDataset may have thousands of parts of one class.
+    options_of: Any = functools.cache(_options_of_class)  # A ConcatDataset may have thousands of parts of a class.
     for layer in layers_of(dataset):
         if layer is not (inner := unwrap(layer)):
             yield layer, layer._isolate_options
