@@ -61,6 +61,13 @@ def test_bad_usage_exits_with_2(words, capsys):
     assert "error:" in capsys.readouterr().err
 
 
+def test_a_mistyped_flag_gets_the_commands_usage_and_the_nearest_flag(capsys):
+    with pytest.raises(SystemExit):
+        main(["run", "--on_crash", "replace", "x.py"])
+    errors = capsys.readouterr().err
+    assert errors.startswith("usage: python -m isolate run") and "Did you mean --on-crash?" in errors
+
+
 @pytest.mark.parametrize("name", ["doctor", "check"])
 def test_the_commands_own_process_imports_nothing_that_it_examines(name):
     code = f"import sys, isolate._cli.{name}.command; print({{'torch', 'numpy', 'threadpoolctl'}} & set(sys.modules))"

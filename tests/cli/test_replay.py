@@ -160,7 +160,7 @@ def test_values_come_back_as_they_were(value):
         (lambda data: data.update(index={"repr": "<Key>"}), "only the text of its index"),
         (lambda data: data["recipe"].update(random={"random": {"tuple": [1]}}), "is damaged"),
         (lambda data: data["recipe"].update(constructor={"args": 3}), "is damaged"),
-        (lambda data: data["recipe"].update(length=4), "the report's had 4"),
+        (lambda data: data["recipe"].update(length=4, record="another"), "the report's had 4"),
         (lambda data: data["recipe"].update(module="fractions", name="Fraction"), "is not a dataset's class"),
     ],
 )

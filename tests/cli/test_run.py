@@ -213,6 +213,14 @@ def test_hydra_finds_its_configuration_and_may_change_the_folder(tmp_path):
     assert list((tmp_path / "r").iterdir())
 
 
+@needs("torch")
+def test_a_script_may_have_its_own_resource_module(tmp_path):
+    write(tmp_path, "job/resource.py", "MINE = 1")
+    write(tmp_path, "job/train.py", TRAIN, "import resource; print(resource.MINE)")
+    done = run_command(tmp_path, "run", "--start=fork", "--on-crash=replace", "job/train.py", status=0)
+    assert done.stdout == "loaded 8\n1\n"
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

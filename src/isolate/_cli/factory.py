@@ -42,7 +42,7 @@ def parse_factory(text: str) -> Factory:
             f"class that returns the dataset. Its arguments follow in brackets: {_EXAMPLE}"
         )
     source, name, call = match.groups("")
-    _read_arguments(call)
+    read_arguments(call)
     if source.endswith(".py"):
         if not os.path.isfile(source):
             raise CannotRun(f"there is no file {os.path.abspath(source)}")
@@ -51,7 +51,7 @@ def parse_factory(text: str) -> Factory:
     return Factory(source, name, call)
 
 
-def _read_arguments(call: str) -> tuple[list[Any], dict[str, Any]]:
+def read_arguments(call: str) -> tuple[list[Any], dict[str, Any]]:
     """Only literals are read, so nothing in the text is run."""
     advice = f"Arguments are Python literals. Quote the whole for the shell, and each string inside: {_EXAMPLE}"
     text = f"factory{call or '()'}"
@@ -75,6 +75,16 @@ def _read_arguments(call: str) -> tuple[list[Any], dict[str, Any]]:
 
 
 def load_factory(text: str) -> Callable[[], Any]:
+    found, call = find_factory(text), parse_factory(text).call
+
+    def factory() -> Any:
+        args, kwargs = read_arguments(call)  # anew, since a constructor may change a list that it is given
+        return found(*args, **kwargs)
+
+    return factory
+
+
+def find_factory(text: str) -> Any:
     """Imports the factory's module in this process, under a name by which other processes can import it too."""
     source, name, call = parse_factory(text)
     found: Any = _import_file(Path(source)) if source.endswith(".py") else _import(source)
@@ -89,16 +99,11 @@ def load_factory(text: str) -> Callable[[], Any]:
             f"Name a function that returns the dataset, such as `def make(): return {name}`."
         )
     _check_arguments(found, name, call)
-
-    def factory() -> Any:
-        args, kwargs = _read_arguments(call)  # anew, since a constructor may change a list that it is given
-        return found(*args, **kwargs)
-
-    return factory
+    return found
 
 
 def _check_arguments(function: Any, name: str, call: str) -> None:
-    args, kwargs = _read_arguments(call)
+    args, kwargs = read_arguments(call)
     try:
         signature = inspect.signature(function, follow_wrapped=False)  # A decorator may supply arguments.
     except (TypeError, ValueError):  # A built-in may not tell.

@@ -78,11 +78,22 @@ def _dispatch(words: list[str]) -> int:
             _require_linux()
             module = command_module(name)
             module.add_arguments(command)
-            command.set_defaults(run=module.run)
+            own = words[1:]
             if hasattr(module, "split_words"):
-                own, passed_on = module.split_words(words[1:])
+                own, passed_on = module.split_words(own)
                 command.set_defaults(passed_on=passed_on)
-                words = [name, *own]
-    arguments = parser.parse_args(words)
-    status: int = arguments.run(arguments)
-    return status
+            status: int = module.run(_parse(command, own))
+            return status
+    parser.parse_args(words)  # It prints the help, or says what is wrong.
+    parser.error("the command must come first")
+
+
+def _parse(command: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """Flags may stand between the other arguments, and a mistake gets the usage of the command itself."""
+    arguments, unknown = command.parse_known_intermixed_args(words)
+    if unknown:
+        import difflib
+
+        close = difflib.get_close_matches(unknown[0].partition("=")[0], command._option_string_actions, 1, 0.7)
+        command.error(f"unrecognized arguments: {' '.join(unknown)}" + (f". Did you mean {close[0]}?" if close else ""))
+    return arguments

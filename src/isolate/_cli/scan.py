@@ -24,13 +24,14 @@ from isolate._options import Options, read_options
 from isolate._supervise import recipe
 from isolate._supervise.avoid_list import AvoidList
 from isolate._supervise.fingerprint import description_of, length_of
+from isolate._supervise.reproduce import WITHHELD_ARGUMENTS
 from isolate._supervise.retry import is_blameless
 from isolate._supervise.run_log import run_log
 from isolate._supervise.subsets import layers_of, unwrap
 
 from . import CannotRun, lines_without, printable
 from .doctor.options import at_least, seconds
-from .factory import FACTORY_HELP, load_factory, parse_factory
+from .factory import FACTORY_HELP, find_factory, load_factory, parse_factory, read_arguments
 from .progress import Progress
 from .samples import (
     build,
@@ -66,6 +67,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise CannotRun(f"{output} cannot be written. Name another file with --output.")
     prepare_process()
     source, name, call = parse_factory(arguments.factory)
+    if recipe.may_hold_secret(find_factory(arguments.factory), *read_arguments(call)):
+        call = WITHHELD_ARGUMENTS
     recipe.factory = f"{os.path.abspath(source) if source.endswith('.py') else source}:{name}{call}"
     made = build(load_factory(arguments.factory), arguments.factory)
     dataset = _dataset_to_scan(made.dataset if is_batcher(made) else made, arguments.factory)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import signal
+
+from isolate._standard import shlex
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _OUTPUT_LINES = 20

@@ -19,7 +19,7 @@ _SHOWN_RECENT = 16
 _SHOWN_THREAD_GROUPS = 8
 _NAMELESS = re.compile(r"(.+)\+0x[0-9a-f]+")
 _REPORT_LINE = re.compile(r"^ +(?:reproduce +.+? -m isolate replay (?:--rerun )?|report +)(.+)$", re.MULTILINE)
-_RERUN = "--rerun may start the script again, and ends it before it trains"
+_RERUN = "--rerun may run the script again up to this dataset, and withholds Python's writes to existing files"
 
 _VERBS = {
     "signal": "crashed",
@@ -61,6 +61,7 @@ def report(failure: FailureFacts) -> str:
             lines.append(_row("" if position else heading, plain(text, 600)))
     if failure.report and (failure.cause == "killed" or failure.replay == "no"):
         lines.append(_row("report", quote_path(failure.report)))
+        lines += [_row("", text) for text in _without_secret(failure)]
     elif failure.report and failure.replay == "rerun":
         lines += [_row("reproduce", replay_command(failure, "--rerun")), _row("", _RERUN)]
     elif failure.report:
@@ -80,6 +81,19 @@ def replay_command(failure: FailureFacts, *flags: str) -> str:
     """It names the interpreter, since `python` may be another one in the reader's shell, or none."""
     python, report = quote_path(failure.python or "python"), quote_path(failure.report or "REPORT")
     return " ".join([python, "-m isolate replay", *flags, report])
+
+
+def _without_secret(failure: FailureFacts) -> list[str]:
+    """Why there is no `reproduce` row, and what to type, if a factory would make up for what was left out."""
+    command = failure.recipe.get("command")
+    why = str(command.get("missing", "")) if isinstance(command, dict) else ""
+    if factory := failure.recipe.get("factory"):
+        why = "the factory's arguments were not kept, since they may hold a secret" * str(factory).endswith("(...)")
+    if not why.endswith("a secret") or failure.cause == "killed":
+        return []
+    if failure.index is None:
+        return [plain(why, 600)]
+    return [plain(why, 600), f"name a function that returns the dataset: {replay_command(failure)} module:factory"]
 
 
 def report_named_in(text: str) -> str | None:

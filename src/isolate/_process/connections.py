@@ -8,7 +8,6 @@ import logging
 import multiprocessing
 import os
 import re
-import resource
 import select
 import socket
 import sys
@@ -17,6 +16,7 @@ from typing import Any
 
 from isolate._diagnosis import procfs
 from isolate._native import checked, lib
+from isolate._standard import resource
 
 _REGISTRATION = re.compile(r"^tfd:\s*(\d+)\s+events:\s*(\w+)\s+data:\s*(\w+)", re.MULTILINE)
 #: select() takes only the descriptors below this, so those numbers are left to the user's code.

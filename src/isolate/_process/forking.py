@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import random
-import resource
 import signal
 import sys
 import threading
@@ -18,6 +17,7 @@ from isolate._native import lib
 from isolate._process import collector
 from isolate._process.descriptors import passing
 from isolate._process.output import warning_filters
+from isolate._standard import resource
 
 #: What a terminal or a scheduler sends to a whole job.
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)

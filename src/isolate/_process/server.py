@@ -6,7 +6,6 @@ import contextlib
 import fcntl
 import os
 import pickle
-import resource
 import select
 import signal
 import sys
@@ -36,6 +35,7 @@ from isolate._process.protocol import (
     Launch,
 )
 from isolate._process.spool import SpoolEnds
+from isolate._standard import resource
 from isolate._transport import classes
 from isolate._transport.blocks import Garbled
 from isolate._transport.channel import Channel, Unreadable

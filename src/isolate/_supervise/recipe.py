@@ -12,7 +12,7 @@ import pathlib
 import pickle
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,8 @@ _MAX_BYTES = 64_000
 _MAX_DEPTH = 5
 _MAX_ATTRIBUTES = 200
 _SECRET_NAME = re.compile(r"passw|pwd|secret|credential|(^|_)(token|auth|dsn)$|(api|access|private)_?key", re.I)
+#: A tokenizer's special tokens.
+_PLAIN_NAME = re.compile(r"(^|_)(pad|eos|bos|unk|sep|cls|mask)_token$", re.I)
 _SECRET_TEXT = re.compile(r"://[^/\s]*@|://\S*\?\S*=")
 #: Such a number means nothing in another process.
 _HANDLE_NAME = re.compile(r"(^|_)(fd|pid|handle|descriptor|pointer|ptr)$")
@@ -200,12 +202,8 @@ def _constructor(kind: type, construction: Construction | None) -> dict[str, Any
 
 
 def _arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], skip: int = 0) -> dict[str, Any]:
-    try:
-        names = list(inspect.signature(function).parameters)[skip:]
-    except (TypeError, ValueError):
-        names = []
     kept = []
-    for name, value in [*zip([*names, *range(len(names) + 1, len(args) + 1)], args, strict=False), *kwargs.items()]:
+    for name, value in _named(function, args, kwargs, skip):
         try:
             if _is_secret(str(name), value):
                 raise NotKept("may hold a secret")
@@ -215,12 +213,34 @@ def _arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ski
     return {"args": kept[: len(args)], "kwargs": dict(zip(kwargs, kept[len(args) :], strict=True))}
 
 
+def _named(function: Any, args: Sequence[Any], kwargs: dict[str, Any], skip: int = 0) -> list[tuple[Any, Any]]:
+    try:
+        names = list(inspect.signature(function).parameters)[skip:]
+    except (TypeError, ValueError):
+        names = []
+    return [*zip([*names, *range(len(names) + 1, len(args) + 1)], args, strict=False), *kwargs.items()]
+
+
+def may_hold_secret(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """For arguments that are literals, of any size."""
+
+    def walk(name: Any, value: Any) -> bool:
+        if _is_secret(str(name), value) or (isinstance(value, str | bytes) and _SECRET_TEXT.search(str(value))):
+            return True
+        if isinstance(value, dict):
+            return any(walk("", key) or walk(key, part) for key, part in value.items())
+        return isinstance(value, list | tuple | set) and any(walk("", part) for part in value)
+
+    return any(walk(name, value) for name, value in _named(function, args, kwargs))
+
+
 def looks_secret(name: str, text: str) -> bool:
     return _is_secret(name, text) or bool(_SECRET_TEXT.search(text))
 
 
 def _is_secret(name: str, value: Any) -> bool:
-    return isinstance(value, str | bytes | tuple | list | dict) and bool(value) and bool(_SECRET_NAME.search(name))
+    is_secret_name = bool(_SECRET_NAME.search(_PLAIN_NAME.sub("", name)))
+    return is_secret_name and isinstance(value, str | bytes | tuple | list | dict) and bool(value)
 
 
 def _state_of(dataset: Any, construction: Construction | None, self_changing: Collection[str]) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import contextlib
 import errno
 import os
 import pickle
-import resource
 import select
 import socket
 import struct
@@ -18,6 +17,7 @@ import numpy as np
 
 from isolate import _atfork
 from isolate._native import MAX_INLINE_BYTES, address_of, packets, simple
+from isolate._standard import resource
 from isolate._transport.blocks import Block, Bytes, Garbled, Inbox, Outbox
 from isolate._transport.codec import Encoder, Side
 from isolate._transport.limits import limit_behind

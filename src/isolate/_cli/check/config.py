@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import shlex
 from dataclasses import dataclass, field
+
+from isolate._standard import shlex
 
 SERIAL, SERIAL_AGAIN, THREAD_SEEDING = "serial", "serial again", "rehearsal"
 THREADS, FORK_BEFORE_USE, FORK_AFTER_USE, SPAWN = "threads", "fork, before use", "fork, after use", "spawn"

@@ -6,6 +6,7 @@ import argparse
 import os
 import shutil
 import sys
+import tempfile
 
 from isolate._diagnosis import reportfile
 from isolate._diagnosis.failure import Failure
@@ -21,6 +22,7 @@ from .rebuild import NeedsFactory, rebuild
 from .rerun import rerun, why_no_rerun
 from .trials import say
 from .verdict import Verdict, replay
+from .withhold import FileGuard
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +52,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.inline:
         os.environ["ISOLATE"] = "off"
     say(f"The report: {str(failure).splitlines()[0]}")
-    verdict = _from_report(failure, arguments) or rerun(failure, variables, arguments.timeout, arguments.inline)
+    with tempfile.TemporaryDirectory(prefix="isolate-replay-") as folder:
+        if not arguments.factory:  # Importing the script, or a constructor, can empty a log too.
+            FileGuard(folder).install()
+        verdict = _from_report(failure, arguments)
+        verdict = verdict or rerun(failure, variables, folder, arguments.timeout, arguments.inline)
     print("\n".join(map(printable, verdict.lines)))
     return verdict.status
 
@@ -65,7 +71,7 @@ def _from_report(failure: Failure, arguments: argparse.Namespace) -> Verdict | N
         way_out = f", but {obstacle}" if obstacle else f":\n  {line}"
         raise CannotRun(f"that failure was in {failure.stage}, so the script must be started again{way_out}")
     try:
-        verdict = replay(failure, rebuild(failure, arguments.factory), arguments.timeout, arguments.inline)
+        subject = rebuild(failure, arguments.factory)
     except NeedsFactory as reason:
         why = f"{failure.target.partition('(')[0]} cannot be rebuilt from the report alone: {reason}."
         if arguments.rerun and not obstacle:
@@ -78,7 +84,11 @@ def _from_report(failure: Failure, arguments: argparse.Namespace) -> Verdict | N
             f"{why}\n{other_way}\n{'Name' if obstacle else 'Or name'} a function that returns the {what}:\n"
             f"  {replay_command(failure)} module:factory"
         ) from None
-    if verdict.has_died or obstacle or arguments.factory:
+    verdict = replay(failure, subject, arguments.timeout, arguments.inline)
+    if subject.record.lost and not (verdict.status or arguments.factory):
+        raise CannotRun(f"the report's factory does not give the sample that failed: {subject.record.lost}.")
+    # Only an exception suggests that the dataset lacks something that its script sets up.
+    if verdict.has_died or not verdict.status or obstacle or arguments.factory:
         return verdict
     if arguments.rerun:
         say(verdict.lines[-1])

@@ -18,13 +18,17 @@ from isolate._options import Options, read_options
 from isolate._process.script import Script, import_script, is_main_guard
 from isolate._state.carrying import generator_in
 from isolate._state.rng_adapters import adapter_for, set_global_states
-from isolate._supervise.fingerprint import length_of, record_mark
 from isolate._supervise.recipe import decode, decode_states
+from isolate._supervise.reproduce import WITHHELD_ARGUMENTS
 from isolate._supervise.subsets import layers_of, unwrap
 
 from .. import CannotRun
 from ..factory import load_factory
 from ..samples import build, declared_options, is_batcher, load_sample, processing_of
+from .records import Whereabouts, difference, find_record, position_in_stream
+
+#: How far a stream, which may be endless, is followed past the failure.
+_FURTHER_ITEMS = 10_000
 
 
 class Subject(NamedTuple):
@@ -44,6 +48,9 @@ class Subject(NamedTuple):
     first_random_states: dict[str, bytes]
     #: The states of the dataset's own generators, by attribute.
     generators: dict[str, Any]
+    record: Whereabouts
+    #: Of a call that gives a stream.
+    max_items: int
 
     def rewind_generators(self) -> None:
         for name, state in self.generators.items():
@@ -63,6 +70,8 @@ def rebuild(failure: Failure, factory: str | None) -> Subject:
         if not factory:
             _enter_original_folder(recipe)
             factory = str(recipe.get("factory") or "")
+            if factory.endswith(WITHHELD_ARGUMENTS):
+                raise NeedsFactory(f"the arguments of {factory} were not kept, since they may hold a secret")
         _, _, states, first_states = _read_moment(failure)
         for each in (first_states, states):
             set_global_states(each)
@@ -71,10 +80,15 @@ def rebuild(failure: Failure, factory: str | None) -> Subject:
         raise NeedsFactory("it failed under a Batcher, whose processor a report cannot keep")
     load, options = processing_of(made) if is_batcher(made) else (load_sample, None)
     target = _matching_target(made, factory, failure) if factory else _build_from_recipe(failure)
-    return subject_for(failure, target, load, options)
+    record = find_record(target, failure)
+    if record.lost and not factory:
+        raise NeedsFactory(f"when it is built again, {record.lost}")
+    return subject_for(failure, target, load, options, record)
 
 
-def subject_for(failure: Failure, target: Any, load: Callable[[Any, Any], Any], given: Options | None) -> Subject:
+def subject_for(
+    failure: Failure, target: Any, load: Callable[[Any, Any], Any], given: Options | None, record: Whereabouts
+) -> Subject:
     """Puts a dataset or a Sandboxed in the report's state. `given` are the options of its loader."""
     recipe = failure.recipe
     thing = target.function if isinstance(target, Sandboxed) else unwrap(target)
@@ -88,7 +102,8 @@ def subject_for(failure: Failure, target: Any, load: Callable[[Any, Any], Any], 
         for name, value in recipe.get("numbers", {}).items():
             getattr(thing, "__dict__", {})[name] = decode(value)
         generators = {name: decode(state) for name, state in recipe.get("generators", {}).items()}
-    return Subject(thing, method, options, load, call, states, first_states, generators)
+    max_items = position_in_stream(failure) + _FURTHER_ITEMS
+    return Subject(thing, method, options, load, call, states, first_states, generators, record, max_items)
 
 
 def _read_moment(failure: Failure) -> tuple[str | None, Any, dict[str, bytes], dict[str, bytes]]:
@@ -141,10 +156,7 @@ def _matching_target(made: Any, factory: str, failure: Failure) -> Any:
     candidates = [part for part in layers_of(made, subclasses=True) if type(unwrap(part)).__name__ == name]
     if not candidates:
         raise CannotRun(f"{factory} returned a {type(made).__name__}, and the report is of a {name}")
-    dataset = min(candidates, key=lambda part: bool(difference(part, failure)))
-    if how := difference(dataset, failure):
-        print(f"This may not be the sample that failed: {how}.", file=sys.stderr)
-    return dataset
+    return min(candidates, key=lambda part: bool(difference(part, failure)))
 
 
 def _build_from_recipe(failure: Failure) -> Any:
@@ -169,12 +181,9 @@ def _build_from_recipe(failure: Failure) -> Any:
     with _reading_recipe(failure):
         set_global_states(states)
     try:
-        dataset = found(*args, **kwargs)
+        return found(*args, **kwargs)
     except Exception as error:
         raise NeedsFactory(f"its constructor raised {type(error).__name__}: {error}") from error
-    if how := difference(dataset, failure):
-        raise NeedsFactory(f"when it is built again, {how}")
-    return dataset
 
 
 def _import_object(module: str, name: str, file: str | None) -> Any:
@@ -213,12 +222,3 @@ def _import_script(file: str | None) -> Any:
     sys.path.insert(0, os.path.dirname(file))
     import_script(Script(file))
     return sys.modules["__main__"]
-
-
-def difference(dataset: Any, failure: Failure) -> str | None:
-    recipe, dataset = failure.recipe, unwrap(dataset)
-    if "length" in recipe and (length := length_of(dataset)) != recipe["length"]:
-        return f"it has {length} samples, and the report's had {recipe['length']}"
-    if "record" in recipe and record_mark(dataset, failure.index) != recipe["record"]:
-        return f"index {failure.index} holds another record than it did"
-    return None

@@ -5,16 +5,15 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shlex
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import signal_name
+from isolate._standard import shlex
 from isolate._startup.environment import RERUN, users_path, with_hook
 
 from .. import CannotRun
@@ -39,8 +38,8 @@ def why_no_rerun(failure: Failure) -> str | None:
     return "the report does not hold the script's command"
 
 
-def rerun(failure: Failure, variables: dict[str, str], timeout: float | None, inline: bool) -> Verdict:
-    """With `inline` this process becomes the script, so that a debugger follows."""
+def rerun(failure: Failure, variables: dict[str, str], folder: str, timeout: float | None, inline: bool) -> Verdict:
+    """With `inline` this process becomes the script, so that a debugger follows. `folder` is for scratch files."""
     recorded = failure.recipe["command"]
     command = [sys.executable, *recorded["words"]]
     path = dict.fromkeys([*map(str, failure.recipe.get("path", ())), *users_path(variables)])
@@ -48,19 +47,21 @@ def rerun(failure: Failure, variables: dict[str, str], timeout: float | None, in
     variables = with_hook(variables | (_ONLY_RANK if recorded.get("torchrun") else {}), recorded["options"])
     say(f"Starting the script again in {recorded['cwd']}{', as the only rank' * bool(recorded.get('torchrun'))}:")
     say(f"  {shlex.join(command)}")
-    say("It runs for real until it begins to load the dataset, or until an optimizer's first step, and is then ended.")
-    request = {"report": failure.report, "timeout": timeout, "folder": None, "process": os.getpid()}
+    say("It runs for real until it begins to load the dataset or shows a sign of training, and is then ended.")
+    request = {"report": failure.report, "timeout": timeout, "inline": inline, "folder": folder, "process": os.getpid()}
+    variables[RERUN] = json.dumps(request)
     if inline:
         os.chdir(recorded["cwd"])
-        os.execve(sys.executable, command, variables | {RERUN: json.dumps(request)})
-    with tempfile.TemporaryDirectory(prefix="isolate-replay-") as folder:
-        variables[RERUN] = json.dumps(request | {"folder": folder})
-        answer = Path(folder, "verdict")
-        status = _run_until(answer, command, recorded["cwd"], variables)
-        if not answer.exists():
-            ending = f"with status {status}" if status >= 0 else f"of {signal_name(-status)}"
-            raise CannotRun(f"the script ended {ending} before it loaded the report's dataset. Name a factory instead.")
-        verdict = Verdict(*json.loads(answer.read_text()))
+        os.execve(sys.executable, command, variables)
+    answer = Path(folder, "verdict")
+    status = _run_until(answer, command, recorded["cwd"], variables)
+    if not answer.exists():
+        ending = f"with status {status}" if status >= 0 else f"of {signal_name(-status)}"
+        why = lost.read_text() if (lost := Path(folder, "lost")).exists() else ""
+        raise CannotRun(
+            f"the script ended {ending} before it loaded the report's dataset.{why} Name a factory instead."
+        )
+    verdict = Verdict(*json.loads(answer.read_text()))
     if verdict.status == 2:
         raise CannotRun("\n".join(verdict.lines))
     return verdict

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,6 +22,8 @@ from isolate._supervise.retry import Attempt, RetryPolicy
 
 from .. import CannotRun, printable
 from .rebuild import Subject
+
+_CUT_SHORT = "isolate: cut short"
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,6 +47,8 @@ class Trials:
         self.options = options
         #: How the last step of the last trial failed, if it did.
         self._failed: Attempt | None = None
+        #: Whether that step was a stream, which has been left at the subject's max_items.
+        self.was_cut_short = False
 
     @property
     def error(self) -> BaseException | None:
@@ -84,6 +88,9 @@ class Trials:
                 set_global_states(step.random_states)
                 result = call.try_call(step.index)
                 self._failed = attempt = result if isinstance(result, Attempt) else None
+                self.was_cut_short = (
+                    bool(self.subject.call) and not isinstance(result, Attempt) and result.value == _CUT_SHORT
+                )
                 if attempt is None:
                     continue
                 if attempt.has_died:
@@ -102,18 +109,19 @@ class Trials:
         if call is None:
             return self.subject.load, [thing]
         if method is None:
-            return functools.partial(_call_function, thing, call), []
-        return functools.partial(_call_method, method, call), [thing]
+            return functools.partial(_call_function, thing, call, self.subject.max_items), []
+        return functools.partial(_call_method, method, call, self.subject.max_items), [thing]
 
 
-def _call_method(name: str, call: Any, dataset: Any, index: Any) -> None:
-    _call_function(getattr(dataset, name), call, index, is_stream=name == "__iter__")
+def _call_method(name: str, call: Any, limit: int, dataset: Any, index: Any) -> str | None:
+    return _call_function(getattr(dataset, name), call, limit, index, is_stream=name == "__iter__")
 
 
-def _call_function(function: Any, call: Any, index: Any, is_stream: bool = False) -> None:
+def _call_function(function: Any, call: Any, limit: int, index: Any, is_stream: bool = False) -> str | None:
     result = function(*call[0], **call[1])
     if is_stream or inspect.isgenerator(result):
-        collections.deque(result, maxlen=0)
+        return _CUT_SHORT if sum(1 for _ in itertools.islice(result, limit)) == limit else None
+    return None
 
 
 def say(line: str) -> None:

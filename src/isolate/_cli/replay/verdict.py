@@ -25,6 +25,21 @@ class Verdict(NamedTuple):
 
 
 def replay(failure: Failure, subject: Subject, timeout: float | None, inline: bool) -> Verdict:
+    if subject.record.lost:
+        say(f"This may not be the sample that failed: {subject.record.lost}.")
+    verdicts = []
+    for index in subject.record.moved_to:
+        moved = dataclasses.replace(failure, index=index, recent=())  # The earlier indices mean other samples now.
+        verdict = _replay(moved, subject, timeout, inline)
+        verdicts.append(
+            verdict._replace(lines=[f"The record of {failure.label} is now {moved.label}.", *verdict.lines])
+        )
+        if verdict.has_died:
+            return verdicts[-1]
+    return verdicts[0] if verdicts else _replay(failure, subject, timeout, inline)
+
+
+def _replay(failure: Failure, subject: Subject, timeout: float | None, inline: bool) -> Verdict:
     trials = Trials(subject, dataclasses.replace(subject.options, timeout=timeout or subject.options.timeout))
     history, last = _steps(failure, subject)
     if inline:
@@ -40,6 +55,8 @@ def replay(failure: Failure, subject: Subject, timeout: float | None, inline: bo
     if error:
         return Verdict(1, [f"{failure.label} does not crash this time, but raises {type(error).__name__}: {error}"])
     tried = f", alone or after the {len(history)} samples before it" if history else ""
+    if trials.was_cut_short:
+        tried += f", in its first {subject.max_items} items. It may be endless, so the replay stops there"
     return Verdict(0, [f"{failure.label} does not fail this time{tried}."])
 
 
