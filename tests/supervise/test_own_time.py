@@ -29,7 +29,9 @@ class WarmsUp:
 
 @pytest.mark.filterwarnings("ignore:isolate. WarmsUp.is_warm")
 @pytest.mark.parametrize("workers", [None, pytest.param(1, marks=needs("torch"))])
-def test_a_warm_up_costs_one_sample_once_and_a_hang_is_still_ended(workers, caplog):
+def test_a_warm_up_costs_one_sample_once_and_a_hang_is_still_ended(workers, caplog, monkeypatch):
+    if workers:  # The trainer then always looks at the worker between receiving a reply and handling it.
+        monkeypatch.setattr("isolate._loading.worker_processes.TICK", 1e-4)
     data = isolate.sandboxed(WarmsUp(), timeout=0.5, **OPTIONS)
     loader = workers and isolate.DataLoader(data, None, num_workers=workers, collate_fn=lambda sample: sample)
     passes = [list(loader) if loader else [data[index] for index in range(6)] for _ in range(2)]

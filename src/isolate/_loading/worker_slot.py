@@ -225,7 +225,9 @@ class WorkerSlot(SandboxSlot):
         """As for Trials.limits."""
         if self._current_task() is None:
             return "setup" if stage in (SETUP, INIT) else "start"
-        has_batch = self._has_passed or len(self._outcomes) > (not self._has_started)
+        # A batch that was loaded per sample has not warmed this process up, whether or not it has been polled yet.
+        answered = itertools.islice(self.queue.pending, len(self._outcomes) - (not self._has_started))
+        has_batch = self._has_passed or any(not one.task.per_sample for one in answered)
         return "sample" if has_batch or (position > 0 and stage != COLLATE) else "first sample"
 
     def _may_try(self) -> bool:
