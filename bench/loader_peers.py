@@ -25,6 +25,11 @@ def isolate_loader(dataset, workers=WORKERS):
     return drain(isolate.DataLoader(dataset, dataset.batch_size, num_workers=workers))
 
 
+def installed(dataset):
+    with isolate.install(on_crash="replace"):
+        return stock(dataset)
+
+
 def copy_into(record, options, out):
     out.copy_(torch.from_numpy(record))
 
@@ -86,6 +91,7 @@ def torchdata_nodes(dataset, method, workers=WORKERS):
 SETTINGS = {
     "stock": {"": stock},
     "isolate.DataLoader": {"": isolate_loader},
+    "isolate.install": {"": installed},
     "isolate.Batcher": {"": isolate_batcher},
     "SPDL": {"2 threads": spdl_threads, "1 thread": partial(spdl_threads, concurrency=1), "processes": spdl_processes},
     "torchdata": {

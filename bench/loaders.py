@@ -1,4 +1,4 @@
-"""The two loaders beside the stock one, SPDL and torchdata, with 2 workers: python bench/loaders.py
+"""isolate's loaders beside the stock one, SPDL and torchdata, with 2 workers: python bench/loaders.py
 
 Every epoch starts and stops its own workers, and that is part of its time.
 """

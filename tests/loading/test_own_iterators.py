@@ -108,6 +108,14 @@ def test_a_stateful_loader_names_the_sample_and_replaces_where_it_cannot_drop(ca
 
 
 @needs("torchdata")
+def test_a_stateful_loader_whose_work_is_all_in_collate_fn_is_named(caplog):
+    with isolate.install():
+        assert (flat(stateful([1, 2], num_workers=1)), said(caplog)) == ([1, 2], [])
+        assert list(stateful([1, 2], num_workers=1, collate_fn=sum)) == [1, 2]
+    assert ["its work is in collate_fn" in message for message in said(caplog)] == [True]
+
+
+@needs("torchdata")
 def test_a_stateful_loader_without_workers_stays_in_the_process():
     with isolate.install():
         assert {int(pid) for _, pid, _ in stateful(Pids())} == {os.getpid()}

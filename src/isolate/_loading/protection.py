@@ -87,7 +87,9 @@ def name_if_unprotected(loader: Any, iterator: Any) -> None:
     if isinstance(iterator, LoaderIterator) or not _is_wanted(loader):
         return
     dataset = _torch_internals.dataset_of(iterator)
-    if not (is_sandboxed(dataset) or is_in_memory(dataset)):
+    if is_in_memory(dataset) and not _torch_internals.is_torchs(getattr(loader, "collate_fn", None)):
+        say_unprotected(name_of(loader), "its work is in collate_fn, which runs in workers that are not isolate's.")
+    elif not (is_sandboxed(dataset) or is_in_memory(dataset)):
         reason = "it has started torch's workers itself, or has persistent workers from before isolate.install()."
         say_unprotected(name_of(loader), f"{reason} isolate.sandboxed(dataset) protects the samples under any loader.")
 
@@ -110,9 +112,9 @@ def _options_for(loader: Any) -> Options:
     options = dataclasses.replace(own, **unset)
     if isinstance(dataset, data.IterableDataset):  # It has no index by which to pass a sample over.
         return dataclasses.replace(options, on_crash="raise", avoid=None)
-    return (
-        options if not unset.get("avoid") or _takes_list(loader, options) else dataclasses.replace(options, avoid=None)
-    )
+    if unset.get("avoid") and not _takes_list(loader, options):
+        return dataclasses.replace(options, avoid=None)
+    return options
 
 
 def _is_default(options: Options, name: str) -> bool:
@@ -125,9 +127,8 @@ def _takes_list(loader: Any, options: Options) -> bool:
     try:
         avoid_layers(loader.dataset, options)
     except ValueError as refusal:
-        say_once(
-            "avoid", name_of(loader), f"does not take avoid=, since {str(refusal).removesuffix(' Scan this dataset.')}"
-        )
+        reason = str(refusal).removesuffix(" Scan this dataset.")
+        say_once("avoid", name_of(loader), f"does not take avoid=, since {reason}")
         return False
     name, topic = target_for(unwrap(loader.dataset)).give_name(), ("avoided in", id(options.avoid))
     if options.avoid.target is None and run_log().learn(*topic, name) and len(run_log().values_of(*topic)) > 1:
@@ -156,11 +157,8 @@ def _stays_in_trainer(loader: Any, options: Options) -> bool:
     if not all(_is_default(options, one.name) for one in dataclasses.fields(options) if one.name not in _NO_POLICY):
         return False
     if not is_sandboxed(loader.dataset):
-        way = (
-            "sample_timeout= (--timeout)"
-            if isinstance(loader.dataset, data.IterableDataset)
-            else "on_crash= (--on-crash)"
-        )
+        is_iterable = isinstance(loader.dataset, data.IterableDataset)
+        way = "sample_timeout= (--timeout)" if is_iterable else "on_crash= (--on-crash)"
         reason = "its workers are threads" if workers else "it has no workers"
         say_unprotected(name_of(loader), f"{reason}, so it loads in this process. {way} moves it into a sandbox.")
     return True
@@ -172,10 +170,10 @@ def _sandbox_dataset(loader: Any, options: Options) -> None:
         return
     if options.on_crash == "drop":
         options = dataclasses.replace(options, on_crash="replace")
-        say_once("drop", name_of(loader), "has its own iterator, which cannot drop a sample. A bad one is replaced.")
+        say_once("drop", name_of(loader), "cannot drop a bad sample, and replaces it, unless it uses torch's iterator.")
     if options.avoid and avoid_layers(dataset, options) != [0]:
         options = dataclasses.replace(options, avoid=None)
-        say_once("avoid", name_of(loader), "has its own iterator, so avoid= does not reach the parts of its dataset.")
+        say_once("avoid", name_of(loader), "applies avoid= to a part of its dataset only if it uses torch's iterator.")
     state = state_of(loader)
     if not (state.proxy and state.proxy[0] is dataset and state.proxy[1]._isolate_options == options):
         state.proxy = dataset, proxy_for(unwrap(dataset), options)

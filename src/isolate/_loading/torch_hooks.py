@@ -81,11 +81,8 @@ def _patch(base: Any) -> None:
     def patch_subclass(kind: Any) -> None:
         for name in ("__iter__", "_get_iterator"):
             owner = next(one for one in kind.__mro__ if name in vars(one))
-            if (
-                owner is not base
-                and not owner.__module__.startswith("isolate.")
-                and not _loader_patches.has(owner, name)
-            ):
+            is_own = owner is not base and not owner.__module__.startswith("isolate.")
+            if is_own and not _loader_patches.has(owner, name):
                 _loader_patches.wrap(kind, name, iterate)
         for subclass in kind.__subclasses__():
             patch_subclass(subclass)
@@ -96,9 +93,8 @@ def _patch(base: Any) -> None:
         patch_subclass(kind)
 
     earlier = vars(base).get("__init_subclass__")
-    _loader_patches.wrap(
-        base, "_get_iterator", get_iterator if _torch_internals.is_torchs(base._get_iterator) else iterate
-    )
+    is_stock = _torch_internals.is_torchs(base._get_iterator)
+    _loader_patches.wrap(base, "_get_iterator", get_iterator if is_stock else iterate)
     _loader_patches.wrap(_torch_internals.iterator_classes()[0], "_reset", reset)
     _loader_patches.set(base, "__init_subclass__", classmethod(init_subclass))
     patch_subclass(base)

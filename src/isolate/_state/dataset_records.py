@@ -25,7 +25,7 @@ _counts: collections.Counter[type] | None = None
 
 
 def start(base: Any) -> None:
-    """For the subclasses of `base`. Whether any other class is a dataset shows only when it is too late."""
+    """For the subclasses of `base`. Another class may be no dataset, and may break if it is changed."""
     global _counts
     _counts = _counts or collections.Counter()
     if not isinstance(vars(base).get("__new__"), _DatasetHook):
