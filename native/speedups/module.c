@@ -1,5 +1,5 @@
-/* isolate._speedups: the code that runs for every sample. It is written against Python's own API, because a call
-   through cffi drops the GIL and cannot take Python objects. It shares no state with the cffi helper. */
+/* isolate._speedups: the code that runs for every sample, and the hooks on classes. It is written against Python's own
+   API, because a call through cffi drops the GIL and cannot take Python objects. It shares no state with the helper. */
 #include "module.h"
 
 /* Groups the functions of one source file under one attribute of the module. */
@@ -12,6 +12,7 @@ static int add_namespace(PyObject *module, const char *name, PyMethodDef *method
 
 static int execute(PyObject *module) {
     int failed = add_namespace(module, "checksums", checksums_methods) ||
+                 add_namespace(module, "constructors", constructors_methods) ||
                  add_namespace(module, "packets", packets_methods) || add_namespace(module, "probes", probes_methods) ||
                  add_namespace(module, "simple", simple_methods) || PyModule_AddType(module, &probes_unbound) ||
                  PyModule_AddIntMacro(module, MAX_INLINE_BYTES);

@@ -13,7 +13,7 @@
 
 #define FAST_METHOD(name) {#name, (PyCFunction)(void (*)(void))name##_method, METH_FASTCALL, NULL}
 
-extern PyMethodDef checksums_methods[], packets_methods[], probes_methods[], simple_methods[];
+extern PyMethodDef checksums_methods[], constructors_methods[], packets_methods[], probes_methods[], simple_methods[];
 extern PyTypeObject probes_unbound;
 
 static inline int check_argument_count(Py_ssize_t given, Py_ssize_t wanted) {

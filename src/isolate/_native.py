@@ -19,6 +19,7 @@ _speedups: Any = importlib.import_module("isolate._speedups")
 _ffi: Any = _helper.ffi
 lib: Any = _helper.lib
 checksums: Any = _speedups.checksums
+constructors: Any = _speedups.constructors
 packets: Any = _speedups.packets
 probes: Any = _speedups.probes
 simple: Any = _speedups.simple

@@ -36,12 +36,9 @@ class Patches:
 
         self.set(kind, name, method)
 
-    def undo_one(self, kind: type, name: str) -> None:
-        """Ours stays where someone has since put theirs on top, and so must be harmless from now on."""
-        ours, before = self._made.pop((kind, name), (None, None))
-        if ours and vars(kind).get(name) is ours:
-            delattr(kind, name) if before is None else setattr(kind, name, before)
-
     def undo(self) -> None:
-        for kind, name in list(self._made):
-            self.undo_one(kind, name)
+        """Ours stays where someone has since put theirs on top, and so must be harmless from now on."""
+        while self._made:
+            (kind, name), (ours, before) = self._made.popitem()
+            if vars(kind).get(name) is ours:
+                delattr(kind, name) if before is None else setattr(kind, name, before)

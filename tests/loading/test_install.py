@@ -8,15 +8,16 @@ import inspect
 import os
 import pickle
 import sqlite3
+import textwrap
 import threading
 import weakref
 
 import numpy as np
 import pytest
 from loader_support import Fault, Noisy, Numbers, Pids, Stream, as_it_is, draws, flat, is_fresh, plain
-from marks import many_workers, with_and_without_workers
+from marks import many_workers, needs, with_and_without_workers
 from same_support import seed_everything
-from scripts import run_code, run_script
+from scripts import run_code, run_python, run_script
 from torch.utils import data
 
 import isolate
@@ -274,7 +275,7 @@ def test_what_only_spawn_can_send_still_reaches_its_workers(tmp_path):
     assert "only its dataset is sandboxed" in result.stderr
 
 
-class Rows(data.Dataset):
+class PlainRows:
     """Its connection does not pickle, and its samples cannot be loaded in a fork."""
 
     def __init__(self, path, bad=None):
@@ -289,6 +290,10 @@ class Rows(data.Dataset):
         return self.connection.execute("select ? * 10", (index,)).fetchone()[0]
 
 
+class Rows(PlainRows, data.Dataset):
+    pass
+
+
 @dataclasses.dataclass
 class RowsAsDataclass(Rows):
     path: str
@@ -298,7 +303,7 @@ class RowsAsDataclass(Rows):
         Rows.__init__(self, self.path, self.bad)
 
 
-@pytest.mark.parametrize("kind", [Rows, RowsAsDataclass])
+@pytest.mark.parametrize("kind", [PlainRows, Rows, RowsAsDataclass])
 def test_a_fresh_worker_runs_the_recorded_constructor(kind, tmp_path):
     with isolate.install(on_crash="drop"):
         assert flat(data.DataLoader(kind(str(tmp_path / "db"), bad=2), 2, num_workers=1)) == [0, 10, 30]
@@ -366,6 +371,75 @@ def test_a_decorated_class_keeps_its_whole_record():
         kind = isolate.sandboxed(Pids)
         datasets = [kind(2, fault=Fault(), bad=iter([])) for _ in range(2)]
     assert all(target_for(dataset).construction for dataset in datasets)
+
+
+@needs("numba", "pydantic")
+def test_a_watched_class_is_as_it_was_to_tools_that_look_into_it(tmp_path):
+    script = """
+        import builtins, warnings, numba, pydantic, torch, isolate
+        from isolate._state.targets import target_for
+
+        before = builtins.__build_class__
+        with isolate.install():
+
+            class Steps:
+                def __init__(self, count): self.count = count
+                def __len__(self): return self.count
+                def __getitem__(self, index): return index * 2
+
+            class Loud(Steps):
+                def __init__(self, count):
+                    warnings.warn("built", stacklevel=2)
+                    super().__init__(1 // count)
+
+            def model():
+                Local = int
+                class Model(pydantic.BaseModel):
+                    value: "Local"
+                return Model(value="3").value
+
+            with warnings.catch_warnings(record=True) as seen:
+                warnings.simplefilter("always")
+                loud = Loud(1)
+                try:
+                    Loud(count=0)
+                except ZeroDivisionError:
+                    print([one.filename for one in seen] == [__file__] * 2, target_for(loud).construction.args)
+            compiled = torch.compile(lambda x: x * Steps(3)[2], backend="eager", fullgraph=True)
+            jitted = numba.experimental.jitclass([("count", numba.int64)])(Steps)
+            print(jitted(3)[2], int(compiled(torch.ones(()))), model())
+        print(builtins.__build_class__ is before, target_for(Steps(1)).construction)
+    """
+    assert run_script(tmp_path, script).stdout == "True (1,)\n4 4 3\nTrue None\n"
+
+
+@pytest.mark.parametrize("before", [[], ["-m", "isolate", "run"]])
+def test_a_dataset_that_is_built_before_torchs_import_is_recorded(tmp_path, before):
+    (tmp_path / "train.py").write_text(
+        textwrap.dedent("""
+            import sqlite3, sys, threading, numpy
+
+            class Rows:
+                def __init__(self):
+                    thread = threading.Thread(target=self.connect)  # Only that thread may use the connection.
+                    thread.start(), thread.join()
+                    if __name__ != "__main__":
+                        self.connect()
+                def connect(self): self.connection = sqlite3.connect(":memory:")
+                def __len__(self): return 2
+                def __getitem__(self, index): return self.connection.execute("select ?", (index,)).fetchone()[0]
+
+            if __name__ == "__main__":
+                if "isolate" not in sys.modules:
+                    import isolate
+                    isolate.install()
+                rows = Rows()
+                assert "torch" not in sys.modules
+                from torch.utils.data import DataLoader
+                print(*DataLoader(rows, None, num_workers=1))
+        """)
+    )
+    assert run_python(tmp_path, *before, "train.py", status=0).stdout == "0 1\n"
 
 
 def test_a_recorded_class_behaves_as_before():

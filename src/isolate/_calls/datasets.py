@@ -8,8 +8,6 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from isolate._state.nodes import is_scalar
-from isolate._state.parts import attributes_of
 from isolate._supervise.subsets import inner_datasets, is_subset, unwrap
 
 DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__")
@@ -63,13 +61,6 @@ def is_like(thing: Any, parent: Any) -> bool:
         and not (base.__module__ == "torch.utils.data.dataset" and base.__name__ == "Dataset")
         for base in type(thing).__mro__
     )
-
-
-def is_view(thing: Any, parent: Any) -> bool:
-    """Whether it holds `parent`, or is like it and holds one of its parts. A copy would be large and grow stale."""
-    shared = [parent, *(attributes_of(parent).values() if is_like(thing, parent) else ())]
-    addresses = {id(part) for part in shared if not is_scalar(part)}
-    return any(id(part) in addresses for part in attributes_of(thing).values())
 
 
 def is_sandboxed(dataset: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The options for a dataset that a sandboxed one has derived from itself."""
+"""A dataset that a sandboxed one has derived from itself: whether it is a mere view, and its options."""
 
 from __future__ import annotations
 
@@ -8,7 +8,16 @@ from typing import Any
 
 from isolate._calls.datasets import is_like, methods_to_sandbox
 from isolate._options import Options, takes_dataset
+from isolate._state.nodes import is_scalar
+from isolate._state.parts import attributes_of
 from isolate._supervise.run_log import warn_once
+
+
+def is_view(thing: Any, parent: Any) -> bool:
+    """Whether it holds `parent`, or is like it and holds one of its parts. A copy would be large and grow stale."""
+    shared = [parent, *(attributes_of(parent).values() if is_like(thing, parent) else ())]
+    addresses = {id(part) for part in shared if not is_scalar(part)}
+    return any(id(part) in addresses for part in attributes_of(thing).values())
 
 
 def options_for_derived(dataset: Any, parent: Any, options: Options) -> Options:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from isolate._calls.bound_call import BoundCall
-from isolate._calls.datasets import DATASET_METHODS, is_dataset, is_like, is_view, selects_many
+from isolate._calls.datasets import DATASET_METHODS, is_dataset, is_like, selects_many
+from isolate._calls.derived import is_view
 from isolate._calls.replacement import replacement_candidates
 from isolate._calls.state_methods import forward_state_methods
 from isolate._calls.streams import Stream

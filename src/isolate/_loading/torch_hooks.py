@@ -32,11 +32,14 @@ def installed_options() -> dict[str, Any] | None:
 
 def add_installation(key: object, options: dict[str, Any]) -> None:
     _installations[key] = options
+    dataset_records.start()
     when_imported("torch", _update)
 
 
 def remove_installation(key: object) -> None:
     _installations.pop(key, None)
+    if not _installations:
+        dataset_records.stop()
     if "torch" in sys.modules:
         _update()
 
@@ -51,11 +54,9 @@ def serve_rebuilt_loaders() -> None:
 def _update() -> None:
     data = importlib.import_module("torch.utils.data")
     if _installations:
-        dataset_records.start(data.Dataset)
-    else:
-        dataset_records.stop()
-        if _PROTECTION in sys.modules:
-            _protection().restore_datasets()
+        dataset_records.include_subclasses_of(data.Dataset)
+    elif _PROTECTION in sys.modules:
+        _protection().restore_datasets()
     if not (_installations or _serves_rebuilt_loaders):
         _loader_patches.undo()
     elif not _loader_patches:

@@ -27,6 +27,7 @@ def start() -> None:
         when_imported("torch", _install)
         # Sooner if the script uses isolate's loaders: its own `install` must come after ours, so that it wins.
         when_imported("isolate._loading", _install)
+        when_imported("numpy", _install_early)
         _report_crashes()
 
 
@@ -35,6 +36,17 @@ def _install() -> None:
     if not _has_installed and (options := run_options()) is not None:
         _has_installed = True
         isolate.install(**options)
+
+
+def _install_early() -> None:
+    """So that a dataset which is built before torch's import has its constructor recorded. `install` needs numpy."""
+    global _has_installed
+    ours = [module for name, module in list(sys.modules.items()) if name.startswith("isolate.")]
+    if "torch" not in sys.modules and not any(getattr(module.__spec__, "_initializing", False) for module in ours):
+        try:
+            _install()
+        except Exception:  # A script that never uses torch may have files that hide standard modules.
+            _has_installed = False
 
 
 def _report_crashes() -> None:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import collections
-import functools
+import builtins
 import pathlib
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from isolate import _torch_internals
+from isolate._native import constructors
 from isolate._patches import Patches
+from isolate._process import server
 from isolate._state import parts, targets
 from isolate._state.construction import Construction
 from isolate._state.nodes import UNBOUND, is_scalar
+from isolate._state.origins import is_user_class
 
 #: A record takes a third of a millisecond, and some programs have a dataset for each file.
 _MAX_OF_A_CLASS = 2000
@@ -20,47 +24,75 @@ _MAX_OF_A_CLASS = 2000
 _MAX_VALUES, _MAX_TEXT = 10_000, 10_000
 
 _patches = Patches()
-#: The records that have been made of each class. None while none are wanted.
-_counts: collections.Counter[type] | None = None
+#: The classes that are watched, each with the number of its records.
+_counts: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 
-def start(base: Any) -> None:
-    """For the subclasses of `base`. Another class may be no dataset, and may break if it is changed."""
-    global _counts
-    _counts = _counts or collections.Counter()
+def start() -> None:
+    """For the user's classes that have a length and can be indexed."""
+    if _patches:
+        return
+    _patches.set(builtins, "__build_class__", constructors.builder(builtins.__build_class__, _on_class))  # type: ignore[arg-type]
+    pending, seen = [object], set()
+    for kind in pending:
+        if id(kind) not in seen:
+            seen.add(id(kind))
+            _on_class(kind)
+            pending += type.__subclasses__(kind)
+
+
+def include_subclasses_of(base: Any) -> None:
+    """The hook is never removed: CPython would then pass a constructor's arguments on to object.__new__."""
     if not isinstance(vars(base).get("__new__"), _DatasetHook):
-        # It is never removed: CPython would then pass a constructor's arguments on to object.__new__.
         base.__new__ = _DatasetHook(base, vars(base).get("__new__"))
 
 
 def stop() -> None:
-    global _counts
-    _counts = None
     _patches.undo()
+    for kind in list(_counts):
+        constructors.watch(kind, None)
+    _counts.clear()
 
 
 class _DatasetHook(targets.NewHook):
     def prepare(self, made: Any, cls: Any) -> None:
-        has_constructor = cls.__init__ is not object.__init__ and not str(cls.__module__).startswith("torch.")
-        is_wrapped = _patches.has(cls, "__init__") or hasattr(vars(cls).get("__init__"), "_isolate_records")
-        if _counts is not None and _counts[cls] < _MAX_OF_A_CLASS and has_constructor and not is_wrapped:
-            _patches.wrap(cls, "__init__", functools.partial(_record, cls))
+        if not str(cls.__module__).startswith("torch."):
+            _watch(cls)
 
 
-def _record(kind: type, call: Callable[[], None], dataset: Any, /, *args: Any, **kwargs: Any) -> None:
-    _patches.undo_one(kind, "__init__")  # Programs read a constructor's signature, and hash or pickle its class.
-    counts, known = _counts, targets.by_address.get(id(dataset))
-    # The arguments that a subclass passes to its base are not those of the dataset.
-    if counts is None or type(dataset) is not kind or (known and (known.construction or known.kinds)):
-        return call()
-    counts[kind] += 1
-    target = targets.target_for(dataset)
-    try:
-        targets.record(dataset, lambda *args, **kwargs: call(), args, kwargs)
-    finally:
-        record, target.construction = target.construction, None
-    assert record
-    target.construction = _WeakConstruction(record, target)
+def _on_class(kind: Any) -> None:
+    if issubclass(type(kind), type) and _find(kind, "__getitem__") and _find(kind, "__len__") and is_user_class(kind):
+        _watch(kind)
+
+
+def _find(kind: Any, name: str) -> bool:
+    return any(name in vars(base) for base in kind.__mro__)
+
+
+def _watch(kind: Any) -> None:
+    constructor = next(vars(base)["__init__"] for base in kind.__mro__ if "__init__" in vars(base))
+    can_be_watched = type(constructor) is types.FunctionType and kind.__weakrefoffset__ and type(kind).__hash__
+    if _patches and can_be_watched and _counts.setdefault(kind, 0) < _MAX_OF_A_CLASS:
+        constructors.watch(kind, _before_constructor)
+
+
+def _before_constructor(dataset: Any, args: Any, kwargs: Any) -> Callable[[bool], None] | None:
+    kind, known = type(dataset), targets.by_address.get(id(dataset))
+    # What a worker builds is a sample, or a part of one.
+    if _counts.get(kind, _MAX_OF_A_CLASS) >= _MAX_OF_A_CLASS or server.current or _torch_internals.worker_info():
+        constructors.watch(kind, None)
+        return None
+    if known and (known.construction or known.kinds):  # Its decorator keeps a full record.
+        return None
+    _counts[kind] += 1
+    finish_record, target = targets.begin_record(dataset, args, dict(kwargs or {})), targets.target_for(dataset)
+
+    def finish(has_returned: bool) -> None:
+        finish_record(has_returned)
+        record = target.construction
+        target.construction = _WeakConstruction(record, target) if record and has_returned else None
+
+    return finish
 
 
 class _WeakConstruction(Construction):

@@ -28,8 +28,7 @@ from isolate._transport.codec import Encoder, Side, explain
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _ADVICE = (
     "Open it in setup=, which runs in each sandbox; or put isolate.sandboxed on the class or its __getitem__ before "
-    "the dataset is built, so that its constructor can run again there. Under isolate.install() or `isolate run`, it "
-    "is enough to derive the class from torch's Dataset."
+    "the dataset is built, so that its constructor can run again there. Calling isolate.install() first does the same."
 )
 
 

@@ -142,18 +142,30 @@ def _recording(cls: Any) -> Callable[..., None]:
 
 
 def record(instance: Any, initialise: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    target = target_for(instance)
-    if target.construction:  # A subclass's constructor has called this one.
+    if target_for(instance).construction:  # A subclass's constructor has called this one.
         return initialise(*args, **kwargs)
-    target.construction = Construction(args, kwargs)
+    finish, has_returned = begin_record(instance, args, kwargs), False
+    try:
+        initialise(*args, **kwargs)
+        has_returned = True
+    finally:
+        finish(has_returned)
+
+
+def begin_record(instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[bool], None]:
+    """Returns the function to call after the constructor, with whether that has returned."""
+    target = target_for(instance)
+    construction = target.construction = Construction(args, kwargs)
     target.give_name()
     target.is_being_built = True
     for outer in (building := _building.get()):
         outer.inner.append(target)
-    restore = _building.set((*building, target.construction))
-    try:
-        initialise(*args, **kwargs)
-    finally:
+    restore = _building.set((*building, construction))
+
+    def finish(has_returned: bool) -> None:
         target.is_being_built = False
         _building.reset(restore)
-    target.construction.finish(instance)
+        if has_returned:
+            construction.finish(instance)
+
+    return finish
