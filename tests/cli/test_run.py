@@ -145,7 +145,8 @@ def test_another_python_is_left_alone_and_says_so_if_it_loads_torch(tmp_path):
 @needs("torch")
 def test_a_script_that_dies_is_told_its_sample_and_can_go_on(tmp_path):
     write(tmp_path, "train.py", TRAIN)
-    assert "DataLoader worker" in run_python(tmp_path, "train.py", status=1).stderr
+    # The worker says this. The trainer may get SIGCHLD while it prints its traceback, and then loses that.
+    assert "segmentation fault encountered in worker" in run_python(tmp_path, "train.py", status=1).stderr
     assert "Scans[5]" not in run_command(tmp_path, "run", "train.py", env=variables(ISOLATE="off"), status=1).stderr
     errors = run_command(tmp_path, "run", "train.py", status=1).stderr
     assert "Scans[5] crashed in libfaults.so" in errors

@@ -39,7 +39,7 @@ def test_it_dies_alone_finishes_under_run_and_gives_the_same_batches(tmp_path, s
     (alone := tmp_path / "alone").mkdir()
     control = run_python(alone, *command)
     assert (control.returncode != 0, batches(alone, "damaged")) == (True, [])
-    assert "DataLoader worker" in control.stderr
+    assert "segmentation fault encountered in worker" in control.stderr
 
     result = run_python(tmp_path, "-m", "isolate", "run", "--on-crash", "replace", *command, status=0)
     sound, damaged = batches(tmp_path, "sound"), batches(tmp_path, "damaged")

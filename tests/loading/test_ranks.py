@@ -59,7 +59,7 @@ def assert_in_step(healthy, troubled):
 def test_control_with_the_stock_loader_one_ranks_crash_ends_the_job(torchrun):
     status, log, ranks = torchrun("stock")
     assert (status != 0, ranks) == (True, [])
-    assert "DataLoader worker" in log
+    assert "segmentation fault encountered in worker" in log
 
 
 @pytest.mark.parametrize("name", ["loader", "no workers", "batcher", "decorator"])

@@ -45,7 +45,8 @@ def test_without_isolate_the_loader_names_nothing(tmp_path):
     list(DataLoader(Plain(16, {6: "segfault"}), **workers))
     """
     assert re.search(
-        "killed by signal|exited unexpectedly", run_script(tmp_path, HEAD + code, words=["fork"], status=1).stderr
+        "killed by signal|exited unexpectedly|fault encountered in worker",
+        run_script(tmp_path, HEAD + code, words=["fork"], status=1).stderr,
     )
 
 
