@@ -14,7 +14,7 @@ import weakref
 
 import numpy as np
 import pytest
-from loader_support import Fault, Noisy, Numbers, Pids, Stream, as_it_is, draws, flat, is_fresh, plain
+from loader_support import Fault, Noisy, Numbers, Pids, Stream, as_it_is, draws, flat, is_fresh, plain, said
 from marks import many_workers, needs, with_and_without_workers
 from same_support import seed_everything
 from scripts import run_code, run_python, run_script
@@ -29,10 +29,6 @@ pytestmark = many_workers
 
 def pids(loader):
     return {int(pid) for _, pid, _ in loader}
-
-
-def said(caplog):
-    return [record.message for record in caplog.records if record.name == "isolate"]
 
 
 class Doubling(data.DataLoader):

@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from loader_support import Fault, Numbers, Pids, Resumable, flat
+from loader_support import Fault, Numbers, Pids, Resumable, flat, said
 from marks import many_workers, needs, with_and_without_workers
 from scripts import run_code
 from torch.utils import data
@@ -19,10 +19,6 @@ def stateful(*args, **kwargs):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     return StatefulDataLoader(*args, **kwargs)
-
-
-def said(caplog):
-    return [record.message for record in caplog.records if record.name == "isolate"]
 
 
 class InPlace:

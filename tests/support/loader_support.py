@@ -189,6 +189,10 @@ def outcomes(batches):
     raise AssertionError("the pass does not end")
 
 
+def said(caplog):
+    return [record.message for record in caplog.records if record.name == "isolate"]
+
+
 def children():
     return {child.pid for child in psutil.Process().children(recursive=True)}
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from isolate._state.origins import method_of
 from isolate._supervise.subsets import inner_datasets, is_subset, unwrap
 
 DATASET_METHODS = ("__getitem__", "__getitems__", "__iter__")
@@ -27,10 +28,6 @@ def methods_to_sandbox(kind: type) -> list[str]:
     if "__getitem__" in has or "__getitems__" in has:
         return [name for name in has if name in DATASET_METHODS]
     return has
-
-
-def method_of(kind: type, name: str) -> Any:
-    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
 
 
 def selects_many(index: Any) -> bool:

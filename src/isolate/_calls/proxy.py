@@ -14,11 +14,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any, SupportsIndex
 
-from isolate._calls.datasets import map_datasets, method_of, methods_to_sandbox, selects_many
+from isolate._calls.datasets import map_datasets, methods_to_sandbox, selects_many
 from isolate._calls.derived import options_for_derived
 from isolate._calls.function import Sandboxed
 from isolate._calls.state_methods import call_state_method
 from isolate._options import Options
+from isolate._state.origins import method_of
 from isolate._state.targets import let_go_of_unused, target_for
 from isolate._state.walk import declare_wrapper
 from isolate._supervise.recorder import STATE_METHODS

@@ -6,8 +6,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from isolate._calls.datasets import DATASET_METHODS, method_of
+from isolate._calls.datasets import DATASET_METHODS
 from isolate._options import Options, takes_dataset
+from isolate._state.origins import method_of
 from isolate._supervise.subsets import layers_of, parts_of, unwrap
 
 

@@ -37,6 +37,7 @@ _Base, _SingleProcess, _MultiProcessing = _torch_internals.iterator_classes()
 
 class LoaderIterator(_Base):  # type: ignore[misc, valid-type]
     _delivery: Delivery
+    _source: IndexedSource | IterableSource
     _sampler_iter: Iterator[Any]
 
     def __init__(self, loader: data.DataLoader[Any], options: Options, is_stock: bool) -> None:
@@ -60,7 +61,7 @@ class LoaderIterator(_Base):  # type: ignore[misc, valid-type]
             return IterableSource(loader, options)
         return IndexedSource(loader, options, self._population)
 
-    def _tasks(self, source: IndexedSource | IterableSource, epoch: int, shared_seed: int | None) -> Iterator[Task]:
+    def _tasks(self, epoch: int, shared_seed: int | None) -> Iterator[Task]:
         batches = self._sampler_iter if self._auto_collation else ([one] for one in self._sampler_iter)
         if self._is_iterable:  # Programs change the batch size as they go, in the batch sampler.
             return (Task(epoch, number, shared_seed, size=len(batch)) for number, batch in enumerate(batches))
@@ -71,7 +72,7 @@ class LoaderIterator(_Base):  # type: ignore[misc, valid-type]
             options,
             self._population,
             lambda: options.avoid or run_log().bad_indices(),
-            source.sees_form,
+            self._source.sees_form,
         )
 
 
@@ -100,7 +101,7 @@ class WithWorkers(LoaderIterator, StoppedWhenFreed, _MultiProcessing):  # type: 
         first_seed = self._shared_seed  # torch draws another, but its new workers have this one.
         _Base._reset(self, loader, first_iter)
         assert self._pool
-        tasks = self._tasks(self._source, next(self._epochs), first_seed if first_iter else self._shared_seed)
+        tasks = self._tasks(next(self._epochs), first_seed if first_iter else self._shared_seed)
         limits = self._prefetch_factor, not self._persistent_workers, self._in_order, self._timeout
         self._delivery, self._shutdown = Delivery(self._pool, tasks, *limits, self._as_error), False
 
@@ -150,7 +151,7 @@ class WithoutWorkers(LoaderIterator, _SingleProcess):  # type: ignore[misc, vali
         self._all_batches: Iterator[Any] | None = None
         if self._is_stock and self._options.retries and not (self._is_iterable or self._state.has_delivered):
             self._sampler_iter, self._all_batches = itertools.tee(self._sampler_iter)
-        tasks = self._tasks(self._source, 0, self._shared_seed)
+        tasks = self._tasks(0, self._shared_seed)
         self._delivery = Delivery(self._pool, tasks, prefetch=0, closes_pool=True, as_error=self._as_error)
 
     def _next_data(self) -> Any:

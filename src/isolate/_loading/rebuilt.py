@@ -1,6 +1,6 @@
 """Carries the options of an isolate.DataLoader into the torch loader that a framework builds in its place.
 
-Accelerate, Ray and Opacus build theirs from the attributes that torch's loader has, so the options travel in one of
+A framework such as Accelerate builds it from the attributes that torch's loader has, so the options travel in one of
 those. It is `timeout`, which a program has no reason to copy unless it copies the whole loader.
 """
 

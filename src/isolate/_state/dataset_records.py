@@ -16,12 +16,13 @@ from isolate._process import server
 from isolate._state import parts, targets
 from isolate._state.construction import Construction
 from isolate._state.nodes import UNBOUND, is_scalar
-from isolate._state.origins import is_user_class
+from isolate._state.origins import is_user_class, method_of
 
 #: A record takes a third of a millisecond, and some programs have a dataset for each file.
 _MAX_OF_A_CLASS = 2000
 #: The most values, and the most characters in one, of an argument that only the record holds.
 _MAX_VALUES, _MAX_TEXT = 10_000, 10_000
+_INDEXING = ("__getitem__", "__len__")
 
 _patches = Patches()
 #: The classes that are watched, each with the number of its records.
@@ -61,16 +62,13 @@ class _DatasetHook(targets.NewHook):
 
 
 def _on_class(kind: Any) -> None:
-    if issubclass(type(kind), type) and _find(kind, "__getitem__") and _find(kind, "__len__") and is_user_class(kind):
+    is_indexed = issubclass(type(kind), type) and all(method_of(kind, name) is not None for name in _INDEXING)
+    if is_indexed and is_user_class(kind):
         _watch(kind)
 
 
-def _find(kind: Any, name: str) -> bool:
-    return any(name in vars(base) for base in kind.__mro__)
-
-
 def _watch(kind: Any) -> None:
-    constructor = next(vars(base)["__init__"] for base in kind.__mro__ if "__init__" in vars(base))
+    constructor = method_of(kind, "__init__")
     can_be_watched = type(constructor) is types.FunctionType and kind.__weakrefoffset__ and type(kind).__hash__
     if _patches and can_be_watched and _counts.setdefault(kind, 0) < _MAX_OF_A_CLASS:
         constructors.watch(kind, _before_constructor)

@@ -32,6 +32,10 @@ def package_of(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
 
 
+def method_of(kind: type, name: str) -> Any:
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+
+
 def is_user_class(kind: type) -> bool:
     """Whether a class is from the user's own code, as opposed to an installed package."""
     module = sys.modules.get(str(kind.__module__))
