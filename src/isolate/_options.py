@@ -28,8 +28,9 @@ class SharedOptions(TypedDict, total=False):
     """What a type checker lets users pass. `timeout` stands beside it, since the loaders differ in that."""
 
     on_crash: Literal["raise", "replace", "drop"] | Callable[[Failure], Any]
+    catch: type[Exception] | tuple[type[Exception], ...]
     retries: int
-    max_failures: int | None
+    max_failures: float | None
     describe: Callable[[Any, Any], object] | None
     start: Literal["auto", "fork", "fresh"]
     setup: Callable[..., object] | None
@@ -39,6 +40,7 @@ class SharedOptions(TypedDict, total=False):
     max_calls: int | None
     report_dir: str | os.PathLike[str] | None
     avoid: str | os.PathLike[str] | Iterable[Any] | None
+    remember: str | os.PathLike[str] | None
 
 
 def is_off() -> bool:
@@ -94,6 +96,22 @@ def _policy(name: str, value: Any) -> Any:
     if callable(value):
         return _function(name, value, "(failure) -> sample", 1)
     return _choice(f"{name}, unless it is a function,", value, "raise", "replace", "drop")
+
+
+def _exception_types(name: str, value: Any) -> tuple[type[Exception], ...]:
+    kinds = () if value is None else tuple(value) if isinstance(value, tuple | list) else (value,)
+    for kind in kinds:
+        if not (isinstance(kind, type) and issubclass(kind, Exception)):
+            raise TypeError(f"{name} must be a subclass of Exception, such as OSError, or a tuple of them: {kind!r}")
+    return kinds
+
+
+def _count_or_share(name: str, value: Any) -> float:
+    if isinstance(value, bool | numbers.Integral) or not isinstance(value, numbers.Real):
+        return whole_number(name, value, 0)
+    if not 0 <= float(value) < 1:
+        raise TypeError(f"{name} must be a whole number, or a share of the dataset below 1, not {value!r}")
+    return float(value) or 0
 
 
 def _seconds(name: str, value: Any) -> float:
@@ -166,7 +184,7 @@ class Options:
     on_crash: str | Callable[[Failure], Any] = _option("raise", _policy, may_be_none=False)
     timeout: float | None = _option(None, _seconds)
     retries: int = _option(1, whole_number, 0, may_be_none=False)
-    max_failures: int | None = _option(20, whole_number, 0)
+    max_failures: float | None = _option(20, _count_or_share)
     describe: Callable[[Any, Any], object] | None = _option(None, _function, "(dataset, index) -> text", 2)
     start: str = _option("auto", _choice, "auto", "fork", "fresh", may_be_none=False)
     setup: Callable[..., object] | None = _option(None, _function, "() or (dataset)", 0, 1)
@@ -176,6 +194,8 @@ class Options:
     max_calls: int | None = _option(None, whole_number, 1)
     report_dir: str | None = _option(None, _path)
     avoid: AvoidList | None = _option(None, lambda name, value: AvoidList.from_option(value))
+    catch: tuple[type[Exception], ...] = _option((), _exception_types, may_be_none=False)
+    remember: str | None = _option(None, _path)
 
     @property
     def launch(self) -> Launch:
@@ -229,3 +249,8 @@ def read_options(
     if options.python and options.start == "fork":
         raise ValueError('python= needs a new interpreter, so it cannot go with start="fork"')
     return options
+
+
+def check_for_stream(options: Options, name: str) -> None:
+    if options.on_crash != "raise" or options.avoid:
+        raise ValueError(f'{name} has no index by which to pass a sample over, so on_crash must be "raise"')

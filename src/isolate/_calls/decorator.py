@@ -34,9 +34,11 @@ def sandboxed(target: Any = _NOTHING, /, **options: Any) -> Any:
     """Runs a function, a method, or the samples of a dataset, class or iterable, in a subprocess.
 
     on_crash: "raise", "replace", or a function `failure -> sample`. It covers crashes, exits and hangs.
+    catch: exception types that make a sample bad, as a crash does.
     timeout: seconds for one call, not counting start-up, compilation or waits for a core.
     retries: further tries of one sample; 0 runs a call at most once.
-    max_failures: the distinct bad samples of a dataset that are passed over before it stops; None for no limit.
+    max_failures: the distinct bad samples of a dataset that are passed over before it stops. A number below 1 is a
+        share of the dataset, and None is no limit.
     describe: `(dataset, index) -> text`, for reports.
     start: "auto", "fork" or "fresh".
     setup: `()` or `(dataset)`, run first in each sandbox.
@@ -44,6 +46,7 @@ def sandboxed(target: Any = _NOTHING, /, **options: Any) -> Any:
     max_memory, max_calls: when a leaking sandbox is renewed.
     report_dir: where reports are kept.
     avoid: a list from `python -m isolate scan`, whose samples go straight to `on_crash`.
+    remember: a file of bad samples, which is read at the start and added to as the run goes.
     """
     checked = read_options(options)
     if target is _NOTHING:

@@ -12,7 +12,7 @@ from torch.utils import data
 from isolate._loading import engine, protection
 from isolate._loading.decorated import avoid_layers, decorator_options
 from isolate._loading.rebuilt import with_options, without_options
-from isolate._options import LOADER_OPTIONS, read_options
+from isolate._options import LOADER_OPTIONS, check_for_stream, read_options
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -47,7 +47,7 @@ class DataLoader(data.DataLoader[T_co]):
         on_crash: Any = _INHERITED,
         sample_timeout: float | None = _INHERITED,
         retries: int = _INHERITED,
-        max_failures: int | None = _INHERITED,
+        max_failures: float | None = _INHERITED,
         describe: Callable[[Any, Any], object] | None = _INHERITED,
         start: str = _INHERITED,
         setup: Callable[..., object] | None = _INHERITED,
@@ -57,6 +57,8 @@ class DataLoader(data.DataLoader[T_co]):
         max_calls: int | None = _INHERITED,
         report_dir: str | os.PathLike[str] | None = _INHERITED,
         avoid: str | os.PathLike[str] | Iterable[Any] | None = _INHERITED,
+        catch: type[Exception] | tuple[type[Exception], ...] = _INHERITED,
+        remember: str | os.PathLike[str] | None = _INHERITED,
         **kwargs: Any,
     ) -> None:
         avoid = list(avoid) if isinstance(avoid, Iterator) else avoid  # A rebuilt loader reads it again.
@@ -68,10 +70,8 @@ class DataLoader(data.DataLoader[T_co]):
         options = read_options(own, decorator_options(dataset), may_drop=True, names=LOADER_OPTIONS)
         for name, value in given.items():  # `env` and `avoid` are read into another form than they are given in.
             vars(self)[name] = value if name in ("env", "avoid") else getattr(options, LOADER_OPTIONS[name])
-        if isinstance(dataset, data.IterableDataset) and (options.on_crash != "raise" or options.avoid):
-            raise ValueError(
-                'an IterableDataset has no index by which to pass a sample over, so on_crash must be "raise"'
-            )
+        if isinstance(dataset, data.IterableDataset):
+            check_for_stream(options, "an IterableDataset")
         avoid_layers(self.dataset, options)  # It refuses the list of another dataset.
         engine.declare(self.dataset)
         self._isolate_options = options
