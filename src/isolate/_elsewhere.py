@@ -7,6 +7,8 @@ import functools
 import importlib
 from typing import Any
 
+from isolate._loading.resume.stored import UNTRACKED, untracked_state, warn_not_applied
+from isolate._loading.stats import Stats
 from isolate._options import LOADER_OPTIONS, require_sandboxes
 
 
@@ -54,5 +56,14 @@ def _data_loader() -> Any:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             require_sandboxes("isolate.DataLoader")
             super().__init__(*args, **{key: value for key, value in kwargs.items() if key not in LOADER_OPTIONS})
+
+        def state_dict(self) -> dict[str, Any]:
+            return untracked_state()
+
+        def load_state_dict(self, state: Any) -> None:
+            warn_not_applied(UNTRACKED)
+
+        def stats(self) -> dict[str, float]:
+            return Stats().as_dict(0)
 
     return DataLoader

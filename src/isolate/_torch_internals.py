@@ -95,6 +95,11 @@ def world() -> tuple[int, int]:
     return 1, 0
 
 
+def default_store() -> Any:
+    """The key-value store that the ranks share."""
+    return loaded().distributed.distributed_c10d._get_default_store()
+
+
 def manual_seed(seed: int) -> None:
     """torch formats the whole stack for each kind of device whose seeding it defers: a third of a worker's start."""
     limit = getattr(sys, "tracebacklimit", None)
@@ -167,6 +172,11 @@ def is_iterable(loader: Any) -> bool:
 
 def is_batched(loader: Any) -> bool:
     return bool(loader._auto_collation)
+
+
+def index_sampler(loader: Any) -> Any:
+    """Its batch sampler, or without batches its sampler."""
+    return loader._index_sampler
 
 
 def dataset_of(iterator: Any) -> Any:

@@ -10,7 +10,7 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -21,9 +21,12 @@ from isolate import _torch_internals
 from isolate._loading.batcher_source import BatcherSource
 from isolate._loading.batches import Batch, label_table, labelled
 from isolate._loading.decorated import decorator_options
-from isolate._loading.samplers import NamedSampler, samplers_for, seed_for, seeded_batches
+from isolate._loading.resume.checkpoints import for_pickle
+from isolate._loading.resume.for_batcher import BatcherCheckpoints
+from isolate._loading.resume.progress import Progress
+from isolate._loading.samplers import NamedSampler, SeededDraws, samplers_for, seed_for
 from isolate._loading.source import WorkerContext, as_error
-from isolate._loading.tasks import Task, population_of
+from isolate._loading.tasks import Task, Tasks, population_of
 from isolate._options import (
     LOADER_OPTIONS,
     Options,
@@ -118,6 +121,10 @@ class Batcher:
         self._source = BatcherSource(dataset, checked, population, processor, options, shape, dtype, self.seed)
         if lock is None and sys.platform == "linux":
             engine.declare(dataset)
+        BatcherCheckpoints.of(self)  # It notes the dataset and the sampler as they are built.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return for_pickle(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_job" in state:  # format 1
@@ -130,17 +137,7 @@ class Batcher:
         vars(self).update(state)
 
     def __iter__(self) -> Iterator[Batch]:
-        epoch, lock = self._begin_epoch(), self._lock
-        # Under lock=, threads draw from the global generators too, but only while they hold the lock.
-        batches = seeded_batches(self.batch_sampler, seed_for(self.seed, epoch), lock or contextlib.nullcontext())
-        if lock is None and sys.platform == "linux" and not is_off():
-            filled: Iterator[Any] = engine.batcher_pass(
-                self._source, batches, epoch, self._workers, self._prefetch, self.seed
-            )
-        else:  # Unlike generators, map and filter go on after an exception in one batch.
-            tasks = map(Task, itertools.repeat(epoch), itertools.count(), map(list, batches))
-            filled = filter(None, map(_result_of, self._inline(tasks) if lock is None else self._in_threads(tasks)))
-        return map(self._finish, filled)
+        return BatcherCheckpoints.of(self).iterator_of(self, self._begin_pass)  # type: ignore[no-any-return]
 
     def __len__(self) -> int:
         return len(self.batch_sampler)
@@ -149,6 +146,34 @@ class Batcher:
         """Says which epoch the next pass is. Otherwise each pass is the one after the last."""
         self.epoch = whole_number("epoch", epoch, 0)
         self._tell_sampler(always=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was delivered, as plain values."""
+        return BatcherCheckpoints.of(self).state_dict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Has the next pass go on from there. Raises ValueError for the state of a Batcher that was built otherwise."""
+        BatcherCheckpoints.of(self).load_state_dict(self, state)
+
+    def stats(self) -> dict[str, float]:
+        """Counts since the Batcher was built: samples, batches, bad_samples, restarts and wait_seconds."""
+        return BatcherCheckpoints.of(self).counts()
+
+    def _begin_pass(self) -> Iterator[Batch]:
+        checkpoints, source, lock = BatcherCheckpoints.of(self), self._source, self._lock
+        epoch = checkpoints.epoch_to_resume(self)
+        epoch = self._begin_epoch() if epoch is None else epoch
+        # Under lock=, threads draw from the global generators too, but only while they hold the lock.
+        draws = SeededDraws(self.batch_sampler, seed_for(self.seed, epoch), lock or contextlib.nullcontext())
+        progress, first, batches = checkpoints.begin_epoch(epoch, draws)
+        # With candidates from the start, a batch gets the same replacements whenever its sample is found to be bad.
+        tasks = Tasks(batches, epoch, source.options, source.population, lambda: True, first, progress.latest.has_done)
+        if lock is None and sys.platform == "linux" and not is_off():
+            filled: Iterator[Any] = engine.batcher_pass(source, tasks, progress, self._workers, self._prefetch, self.seed)
+        else:
+            filled = _InOrder(self._inline(tasks) if lock is None else self._in_threads(tasks), progress)
+        finished = map(self._finish, filled)  # Unlike a generator, map goes on after an exception in one batch.
+        return map(checkpoints.stats.waiting_for, itertools.repeat(finished.__next__))
 
     def _begin_epoch(self) -> int:
         self._tell_sampler(always=False)
@@ -221,8 +246,26 @@ def _check_processor(processor: Any) -> None:
         raise TypeError(f"processor must be a function (record, options, out), not {processor!r}") from None
 
 
-def _result_of(pending: _Pending) -> Any:
-    try:
-        return pending()[1]
-    except StopIteration as error:
-        raise as_error(error) from error
+class _InOrder:
+    """The batches of tasks that run in this process."""
+
+    def __init__(self, pending: Iterator[_Pending], progress: Progress) -> None:
+        self._pending = enumerate(pending, progress.latest.first_undone)
+        self._progress = progress
+
+    def __iter__(self) -> _InOrder:
+        return self
+
+    def __next__(self) -> Any:
+        for number, result in self._pending:
+            batch = None
+            try:
+                batch = result()[1]
+            except StopIteration as error:
+                raise as_error(error) from error
+            finally:
+                self._progress.note_done(number, batch and len(batch[1]))
+            if batch:
+                return batch
+        self._progress.has_ended = True
+        raise StopIteration

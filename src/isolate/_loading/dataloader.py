@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +12,8 @@ from torch.utils import data
 from isolate._loading import engine, protection
 from isolate._loading.decorated import avoid_layers, decorator_options
 from isolate._loading.rebuilt import with_options, without_options
+from isolate._loading.resume.checkpoints import for_pickle
+from isolate._loading.resume.for_dataloader import DataLoaderCheckpoints
 from isolate._options import LOADER_OPTIONS, check_for_stream, read_options
 
 T_co = TypeVar("T_co", covariant=True)
@@ -76,6 +78,7 @@ class DataLoader(data.DataLoader[T_co]):
         engine.declare(self.dataset)
         self._isolate_options = options
         self.timeout = timeout
+        DataLoaderCheckpoints.of(self)  # It notes the dataset and the sampler as they are built.
 
     def __setattr__(self, name: str, value: Any) -> None:
         if options := vars(self).get("_isolate_options"):
@@ -84,11 +87,26 @@ class DataLoader(data.DataLoader[T_co]):
             value = with_options(value, options) if name == "timeout" else value
         super().__setattr__(name, value)
 
+    def __iter__(self) -> Any:
+        return DataLoaderCheckpoints.of(self).iterator_of(self, super().__iter__)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was delivered, as plain values."""
+        return DataLoaderCheckpoints.of(self).state_dict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Has the next pass go on from there. Raises ValueError for the state of a loader that was built otherwise."""
+        DataLoaderCheckpoints.of(self).load_state_dict(self, state)
+
+    def stats(self) -> dict[str, float]:
+        """Counts since the loader was built: samples, batches, bad_samples, restarts and wait_seconds."""
+        return DataLoaderCheckpoints.of(self).counts()
+
     def _get_iterator(self) -> Any:
         return protection.iterator_for(self, super()._get_iterator)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None, "timeout": without_options(self.timeout)}
+        return {**for_pickle(self), "_iterator": None, "timeout": without_options(self.timeout)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, timeout=with_options(state["timeout"], state["_isolate_options"]))

@@ -11,6 +11,7 @@ from typing import Any
 from isolate._errors import SandboxError
 from isolate._loading.pending import PendingBatch
 from isolate._loading.pool import Pool
+from isolate._loading.resume.progress import Progress
 from isolate._loading.source import BATCH, ENDED, as_error
 from isolate._loading.tasks import Task, Tasks
 from isolate._process.outcomes import Raised
@@ -24,7 +25,7 @@ class Delivery:
 
     The pass goes on after an error in one batch. After any other error, it is over. With no `prefetch`, a task is drawn
     only when its batch is asked for. `closes_pool`: whether the pool is closed when the pass ends. `as_error`
-    gives what is raised for a batch's exception.
+    gives what is raised for a batch's exception. `progress` says where the pass begins, and is told how it goes.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Delivery:
         in_order: bool = True,
         timeout: float = 0,
         as_error: Callable[[BaseException], BaseException] = as_error,
+        progress: Progress | None = None,
     ) -> None:
         self.has_closed_pool = False
         self._as_error = as_error
@@ -48,7 +50,8 @@ class Delivery:
         self._timeout = timeout
         self._pending: collections.deque[PendingBatch] = collections.deque()
         self._active = [True] * pool.size
-        self._turns = itertools.cycle(range(pool.size))
+        self._progress = progress
+        self._turns = itertools.islice(itertools.cycle(range(pool.size)), progress and progress.latest.turn, None)
         for _ in range(prefetch * pool.size):
             self._submit()
 
@@ -59,16 +62,21 @@ class Delivery:
         while pending := self._await_one() if self._prefetches else self._submit():
             if pending.is_fatal:
                 self._pending.clear()
-                self._active = []
+                self._active, self._progress = [], None
                 self._pool.close()
             elif pending.status == ENDED:
                 self._active[pending.worker] = False
             if self._prefetches:
                 self._submit()
+            if self._progress:
+                samples = pending.samples if pending.status == BATCH and not pending.raised else None
+                self._progress.note_done(pending.task.number, samples, pending.worker, pending.worker_state)
             if pending.raised:
                 raise self._as_error(pending.raised.take())
             if pending.status == BATCH:
                 return pending.batch
+        if self._progress:
+            self._progress.has_ended = True
         if self._closes_pool:
             self.has_closed_pool = True
             self._pool.close()
@@ -76,6 +84,7 @@ class Delivery:
 
     def abandon(self) -> None:
         """Persistent workers finish what they were sent, as torch's do, before they start the next epoch."""
+        self._progress = None
         for pending in self._pending:
             pending.is_abandoned = True
         while self._await_one():

@@ -14,6 +14,7 @@ from isolate._errors import SandboxError
 from isolate._loading.delivery import Delivery
 from isolate._loading.iterators import WithoutWorkers, WithWorkers
 from isolate._loading.pool import Pool
+from isolate._loading.resume.progress import Progress
 from isolate._loading.source import Source
 from isolate._loading.tasks import Tasks
 from isolate._loading.worker_processes import WorkerProcesses
@@ -57,13 +58,10 @@ def can_transfer(loader: data.DataLoader[Any]) -> bool:
         graph.release()
 
 
-def batcher_pass(
-    source: Source, batches: Iterator[Any], epoch: int, workers: int, prefetch: int, seed: int
-) -> Delivery:
+def batcher_pass(source: Source, tasks: Tasks, progress: Progress, workers: int, prefetch: int, seed: int) -> Delivery:
     _warn_if_ranks_may_drift(source.options)
-    # With candidates from the start, a batch gets the same replacements whenever its sample is found to be bad.
-    tasks = Tasks(batches, epoch, source.options, source.population, expects_bad=lambda: True)
-    return Delivery(Pool(source, WorkerProcesses(source, workers, seed)), tasks, prefetch, closes_pool=True)
+    pool = Pool(source, WorkerProcesses(source, workers, seed))
+    return Delivery(pool, tasks, prefetch, closes_pool=True, progress=progress)
 
 
 def _warn_if_ranks_may_drift(options: Options) -> None:

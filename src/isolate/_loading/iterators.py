@@ -9,9 +9,10 @@ import copy
 import functools
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils import data
 
 from isolate import _torch_internals
@@ -20,9 +21,12 @@ from isolate._loading.delivery import Delivery
 from isolate._loading.indexed_source import IndexedSource
 from isolate._loading.iterable_source import IterableSource
 from isolate._loading.loader_state import name_of, say_once, say_unprotected, state_of
+from isolate._loading.pending import WorkerQueue, WorkerState
 from isolate._loading.pool import Pool
+from isolate._loading.resume.for_dataloader import checkpoints_of
+from isolate._loading.resume.progress import Position, Progress
 from isolate._loading.source import as_error
-from isolate._loading.tasks import Task, Tasks, population_of
+from isolate._loading.tasks import Drawn, Task, Tasks, drawn_from, population_of
 from isolate._loading.tracked_slot import OPENING, TrackedSandbox, TrackedSlot
 from isolate._loading.worker_handle import WorkerHandle
 from isolate._loading.worker_processes import WorkerProcesses
@@ -35,24 +39,49 @@ from isolate._supervise.run_log import failures, run_log
 _Base, _SingleProcess, _MultiProcessing = _torch_internals.iterator_classes()
 
 
+class _WithoutDraws:
+    """The loader as torch's constructor sees it in a resumed pass, which has drawn its seeds and begun its sampler."""
+
+    _index_sampler = ()
+
+    def __init__(self, loader: Any) -> None:
+        self._loader, self.generator = loader, torch.Generator()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
 class LoaderIterator(_Base):  # type: ignore[misc, valid-type]
     _delivery: Delivery
     _source: IndexedSource | IterableSource
     _sampler_iter: Iterator[Any]
+    _shared_seed: int | None
 
     def __init__(self, loader: data.DataLoader[Any], options: Options, is_stock: bool) -> None:
-        _Base.__init__(self, loader)
-        stock = _MultiProcessing if self._num_workers else _SingleProcess
-        self._profile_name = f"enumerate(DataLoader)#{stock.__name__}.__next__"  # Trace viewers look for it.
         self._process, self._options, self._is_stock = os.getpid(), options, is_stock
         self._is_iterable = _torch_internals.is_iterable(loader)
-        self._population = None if self._is_iterable else population_of(self._index_sampler)
+        self._population = None if self._is_iterable else population_of(_torch_internals.index_sampler(loader))
         self._name = name_of(loader)
         self._as_error = functools.partial(_stopping, self._name) if is_stock and not self._is_iterable else as_error
+        #: None unless the loader is isolate's own.
+        self._checkpoints = checkpoints_of(loader)
+
+    def _init_torchs(self, loader: data.DataLoader[Any]) -> None:
+        if resume := self._checkpoints and self._checkpoints.resume:
+            _Base.__init__(self, _WithoutDraws(loader))
+            self._index_sampler = _torch_internals.index_sampler(loader)
+            self._base_seed, self._shared_seed = resume.state["seed"], resume.state["shared_seed"]
+        else:
+            _Base.__init__(self, loader)
+        stock = _MultiProcessing if self._num_workers else _SingleProcess
+        self._profile_name = f"enumerate(DataLoader)#{stock.__name__}.__next__"  # Trace viewers look for it.
 
     def _next_data(self) -> Any:
         if self._process != os.getpid():
             raise SandboxError("this pass over the loader belongs to another process. Call iter(loader) here.")
+        return self._checkpoints.next_batch(self._next_batch) if self._checkpoints else self._next_batch()
+
+    def _next_batch(self) -> Any:
         batch = next(self._delivery)
         return _torch_internals.pinned(batch) if self._pin_memory else batch
 
@@ -61,19 +90,44 @@ class LoaderIterator(_Base):  # type: ignore[misc, valid-type]
             return IterableSource(loader, options)
         return IndexedSource(loader, options, self._population)
 
-    def _tasks(self, epoch: int, shared_seed: int | None) -> Iterator[Task]:
-        batches = self._sampler_iter if self._auto_collation else ([one] for one in self._sampler_iter)
+    def _begin_pass(
+        self, epoch: int, begin_torchs: Callable[[], object], queues: list[WorkerQueue]
+    ) -> tuple[Iterator[Task], Progress | None]:
+        """`begin_torchs` has torch's code start the sampler, and draw any seeds."""
+        checkpoints, sees_form = self._checkpoints, self._source.sees_form
+        resumes = bool(checkpoints and checkpoints.resumes_pass)
+
+        def begin() -> Iterator[Drawn]:
+            if resumes:
+                self._sampler_iter = iter(self._index_sampler)
+            else:
+                begin_torchs()
+            batches = self._sampler_iter if self._auto_collation else ([one] for one in self._sampler_iter)
+            return drawn_from(batches, sees_form)
+
+        if checkpoints:
+            progress, first, batches = checkpoints.begin_pass(begin, [queue.between_passes() for queue in queues])
+            checkpoints.seeds, self._num_yielded = (self._base_seed, self._shared_seed), progress.latest.batches
+        else:
+            progress, first, batches = None, 0, begin()
         if self._is_iterable:  # Programs change the batch size as they go, in the batch sampler.
-            return (Task(epoch, number, shared_seed, size=len(batch)) for number, batch in enumerate(batches))
+            seed = self._shared_seed
+            return (Task(epoch, number, seed, size=len(batch)) for number, (batch, _) in enumerate(batches)), progress
         options = self._options
-        return Tasks(
-            batches,
-            epoch,
-            options,
-            self._population,
-            lambda: options.avoid or run_log().bad_indices(),
-            self._source.sees_form,
-        )
+
+        def expects_bad() -> object:
+            return options.avoid or options.catch or options.remember or run_log().bad_indices()
+
+        is_done = (progress.latest if progress else Position()).has_done
+        return Tasks(batches, epoch, options, self._population, expects_bad, first, is_done), progress
+
+    def _restore_workers(self, queues: list[WorkerQueue], batch_size: int | None) -> bool:
+        """Returns whether a state was waiting."""
+        if not (self._checkpoints and (resume := self._checkpoints.resume)):
+            return False
+        for queue, state in zip(queues, resume.workers, strict=False):
+            queue.restore(state, batch_size or 1, resume.may_start_over)
+        return True
 
 
 class WithWorkers(LoaderIterator, StoppedWhenFreed, _MultiProcessing):  # type: ignore[misc, valid-type]
@@ -84,12 +138,16 @@ class WithWorkers(LoaderIterator, StoppedWhenFreed, _MultiProcessing):  # type: 
         if not loader.prefetch_factor:
             raise ValueError("prefetch_factor must be at least 1")
         super().__init__(loader, options, is_stock)
+        self._init_torchs(loader)
         self._prefetch_factor, self._in_order = loader.prefetch_factor, getattr(loader, "in_order", True)
         self._worker_init_fn = loader.worker_init_fn
         self._source = self._new_source(loader, options)
         workers = WorkerProcesses(self._source, self._num_workers, self._base_seed)
         self._pool, self._shutdown, self._epochs = Pool(self._source, workers), False, itertools.count()
-        workers.start()
+        self._queues = [slot.queue for slot in workers.slots]
+        is_restored = self._restore_workers(self._queues, loader.batch_size)
+        if not (is_restored and self._is_iterable):  # Where an iterable resumes is known once it has a task.
+            workers.start()
         self._workers = [WorkerHandle(slot) for slot in workers.slots]
         self._reset(loader, first_iter=True)
 
@@ -98,12 +156,22 @@ class WithWorkers(LoaderIterator, StoppedWhenFreed, _MultiProcessing):  # type: 
             return WithWorkers.__init__(self, loader, self._options, self._is_stock)
         if not first_iter:
             self._delivery.abandon()
-        first_seed = self._shared_seed  # torch draws another, but its new workers have this one.
-        _Base._reset(self, loader, first_iter)
+        has_new_workers = first_iter and not (self._checkpoints and self._checkpoints.resume)
+
+        def begin_torchs() -> None:
+            first_seed = self._shared_seed  # torch draws another, but its new workers have this one.
+            _Base._reset(self, loader, first_iter)
+            self._shared_seed = first_seed if has_new_workers else self._shared_seed
+
         assert self._pool
-        tasks = self._tasks(next(self._epochs), first_seed if first_iter else self._shared_seed)
+        tasks, progress = self._begin_pass(next(self._epochs), begin_torchs, self._queues)
         limits = self._prefetch_factor, not self._persistent_workers, self._in_order, self._timeout
-        self._delivery, self._shutdown = Delivery(self._pool, tasks, *limits, self._as_error), False
+        self._delivery, self._shutdown = Delivery(self._pool, tasks, *limits, self._as_error, progress), False
+
+    def leave_pass(self) -> list[WorkerState]:
+        """What persistent workers will begin the next pass with."""
+        self._delivery.abandon()
+        return [queue.between_passes() for queue in self._queues]
 
     def _next_data(self) -> Any:
         if self._shutdown:
@@ -135,24 +203,29 @@ class WithoutWorkers(LoaderIterator, _SingleProcess):  # type: ignore[misc, vali
         self._source.population = self._population
         self._slot = TrackedSlot(sandbox)
         self._pool = Pool(self._source, self._slot)
+        if self._restore_workers([self._slot.queue], loader.batch_size):
+            self._init_torchs(loader)
+        self._begin(functools.partial(self._init_torchs, loader))
         if self._is_iterable:
             opening = Task(0, OPENING, self._shared_seed, size=loader.batch_size or 1)
             next(Delivery(self._pool, iter([opening]), prefetch=0, closes_pool=False), None)
         else:
             self._source.shard(0, 1)
-        self._begin()
 
     def _reset(self, loader: data.DataLoader[Any], first_iter: bool = False) -> None:
-        _Base._reset(self, loader, first_iter)
-        self._begin()
+        self._begin(functools.partial(_Base._reset, self, loader, first_iter))
 
-    def _begin(self) -> None:
+    def _begin(self, begin_torchs: Callable[[], object]) -> None:
         #: The sampler from its start, until it is known whether a sandbox can serve this loader.
         self._all_batches: Iterator[Any] | None = None
-        if self._is_stock and self._options.retries and not (self._is_iterable or self._state.has_delivered):
-            self._sampler_iter, self._all_batches = itertools.tee(self._sampler_iter)
-        tasks = self._tasks(0, self._shared_seed)
-        self._delivery = Delivery(self._pool, tasks, prefetch=0, closes_pool=True, as_error=self._as_error)
+
+        def begin() -> None:
+            begin_torchs()
+            if self._is_stock and self._options.retries and not (self._is_iterable or self._state.has_delivered):
+                self._sampler_iter, self._all_batches = itertools.tee(self._sampler_iter)
+
+        tasks, progress = self._begin_pass(0, begin, [self._slot.queue])
+        self._delivery = Delivery(self._pool, tasks, 0, True, as_error=self._as_error, progress=progress)
 
     def _next_data(self) -> Any:
         if self._all_batches:

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import collections
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from isolate._calls.bound_call import HISTORY
 from isolate._loading.source import BATCH_OF_SAMPLES, COLLATE, EMPTY, SAMPLE, IteratorState, Source
 from isolate._loading.tasks import Task
 from isolate._process.outcomes import Died, Raised, Returned
 from isolate._process.protocol import POSITION, STAGE
-from isolate._supervise.journal import Journal
+from isolate._supervise.journal import Journal, StreamPosition
 from isolate._supervise.recovery import Recovery
 from isolate._supervise.retry import Attempt
+
+
+class WorkerState(NamedTuple):
+    """What a worker of a later job needs to go on after one of this worker's batches."""
+
+    snapshot: Any = None
+    #: Of an iterable: how far its pass has come, and whether that has ended.
+    stream: StreamPosition | None = None
+    has_ended: bool = False
 
 
 class PendingBatch:
@@ -22,11 +32,14 @@ class PendingBatch:
     is_abandoned = False
     status = EMPTY
     batch: Any = None
+    samples = 0
     raised: Raised | None = None
     #: The error is not that of this batch alone, so the pass cannot go on after it.
     is_fatal = False
     #: Set once an attempt at it has failed.
     recovery: Recovery | None = None
+    #: Its worker's, after it.
+    worker_state: WorkerState | None = None
 
     def __init__(self, task: Task, worker: int, with_candidates: Callable[[Task], Task]) -> None:
         self.task = task
@@ -60,13 +73,15 @@ class WorkerQueue:
         #: Of an iterable: the epoch of the latest pass, and its books.
         self._pass: tuple[int, Journal] | None = None
         self._served: collections.deque[Any] = collections.deque(maxlen=32)
+        #: Whether the pass comes from a loader's state and has yet to give a batch, and whether it may start over.
+        self._is_restored = self._may_start_over = False
 
     def finish(self, outcome: Returned | Raised) -> None:
         """For the oldest batch."""
         journal, pending = self.journal, self.pending.popleft()
         if isinstance(outcome, Returned):
             pending.status, pending.batch = outcome.value
-            pending.is_done = True
+            pending.is_done, pending.samples = True, self._source.size_of(pending.task)
         else:
             pending.fail(outcome, is_fatal=False)
         self._served.append(pending.task.indices)
@@ -75,6 +90,24 @@ class WorkerQueue:
             self._snapshot = self._snapshot if snapshot is None else snapshot
             if journal and self._state:
                 journal.add(self._state.records, self._snapshot)
+        self._is_restored = False
+        if self._state and self._state.has_ended:
+            pending.worker_state = WorkerState(self._snapshot, has_ended=True)
+        else:
+            pending.worker_state = WorkerState(self._snapshot, journal and journal.position())
+
+    def between_passes(self) -> WorkerState:
+        return WorkerState(self._snapshot)
+
+    def restore(self, state: WorkerState, batch_size: int, may_start_over: bool) -> None:
+        """For the first pass, before its first task."""
+        self._snapshot = state.snapshot
+        if state.has_ended:
+            self._state = IteratorState(0, has_ended=True)
+        elif state.stream:
+            self._is_restored, self._may_start_over = True, may_start_over
+            self._pass = 0, self._new_journal(batch_size)
+            self._pass[1].go_to(state.stream)
 
     def fail_all(self, raised: Raised) -> None:
         """The first of them to be delivered raises the error, and ends the pass."""
@@ -93,8 +126,7 @@ class WorkerQueue:
             return None
         task = self.pending[0].task
         if self._pass is None or self._pass[0] != task.epoch:
-            size, may_replay = self._source.size_of(task), bool(self._source.options.retries)
-            self._pass = task.epoch, Journal(size, may_replay, self._dataset, self._snapshot)
+            self._pass = task.epoch, self._new_journal(self._source.size_of(task))
         return None if self._state and self._state.epoch == task.epoch and self._state.has_ended else self._pass[1]
 
     def for_successor(self) -> tuple[Any, IteratorState | None]:
@@ -104,7 +136,16 @@ class WorkerQueue:
         return self._snapshot, self._state and self._state._replace(records=())
 
     def why_not_resumable(self) -> str | None:
-        return journal.why_not_resumable() if (journal := self.journal) else None
+        reason = journal.why_not_resumable() if (journal := self.journal) else None
+        if reason and self._is_restored and self._may_start_over:
+            message = f"isolate: the iterable starts again from its beginning in {self.name}, since {reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self._is_restored, self._pass, reason = False, None, None
+        return reason
+
+    @property
+    def why_replaced(self) -> str:
+        return f"{self.name} {'is to go on from the loaded state' if self._is_restored else 'must be replaced'}"
 
     def note_new_process(self) -> None:
         self._served.clear()
@@ -122,3 +163,6 @@ class WorkerQueue:
         recent = [index for batch in self._served for index in batch] + task.indices[: max(position, 0)]
         was_cold = attempt.was_cold and position <= 0
         return attempt._replace(position=position, recent=recent[-HISTORY:], was_cold=was_cold)
+
+    def _new_journal(self, size: int) -> Journal:
+        return Journal(size, bool(self._source.options.retries), self._dataset, self._snapshot)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import random
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
+from isolate._loading.tasks import Drawn, drawn_from
 from isolate._options import whole_number
 from isolate._state.rng_adapters import global_states, preserving_global_states, set_global_states
 
@@ -51,26 +53,43 @@ def samplers_for(
     return sampler, BatchSampler(sampler, size, bool(drop_last))
 
 
-def seeded_batches(batch_sampler: Any, seed: int, lock: AbstractContextManager[Any]) -> Iterator[list[Any]]:
+class SeededDraws:
     """The sampler finds the global generators seeded, and as it left them. The trainer's draws are not disturbed."""
-    if type(batch_sampler) is BatchSampler and isinstance(named := batch_sampler.sampler, NamedSampler):
-        named.generator = torch.Generator().manual_seed(seed)
-        return iter(BatchSampler(iter(named), batch_sampler.batch_size, batch_sampler.drop_last))
-    with lock, preserving_global_states():
-        seed_globals(seed)
-        batches = map(list, batch_sampler)
-        first = list(itertools.islice(batches, 1))  # Many samplers start only now.
-        states = global_states()
 
-    def turn() -> list[list[Any]]:
-        nonlocal states
-        with lock, preserving_global_states():
-            set_global_states(states)
-            drawn = list(itertools.islice(batches, _BATCHES_PER_TURN))
-            states = global_states()
-        return drawn
+    def __init__(self, batch_sampler: Any, seed: int, lock: AbstractContextManager[Any]) -> None:
+        self._batch_sampler, self._seed, self._lock = batch_sampler, seed, lock
+        self.is_named = type(batch_sampler) is BatchSampler and isinstance(batch_sampler.sampler, NamedSampler)
+        #: Of the global generators, after the sampler's latest turn.
+        self.states: dict[str, bytes] = {}
 
-    return itertools.chain(first, itertools.chain.from_iterable(iter(turn, [])))
+    def begin(self) -> Iterator[Drawn]:
+        """Call it, and draw from what it returns, only during a `turn()`."""
+        batches = self._batch_sampler
+        if self.is_named:
+            batches.sampler.generator = torch.Generator().manual_seed(self._seed)
+            batches = BatchSampler(iter(batches.sampler), batches.batch_size, batches.drop_last)
+        else:
+            seed_globals(self._seed)
+        return drawn_from(batches)
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        if self.is_named:
+            yield
+            return
+        with self._lock, preserving_global_states():
+            set_global_states(self.states)
+            yield
+            self.states = global_states()
+
+    def in_turns(self, batches: Iterator[Drawn]) -> Iterator[Drawn]:
+        def draw(count: int = _BATCHES_PER_TURN) -> list[Drawn]:
+            with self.turn():
+                return list(itertools.islice(batches, count))
+
+        if self.is_named:
+            return batches
+        return itertools.chain(draw(1), itertools.chain.from_iterable(iter(draw, [])))  # Many samplers start only now.
 
 
 class NamedSampler:

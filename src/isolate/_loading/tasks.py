@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import operator
 import random
@@ -17,10 +18,13 @@ from isolate._options import Options
 from isolate._supervise.fingerprint import index_key
 from isolate._supervise.retry import Attempt
 
-#: So many of the sampler's indices go along with a task, as candidates to replace a bad sample.
-_CANDIDATES = 32
+#: So many of the sampler's other indices go along with a task, as candidates to replace a bad sample.
+CANDIDATES = 32
 #: Where all that the sampler may draw is known, a few are enough: they only make the choice differ between epochs.
 _CANDIDATES_THAT_SEED = 4
+
+#: A sampler's batch: its indices, and Task.form.
+Drawn = tuple[list[Any], Any]
 
 
 class Task(NamedTuple):
@@ -28,7 +32,7 @@ class Task(NamedTuple):
     number: int
     #: The batch's indices; for an iterable, the seed that its data pipes share.
     indices: Any
-    #: Indices that the sampler has given lately, which may replace a bad sample.
+    #: Indices that the sampler has given just before this batch, or after one of the first, which may replace a bad sample.
     candidates: Sequence[Any] = ()
     #: For `__getitems__`, what the sampler gave the indices in, if not in a list: a name, or that very collection.
     form: Any = None
@@ -42,8 +46,8 @@ class Task(NamedTuple):
 
 def replacement_candidates(index: Any, task: Task, population: Sequence[Any] | None) -> Iterator[Any]:
     """Best first. They follow from the batch, and use none of the user's generators."""
-    chooser = random.Random(str([index_key(one) for one in (index, *task.candidates[-_CANDIDATES_THAT_SEED:])]))
-    for pool in (population, task.candidates):
+    chooser = random.Random(str([index_key(one) for one in (index, *task.indices[-1:], *task.candidates[-_CANDIDATES_THAT_SEED:])]))
+    for pool in (population, task.candidates, task.indices):
         if pool is not None:
             yield from (pool[at] for at in chooser.sample(range(len(pool)), min(len(pool), 256)))
 
@@ -65,7 +69,12 @@ def in_form(form: Any, indices: list[Any]) -> Any:
 _FORMS: dict[str, Any] = {"tensor": torch.stack, "array": np.array, "tuple": tuple, "whole": operator.itemgetter(0)}
 
 
-def _split(batch: Any) -> tuple[list[Any], Any]:
+def drawn_from(batches: Iterable[Any], sees_form: bool = False) -> Iterator[Drawn]:
+    """`sees_form`: whether the dataset is passed each batch as the sampler has given it."""
+    return map(_split if sees_form else lambda batch: (list(batch), None), batches)
+
+
+def _split(batch: Any) -> Drawn:
     """Its indices and its form. Only the dataset knows what a dict or a slice means, so that counts as one index."""
     if type(batch) is list or isinstance(batch, Iterator):
         return list(batch), None
@@ -79,60 +88,62 @@ def _split(batch: Any) -> tuple[list[Any], Any]:
 class Tasks:
     """One epoch's tasks. The sampler is asked no earlier than torch would ask it, unless a sample must be replaced.
 
-    `expects_bad()` says whether the next task may have a sample that is known to be bad. `sees_form`: whether the
-    dataset is passed each batch as the sampler has given it.
+    `expects_bad()` says whether the next task may have a sample that is known to be bad. In a resumed pass, `batches`
+    begin with the one of number `first`, and those that are done give only candidates.
     """
 
     def __init__(
         self,
-        batches: Iterator[Any],
+        batches: Iterator[Drawn],
         epoch: int,
         options: Options,
         population: Sequence[Any] | None,
         expects_bad: Callable[[], object],
-        sees_form: bool = False,
+        first: int = 0,
+        is_done: Callable[[int], bool] = lambda number: False,
     ) -> None:
-        self._sees_form = sees_form
-        self._batches = enumerate(batches)
+        self._batches = enumerate(batches, first)
+        self._is_done = is_done
         self._epoch = epoch
         self._expects_bad = expects_bad
-        wanted = 0 if options.on_crash != "replace" else _CANDIDATES if population is None else _CANDIDATES_THAT_SEED
+        wanted = 0 if options.on_crash != "replace" else CANDIDATES if population is None else _CANDIDATES_THAT_SEED
         self._lately: collections.deque[Any] = collections.deque(maxlen=wanted)
         self._ahead: collections.deque[Task] = collections.deque()
-        #: The epoch's first indices, which are the candidates of its first batches. None where they are not needed.
-        self._first: list[Any] | None = [] if wanted == _CANDIDATES else None
+        #: The epoch's first batches, which are each other's candidates. None where they are not needed.
+        self._first: list[Task] | None = [] if wanted == CANDIDATES else None
+        self._first_samples = self._longest = 0
 
     def __iter__(self) -> Tasks:
         return self
 
     def __next__(self) -> Task:
-        task = self._ahead.popleft() if self._ahead else self._draw()
+        while self._is_done((task := self._ahead.popleft() if self._ahead else self._draw()).number):
+            pass
         return self.with_candidates(task) if self._lacks_candidates(task) and self._expects_bad() else task
 
     def with_candidates(self, task: Task) -> Task:
         """Even the first sample needs others that can replace it, so for that the sampler is read ahead."""
         if self._first is None or not self._lacks_candidates(task):
             return task
-        try:
-            while len(self._first) < _CANDIDATES:
+        with contextlib.suppress(StopIteration):
+            while self._first_samples < CANDIDATES + len(task.indices):
                 self._ahead.append(self._draw())
-        except StopIteration:
-            pass
-        return task._replace(candidates=self._first[:_CANDIDATES])
+        others = [index for other in self._first if other.number != task.number for index in other.indices]
+        return task._replace(candidates=others[:CANDIDATES])
 
     def _lacks_candidates(self, task: Task) -> bool:
-        return self._first is not None and len(task.candidates) < _CANDIDATES
+        return self._first is not None and len(task.candidates) < CANDIDATES
 
     def _draw(self) -> Task:
-        number, batch = next(self._batches)
-        indices, form = _split(batch) if self._sees_form else (list(batch), None)
-        candidates = []
+        number, (indices, form) = next(self._batches)
+        task = Task(self._epoch, number, indices, list(self._lately), form)
         if self._lately.maxlen:
             self._lately.extend(indices)
-            candidates = list(self._lately)
-            if self._first is not None and len(self._first) < _CANDIDATES:
-                self._first += indices
-        return Task(self._epoch, number, indices, candidates, form)
+        if self._first is not None and self._first_samples < CANDIDATES + self._longest:
+            self._first.append(task)
+            self._first_samples += len(indices)
+            self._longest = max(self._longest, len(indices) * self._lacks_candidates(task))
+        return task
 
 
 def population_of(sampler: Iterable[Any] | None) -> Sequence[Any] | None:

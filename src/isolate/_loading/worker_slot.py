@@ -23,7 +23,7 @@ from isolate._process.watchdog import Watchdog
 from isolate._state.graph import Graph
 from isolate._state.snapshot import hand_over_root
 from isolate._state.targets import target_for
-from isolate._supervise import hazards
+from isolate._supervise import hazards, restarts
 from isolate._supervise.recorder import REPLAY, NotResumed
 from isolate._supervise.retry import Attempt
 from isolate._supervise.slot import SandboxSlot, Suspicion
@@ -95,6 +95,7 @@ class WorkerSlot(SandboxSlot):
             self._send(self._first_request._replace(snapshot=snapshot, state=state, pickled_source=pickled))
 
     def retire(self) -> None:
+        restarts.this_thread.restarts += 1
         journal = self.queue.journal
         if journal and journal.steps:
             self.predecessor, self.sandbox = self.sandbox, None

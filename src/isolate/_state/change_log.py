@@ -112,6 +112,10 @@ class ChangeLog:
     def has_resets(self) -> bool:
         return bool(self._resets)
 
+    def has_seen_all(self, token: int) -> bool:
+        """Whether the entries are all that has changed in that dataset."""
+        return token not in self._unproven and token not in self._overlapped
+
     def note_overlap(self) -> None:
         for other in list(all_logs):
             if other is not self and other.in_flight == self.in_flight is not None:

@@ -6,6 +6,7 @@ The successor follows the same rule as a new sandbox does, in change_log.py.
 from __future__ import annotations
 
 import collections
+from collections.abc import Mapping
 from typing import Any
 
 from isolate._state import change_log, handover
@@ -14,6 +15,7 @@ from isolate._state.contents import MAX_FOLLOWED
 from isolate._state.graph import Graph
 from isolate._state.nodes import Node
 from isolate._state.reporter import Reporter
+from isolate._state.rng_adapters import adapter_for
 from isolate._state.rngs import Rng
 from isolate._state.tables import Table
 
@@ -25,6 +27,35 @@ _DIGESTS = "digests"
 def rngs_of(root: Any) -> list[Rng]:
     """The random generators that the user's objects hold."""
     return [node for node in graph_of(root, contents=False).nodes_by_root[_TOKEN] if isinstance(node, Rng)]
+
+
+def named_rngs(known: Mapping[str, Any], root: Any = None) -> dict[str, Rng]:
+    """Those of the `known` objects that are generators, and those that `root` holds. Each has one name."""
+    found = [(name, Rng(one)) for name, one in known.items() if adapter_for(one)]
+    nodes = {} if root is None else named_nodes(root)
+    found += [(name, node) for name, node in nodes.items() if isinstance(node, Rng) and isinstance(node.number, int)]
+    return dict({id(rng.subject): (name, rng) for name, rng in reversed(found)}.values())
+
+
+def named_nodes(root: Any) -> dict[str, Node]:
+    """By names that are the same in every process."""
+    graph = graph_of(root, contents=False)
+    return {name: graph.nodes[number] for number, name in _names_in(graph).items()}
+
+
+def apply_state(nodes: dict[str, Node], state: dict[Any, Any]) -> change_log.ChangeLog:
+    """Gives the nodes the generators' states, and all of the other changes or none."""
+    changes: dict[Node, Any] = {}
+    for name, saved in state.items():
+        if isinstance(saved, bytes) and name in nodes:
+            nodes[name].apply(saved)
+        elif name in nodes:
+            changes[nodes[name]] = saved
+    log = change_log.ChangeLog()
+    is_proven = state.get(PROVEN, True) and state.keys() - nodes.keys() <= {PROVEN, _DIGESTS}
+    log.record(changes, _TOKEN, None, is_proven)
+    log.settle_all()
+    return log
 
 
 def graph_of(root: Any, contents: bool) -> Graph:
@@ -93,18 +124,8 @@ class Snapshot:
         if not state:
             return
         # The restored values count as this worker's changes, so they are written through nodes of their own.
-        graph = graph_of(self._root, contents=False)
-        nodes = {name: graph.nodes[number] for number, name in _names_in(graph).items()}
-        changes: dict[Node, Any] = {}
-        for name, saved in state.items():
-            if isinstance(saved, bytes) and name in nodes:
-                nodes[name].apply(saved)
-            elif name in nodes:
-                changes[nodes[name]] = saved
-        log = change_log.ChangeLog()
-        is_proven = state.get(PROVEN, True) and state.keys() - nodes.keys() <= {PROVEN, _DIGESTS}
-        log.record(changes, _TOKEN, None, is_proven)
-        log.settle_all()
+        nodes = named_nodes(self._root)
+        log = apply_state(nodes, state)
         handover.hand_over(self._parts)
         digests = dict(state.get(_DIGESTS, {}))
         for name in state.keys() & nodes.keys() if log.has_taken_back else ():

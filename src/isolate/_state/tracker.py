@@ -86,6 +86,9 @@ class View:
 class StateTracker:
     """Collects the updates for one sandbox. `pickle_deltas(deltas, known_objects)` pickles deltas that hold objects."""
 
+    #: Counts the walks of all trackers, after each of which a dataset may have other parts.
+    walks = 0
+
     def __init__(
         self,
         log: change_log.ChangeLog,
@@ -314,6 +317,7 @@ class StateTracker:
 
     def _walk(self, tokens: Iterable[int]) -> list[NodeLink]:
         tokens, found = set(tokens), []
+        StateTracker.walks += 1
         for token in sorted(tokens):
             if (root := self._find_root(token)) is not None:
                 links, dropped = self.graph.walk(token, root, self._share)

@@ -18,12 +18,31 @@ from isolate._supervise.rewind import RngStates, own_attributes
 _MAX_RNG_BYTES = 64 << 20
 
 
-class _Origin(NamedTuple):
+class Origin(NamedTuple):
     """A checkpoint, the number of steps before it, and a worker's Snapshot as of then."""
 
     checkpoint: Checkpoint
     steps: int
     snapshot: Any
+
+
+class StreamPosition(NamedTuple):
+    """A journal as it was after `steps`. It shares the two containers with the journal, which only adds to them."""
+
+    steps: int
+    #: The number of the step that has the first digest.
+    first: int
+    digests: array.array[int]
+    #: The start, and the latest checkpoints.
+    origins: tuple[Origin, ...]
+    rng_states: dict[int, RngStates]
+    no_start: str | None
+    no_checkpoint: str | None
+
+    def why_not_resumable(self) -> str | None:
+        if self.no_start and self.steps and len(self.origins) < 3:
+            return "; ".join(filter(None, [self.no_start, self.no_checkpoint]))
+        return None
 
 
 class Journal:
@@ -36,9 +55,9 @@ class Journal:
         self._attributes_at_start = self._attributes_after_step = own_attributes(dataset())
         #: The numbers and strings that the caller had assigned since the last step, when that proved to be the last.
         self._assigned: dict[str, Any] | None = None
-        self._start = _Origin((None, {}), 0, snapshot)
+        self._start = Origin((None, {}), 0, snapshot)
         self._has_started = False
-        self._checkpoints: list[_Origin] = []
+        self._checkpoints: list[Origin] = []
         #: Of the steps from `_first` on.
         self._first = 0
         self._digests = array.array("q")
@@ -63,9 +82,22 @@ class Journal:
             elif isinstance(checkpoint[0], str):
                 self._no_checkpoint = checkpoint[0]
             else:
-                self._checkpoints = [*self._checkpoints[-1:], _Origin(checkpoint, self.steps, snapshot)]
+                self._checkpoints = [*self._checkpoints[-1:], Origin(checkpoint, self.steps, snapshot)]
                 if self._no_start:
                     self._forget_before(self._checkpoints[0].steps)
+
+    def position(self) -> StreamPosition | None:
+        if not self._has_started:
+            return None
+        origins, reasons = (self._start, *self._checkpoints), (self._no_start, self._no_checkpoint)
+        return StreamPosition(self.steps, self._first, self._digests, origins, self._rng_states, *reasons)
+
+    def go_to(self, position: StreamPosition) -> None:
+        """For a new journal, whose pass was begun by an earlier job."""
+        self.steps, self._first, self._digests, origins, self._rng_states, self._no_start, self._no_checkpoint = position
+        self._start, *self._checkpoints = origins
+        self._has_started = True
+        self._forget_before(self._first)
 
     def add_load(self, load: Load) -> None:
         self._loads.setdefault(self.steps, []).append(load)
@@ -118,11 +150,11 @@ class Journal:
             reasons.append(self._no_checkpoint)
         return f"it cannot be resumed: {'; '.join(filter(None, reasons))}"
 
-    def _origin(self) -> _Origin | None:
+    def _origin(self) -> Origin | None:
         origins = self._checkpoints[:-1] + [self._start] * (not (self._no_start and self.steps))
         return next((origin for origin in origins if origin.steps not in self._failures), None)
 
-    def _changes_since(self, origin: _Origin) -> dict[str, tuple[Any, Any]]:
+    def _changes_since(self, origin: Origin) -> dict[str, tuple[Any, Any]]:
         last = self._attributes_after_step
         if self._assigned is None:
             now = own_attributes(self._dataset()).items()
@@ -148,7 +180,7 @@ class Journal:
             self._forget_before(self._checkpoints[0].steps if self._checkpoints else self.steps)
 
     def _forget_before(self, step: int) -> None:
-        del self._digests[: step - self._first]
+        self._digests = self._digests[step - self._first :]
         self._first = step
         self._rng_states = {number: states for number, states in self._rng_states.items() if number >= step}
         self._rng_bytes = sum(len(state) for states in self._rng_states.values() for state in states.values())

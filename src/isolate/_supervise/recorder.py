@@ -82,7 +82,7 @@ class Recorder:
         self._dataset: Any = dataset if is_dataset else None
         self._may_resume = may_resume
         self._size = size
-        self._rngs = None if shared is None else SharedRngs(shared)
+        self._rngs = None if shared is None else SharedRngs.of(shared)
         self._digest = Digester().digest
         self._records: list[Record] = []
         self._steps = self._checkpoints = self._next_checkpoint = 0

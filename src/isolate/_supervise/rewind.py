@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from isolate._native import probes
@@ -17,8 +17,8 @@ from isolate._state.rngs import Rng
 from isolate._state.snapshot import rngs_of
 from isolate._supervise.subsets import unwrap
 
-#: The states of some generators, by their places in SharedRngs' list. The global ones come first.
-RngStates = dict[int, bytes]
+#: The states of some generators, by their keys in a SharedRngs. For a stream those are places, the global ones first.
+RngStates = dict[Any, bytes]
 
 #: Scalars are looked for in this many of the nearest objects, dicts and lists, of at most this many entries.
 _MAX_CONTAINERS = 64
@@ -31,19 +31,35 @@ set_by_resume: list[tuple[Any, Any, Any, Any]] = []
 
 
 class SharedRngs:
-    """In the sandbox. The caller's draws between two items are not made again, so the states after them are noted."""
+    """For a stream or a sampler that may be run again. The caller's draws between two of its steps are not made again,
+    so the states after them are noted.
+    """
 
-    def __init__(self, root: Any) -> None:
-        self._rngs = [*map(Rng, global_generators().values()), *rngs_of(root)]
-        self._probes = tuple(probe for rng in self._rngs for probe in rng.probes)
+    def __init__(self, rngs: dict[Any, Rng]) -> None:
+        self._rngs = rngs
         self._set_by_caller: dict[Any, bytes] = {}
+        self.forget(())
+
+    @classmethod
+    def of(cls, root: Any) -> SharedRngs:
+        return cls(dict(enumerate([*map(Rng, global_generators().values()), *rngs_of(root)])))
+
+    def forget(self, keys: Collection[Any]) -> bool:
+        """Stops watching those. Returns whether any are left."""
+        self._rngs = {key: rng for key, rng in self._rngs.items() if key not in keys}
+        self._keys = {rng: key for key, rng in self._rngs.items()}
+        self._probes = tuple(probe for rng in self._keys for probe in rng.probes)
+        return bool(self._rngs)
 
     def states(self) -> RngStates:
-        return {place: rng.delta() for place, rng in enumerate(self._rngs)}
+        return {key: rng.delta() for key, rng in self._rngs.items()}
 
     def apply(self, states: RngStates) -> None:
-        for place, state in states.items():
-            self._rngs[place].apply(state)
+        for key, state in states.items():
+            self._rngs[key].apply(state)
+
+    def take_all_as_set_by_caller(self) -> None:
+        self._set_by_caller = {rng: rng.delta() for rng in self._keys}
 
     def before_step(self) -> None:
         for rng in dict.fromkeys(probes.changed(self._probes) or ()):
@@ -55,7 +71,7 @@ class SharedRngs:
         for rng in probes.changed(self._probes) or ():
             rng.remember()
             if state := self._set_by_caller.pop(rng, None):
-                found[self._rngs.index(rng)] = state
+                found[self._keys[rng]] = state
         return found or None
 
     @contextlib.contextmanager
@@ -66,7 +82,7 @@ class SharedRngs:
         self.apply({place: state for place, state in states.items() if place < known})
         yield
         self.apply(now)
-        self._set_by_caller = dict(zip(self._rngs, now.values(), strict=True))
+        self.take_all_as_set_by_caller()
 
 
 def own_attributes(dataset: Any) -> dict[Any, Any]:

@@ -19,6 +19,7 @@ from isolate._process.template import Template
 from isolate._state import transfer
 from isolate._state.nodes import Node
 from isolate._supervise.loans import Loans
+from isolate._supervise import restarts
 from isolate._supervise.retry import Attempt
 from isolate._supervise.run_log import run_log
 from isolate._supervise.start_method import StartMethod
@@ -130,6 +131,7 @@ class SandboxSlot(StoppedWhenFreed):
         """Stops the sandbox, unless the code in it has merely raised. `result` names what was to come back."""
         facts = {"was_alone": not self._served, "was_tried": self._was_tried, "was_cold": not self._has_passed}
         attempt = Attempt(_as_error(outcome, result), self.is_fresh, stage)._replace(**facts)  # type: ignore[arg-type]
+        restarts.this_thread.restarts += attempt.has_died
         if attempt.is_in_start_up or not isinstance(outcome, Raised):
             self.stop()
         return attempt
