@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -15,7 +16,11 @@ from isolate._state.attributes import Attributes
 from isolate._state.parts import attributes_of
 from isolate._state.tables import MAX_TABLE
 from isolate._state.walk import node_classes_for
+from isolate._supervise.avoid_list import IGNORE_LISTS
+from isolate._supervise.avoided import layers_for
+from isolate._supervise.budget import check_share
 from isolate._supervise.fingerprint import family_name
+from isolate._supervise.known_samples import KnownSamples, describes_parts, open_remembered
 from isolate._supervise.run_log import run_log
 from isolate._supervise.subsets import unwrap
 
@@ -45,7 +50,8 @@ def sandboxed(target: Any = _NOTHING, /, **options: Any) -> Any:
     env, python: the sandbox's environment variables, and another environment's interpreter.
     max_memory, max_calls: when a leaking sandbox is renewed.
     report_dir: where reports are kept.
-    avoid: a list from `python -m isolate scan`, whose samples go straight to `on_crash`.
+    avoid: samples that go straight to `on_crash`: indices, a mask, `failures()`, or a file of indices, from `scan`, of
+        `remember=` or of a report.
     remember: a file of bad samples, which is read at the start and added to as the run goes.
     """
     checked = read_options(options)
@@ -55,6 +61,29 @@ def sandboxed(target: Any = _NOTHING, /, **options: Any) -> Any:
 
 
 def _apply(target: Any, options: Options) -> Any:
+    """Wraps the target. It refuses at once the options that do not fit, and reads the file of `remember=`."""
+    made = _wrap(target, options)
+    function, original = made.__func__ if type(made) in (staticmethod, classmethod) else made, unwrap(made)
+    if type(function) is Sandboxed:
+        name, is_indexed = function.name, function.name in ("__getitem__", "__getitems__", "<lambda>")
+        if not (function.is_method or name == "<lambda>"):
+            check_share(options, None, name)
+    else:
+        kind = made if isinstance(made, type) else type(original)
+        name, is_indexed = kind.__name__, hasattr(kind, "__getitem__") or hasattr(kind, "__getitems__")
+    if options.remember and not is_indexed:
+        raise ValueError(f"remember= keeps the bad indices of a dataset, so it needs __getitem__, and {name} has none")
+    if original is not made:
+        check_share(options, original, name)
+        if options.avoid:
+            layers_for(options.avoid, original, None, is_strict=True)
+        KnownSamples(targets.target_for(original), options, describes_parts(options, original)).recall()
+    elif options.remember and not os.environ.get(IGNORE_LISTS):
+        open_remembered(options.remember)
+    return made
+
+
+def _wrap(target: Any, options: Options) -> Any:
     target = unwrap(target)
     if isinstance(target, Sandboxed):
         return Sandboxed(target.function, options, target.name)
@@ -87,6 +116,7 @@ def refresh(dataset: Any) -> None:
             continue
         seen.add(id(thing))
         if target := targets.by_address.get(id(thing)):
+            run_log().learn("refreshed", target.shared_name)
             run_log().forget_verdicts(family_name(type(thing)))
             target.renew_sandboxes()
         pending += _possible_parts(thing)

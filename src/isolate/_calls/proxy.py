@@ -23,6 +23,7 @@ from isolate._state.origins import method_of
 from isolate._state.targets import let_go_of_unused, target_for
 from isolate._state.walk import declare_wrapper
 from isolate._supervise.recorder import STATE_METHODS
+from isolate._supervise.subsets import parts_of
 from isolate._transport.classes import is_importable
 
 #: Such a function returns no dataset, and callers ask what kind it is.
@@ -162,9 +163,8 @@ def proxy_for(original: Any, options: Options) -> Any:
     target = target_for(original)
     target.kinds.add(options.kind)
     if not _is_being_unpickled():
-        target.give_name()
-    if options.avoid:
-        options.avoid.check_belongs_to(original)
+        for named in (target, *map(target_for, parts_of(original))):
+            named.give_name()
     return proxy
 
 

@@ -24,6 +24,7 @@ from isolate._options import Options, read_options
 from isolate._supervise import recipe
 from isolate._supervise.avoid_list import AvoidList
 from isolate._supervise.fingerprint import description_of, length_of
+from isolate._supervise.known_samples import state_of
 from isolate._supervise.reproduce import WITHHELD_ARGUMENTS
 from isolate._supervise.retry import is_blameless
 from isolate._supervise.run_log import run_log
@@ -101,6 +102,7 @@ class Scan:
     def __init__(self, dataset: Any, load: Any, options: Options, earlier: AvoidList | None) -> None:
         self.found = earlier or AvoidList.for_dataset(dataset)
         self.found.check_belongs_to(dataset, options.describe)
+        self.found.state = state_of(dataset)
         self.length = len(dataset)
         #: Every index below `_next` is done, except the pending ones.
         self._next, self._pending, self._unexplained_before = _saved_position(earlier) if earlier else (0, set(), 0)
@@ -128,6 +130,7 @@ class Scan:
     def run(self, workers: int, partial: str) -> None:
         logger = logging.getLogger("isolate")
         logger.handlers, logger.propagate = [logging.handlers.QueueHandler(self._messages)], False
+        logger.setLevel(logging.WARNING)  # The scan shows each bad sample itself.
         threads = [threading.Thread(target=self._work, daemon=True) for _ in range(workers)]
         for thread in threads:
             thread.start()

@@ -9,6 +9,9 @@ from typing import Any
 from isolate._calls.datasets import DATASET_METHODS
 from isolate._options import Options, takes_dataset
 from isolate._state.origins import method_of
+from isolate._supervise.avoided import layers_for
+from isolate._supervise.budget import check_share, is_share
+from isolate._supervise.known_samples import known_samples
 from isolate._supervise.subsets import layers_of, parts_of, unwrap
 
 
@@ -26,23 +29,20 @@ def self_protected(dataset: Any) -> set[int]:
 
 
 def avoid_layers(dataset: Any, options: Options) -> list[int]:
-    """The places in `layers_of(dataset)` of the layers whose indices `avoid=` lists. Raises ValueError for none."""
+    """The places in `layers_of(dataset)` of the layers whose indices `avoid=` lists. It also reads `remember=`.
+
+    A loader calls it before it starts workers. Raises ValueError for an option that does not fit the dataset.
+    """
+    if options.remember:
+        known_samples(dataset, options).recall()
+    for part in parts_of(dataset) if is_share(options) else ():
+        check_share(options, part, type(part).__name__)
     if options.avoid is None:
         return []
-    layers = [unwrap(layer) for layer in layers_of(dataset)]
-    if owners := {id(unwrap(layer)) for layer, theirs in _decorated_layers(dataset) if theirs.avoid is options.avoid}:
-        return [place for place, layer in enumerate(layers) if id(layer) in owners]
-    refusals, found = [], []
-    for place, layer in enumerate(layers):
-        try:
-            options.avoid.check_belongs_to(layer)
-        except ValueError as refusal:
-            refusals.append(refusal)
-        else:
-            found.append(place)
-    if not found:
-        raise refusals[-1]
-    return [0] if found[0] == 0 else found
+    if not (owners := [unwrap(one) for one, theirs in _decorated_layers(dataset) if theirs.avoid is options.avoid]):
+        return layers_for(options.avoid, dataset, options.describe, is_loader=True, is_strict=True)
+    listed = {id(unwrap(layers_of(one)[place])) for one in owners for place in layers_for(options.avoid, one, None)}
+    return [place for place, layer in enumerate(layers_of(dataset)) if id(unwrap(layer)) in listed]
 
 
 def set_up_parts(setup: Any, dataset: Any) -> None:

@@ -111,7 +111,7 @@ def _options_for(loader: Any) -> Options:
     unset = {name: value for name, value in (installed_options() or {}).items() if _is_default(own, name)}
     options = dataclasses.replace(own, **unset)
     if isinstance(dataset, data.IterableDataset):  # It has no index by which to pass a sample over.
-        return dataclasses.replace(options, on_crash="raise", avoid=None)
+        return dataclasses.replace(options, on_crash="raise", avoid=None, remember=None)
     if unset.get("avoid") and not _takes_list(loader, options):
         return dataclasses.replace(options, avoid=None)
     return options
@@ -125,13 +125,13 @@ def _takes_list(loader: Any, options: Options) -> bool:
     """install() has one `avoid=` list, and a program has several datasets."""
     assert options.avoid
     try:
-        avoid_layers(loader.dataset, options)
+        avoid_layers(loader.dataset, dataclasses.replace(options, remember=None))
     except ValueError as refusal:
         reason = str(refusal).removesuffix(" Scan this dataset.")
         say_once("avoid", name_of(loader), f"does not take avoid=, since {reason}")
         return False
     name, topic = target_for(unwrap(loader.dataset)).give_name(), ("avoided in", id(options.avoid))
-    if options.avoid.target is None and run_log().learn(*topic, name) and len(run_log().values_of(*topic)) > 1:
+    if options.avoid.is_plain and run_log().learn(*topic, name) and len(run_log().values_of(*topic)) > 1:
         message = "passes over the indices in avoid=, as another loader has. A list from `scan` applies to one dataset."
         say_once("avoid", name_of(loader), message)
     return True
@@ -171,7 +171,7 @@ def _sandbox_dataset(loader: Any, options: Options) -> None:
     if options.on_crash == "drop":
         options = dataclasses.replace(options, on_crash="replace")
         say_once("drop", name_of(loader), "cannot drop a bad sample, and replaces it, unless it uses torch's iterator.")
-    if options.avoid and avoid_layers(dataset, options) != [0]:
+    if options.avoid and options.avoid.is_plain and avoid_layers(dataset, options) != [0]:
         options = dataclasses.replace(options, avoid=None)
         say_once("avoid", name_of(loader), "applies avoid= to a part of its dataset only if it uses torch's iterator.")
     state = state_of(loader)

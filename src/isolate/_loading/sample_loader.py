@@ -16,10 +16,12 @@ from isolate._loading.tasks import Task
 from isolate._options import Options
 from isolate._process.protocol import POSITION
 from isolate._state.targets import target_for
+from isolate._supervise.avoided import Avoided
 from isolate._supervise.bad_samples import BadSamples, Case
+from isolate._supervise.known_samples import KnownSamples
 from isolate._supervise.on_crash import Loaded, OnCrash, in_one_call
 from isolate._supervise.run_log import run_log
-from isolate._supervise.subsets import indices_in, layers_of, locate, parts_of, trail, unwrap
+from isolate._supervise.subsets import indices_in, locate, parts_of
 
 
 class SampleLoader:
@@ -34,8 +36,10 @@ class SampleLoader:
         self._load = load
         self._options = options
         self._box = box
-        layers = layers_of(dataset) if avoid_layers else []
-        self._avoid_layers = {id(unwrap(layers[place])) for place in avoid_layers}
+        self._avoided = Avoided(options.avoid, dataset, avoid_layers) if options.avoid else None
+        self._known_samples = KnownSamples(target_for(dataset), options, options.describe)
+        #: The digests of the parts, for the length of one batch.
+        self._states: dict[int, Any] = {}
         self._bad_samples: dict[int, BadSamples] = {}
         self._calls: dict[int, BoundCall] = {}
 
@@ -44,6 +48,7 @@ class SampleLoader:
         return self_protected(self._dataset)
 
     def is_needed_for(self, task: Task) -> bool:
+        self._states.clear()
         may_know = self._options.avoid or (self._options.on_crash != "raise" and run_log().bad_indices())
         return task.per_sample or bool(may_know and any(map(self._known, task.indices)))
 
@@ -111,6 +116,7 @@ class SampleLoader:
             targets = [target_for(function), target_for(part)]
             # A private sandbox goes with the loader. Many parts share one instead.
             self._calls[id(part)] = BoundCall(function.options, targets, is_private=self._is_one_part)
+            self._calls[id(part)].bad_samples = self._bad_samples_of(part)
         return self._calls[id(part)]
 
     @functools.cached_property
@@ -125,16 +131,16 @@ class SampleLoader:
         function.is_of_proxy = True
         return function
 
-    def _bad_samples_of(self, layer: Any) -> BadSamples:
-        if id(layer) not in self._bad_samples:
-            avoid = self._options.avoid if id(layer) in self._avoid_layers else None
-            options = dataclasses.replace(self._options, avoid=avoid)
-            self._bad_samples[id(layer)] = BadSamples(options, target_for(layer), is_dataset=True)
-        return self._bad_samples[id(layer)]
+    def _bad_samples_of(self, part: Any) -> BadSamples:
+        if id(part) not in self._bad_samples:
+            options = dataclasses.replace(self._options, avoid=None)
+            self._bad_samples[id(part)] = BadSamples(options, target_for(part), True, self._known_samples)
+        return self._bad_samples[id(part)]
 
     def _known(self, index: Any) -> Failure | None:
-        *outer, (part, inner) = trail(self._dataset, index)
-        for layer, there in outer:
-            if id(layer) in self._avoid_layers and (listed := self._bad_samples_of(layer).known(there, True)):
-                return listed
-        return self._bad_samples_of(part).known(inner, only_listed=id(part) in self._self_protected)
+        if self._avoided and (listed := self._avoided.failure_at(self._dataset, index, self._options.policy)):
+            return listed
+        part, inner = locate(self._dataset, index)
+        return (
+            None if id(part) in self._self_protected else self._bad_samples_of(part).known(inner, states=self._states)
+        )

@@ -12,6 +12,7 @@ import time
 import warnings
 from typing import Any
 
+from isolate._diagnosis.failure import Failure
 from isolate._native import lib
 from isolate._process import exceptions
 from isolate._process.descriptors import close_private
@@ -19,7 +20,7 @@ from isolate._process.events import EventWriter
 from isolate._process.spool import SpoolEnds
 
 _LONGEST_TEXT = 16_000
-_PLAIN = (str, int, float, bool, type(None))
+_PLAIN = (Failure, str, int, float, bool, type(None))
 
 
 class _Unbuffered(io.FileIO):

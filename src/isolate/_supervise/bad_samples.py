@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
-import os
 import sys
 import traceback
 from collections.abc import Collection, Sequence
@@ -20,13 +20,18 @@ from isolate._process.child import reap_the_dying
 from isolate._process.outcomes import Raised
 from isolate._startup.environment import run_options
 from isolate._startup.flags import with_flags
-from isolate._state.state_digest import state_digest
 from isolate._state.targets import Target
-from isolate._supervise import fingerprint
+from isolate._supervise import budget, fingerprint
+from isolate._supervise.avoided import Avoided, layers_for
+from isolate._supervise.bad_entry import Entry, place_of
+from isolate._supervise.failure_records import log_failure, remind_trainer
+from isolate._supervise.known_samples import KnownSamples, describes_parts, entry_for_call, state_of
 from isolate._supervise.recipe import Moment, recipe_for
+from isolate._supervise.records import record_at
 from isolate._supervise.reproduce import how_started, how_to_replay
 from isolate._supervise.retry import Attempt, is_blameless
-from isolate._supervise.run_log import run_log
+from isolate._supervise.run_log import BadInDataset, run_log
+from isolate._supervise.subsets import inner_datasets, locate, parts_of
 
 
 class Bad(NamedTuple):
@@ -64,41 +69,57 @@ class Case(NamedTuple):
 
 
 class BadSamples:
-    """`subject` is the dataset or the function. What is recorded goes into the run's log, which all workers read."""
+    """`subject` is the dataset or the function. What is recorded goes into the run's log, which all workers read.
 
-    def __init__(self, options: Options, subject: Target, is_dataset: bool) -> None:
+    A loader has one for each part of its dataset, and passes those of the `whole`.
+    """
+
+    def __init__(self, options: Options, subject: Target, is_dataset: bool, whole: KnownSamples | None = None) -> None:
         self._options = options
         self._subject = subject
         self._is_dataset = is_dataset
         thing = subject.get()
         #: Equal for all instances of a class, in every worker.
         self.family = fingerprint.family_name(type(thing) if is_dataset else thing)
-        self._key = f"{self.family} {self._identity() if is_dataset else ''}"
+        self._known = whole or KnownSamples(subject, options, describes_parts(options, thing))
+        self._is_of_loader = whole is not None
+        self._has_parts = is_dataset and bool(inner_datasets(thing))
+        self._must_recall = is_dataset and bool(options.remember) and not whole
+        self._avoided = None
         if options.avoid and is_dataset:
-            options.avoid.check_belongs_to(thing, options.describe)
+            self._avoided = Avoided(options.avoid, thing, layers_for(options.avoid, thing, options.describe))
+        budget.check_share(options, self.dataset, type(thing).__name__ if is_dataset else thing.__qualname__)
 
     @property
     def dataset(self) -> Any:
         return self._subject.get() if self._is_dataset else None
 
-    def known(self, index: Any, only_listed: bool = False) -> Failure | None:
-        """The failure of a sample that `avoid=` lists, or that has failed already in a run that goes on past it."""
-        key = index if type(index) is int else fingerprint.index_key(index)
+    def known(self, index: Any, only_listed: bool = False, states: dict[int, Any] | None = None) -> Failure | None:
+        """The failure of a sample that `avoid=` lists, or that has failed already in a run that goes on past it.
+
+        `states` keeps the datasets' digests, for a caller who knows that they stay as they are.
+        """
         options = self._options
-        if options.avoid and key in options.avoid.samples and (listed := options.avoid.failure_at(self.dataset, index)):
-            remark = f"it was not loaded, because it is listed in {options.avoid.source}"
-            return dataclasses.replace(listed, remarks=(remark,), policy=options.policy)
-        if only_listed or options.on_crash == "raise" or key not in run_log().bad_indices():
+        if self._avoided and (listed := self._avoided.failure_at(self.dataset, index, options.policy)):
+            return self._at(index, listed)
+        if only_listed or options.on_crash == "raise":
             return None
-        known = run_log().bad_in(self._key).get(self._sample(index))
-        if known is None or known.marks is None:
+        if self._must_recall:
+            self._known.recall()
+            self._must_recall = False
+        if not (bad_indices := run_log().bad_indices()):
             return None
-        # A change to the dataset may have cured it. A hang is too dear to try again, if describe= says it is the same.
-        if known.failure.cause == "timeout" and options.describe:
-            return known.failure
-        (then,) = known.marks
-        now = None if then is None else state_digest(self.dataset)
-        return known.failure if (options.describe if now is None else now == then) else None
+        part, key = self._locate(index)
+        if key not in bad_indices or not (verdicts := self._known.bad_in(part).verdicts):
+            return None
+        description = fingerprint.description_of(options.describe, self.dataset, index)
+        found = verdicts.get(place_of(key, record_at(part, key), description))
+        entry = found and self._still_valid(found, part, {} if states is None else states)
+        # The sample that has broken the budget must do so again, also in a restarted job.
+        if not entry or self._excess(part, entry):
+            return None
+        remind_trainer()
+        return self._at(index, entry.marked(dataclasses.replace(entry.failure, policy=options.policy)))
 
     def record_bad(self, case: Case, deaths: Sequence[Attempt]) -> Bad | Raised:
         """For work that is given up. It is an error if no sample is to blame, or if too many are."""
@@ -111,27 +132,32 @@ class BadSamples:
         if not blames_sample:
             return Raised(error_for(self._save(failure, case)))
 
-        if case.target.endswith(")"):  # a call, and not an index
-            sample = None, f"{case.target} {fingerprint.call_mark(case.moment.arguments)}"
+        is_call = case.target.endswith(")") or not self._is_dataset
+        part, key = (self._subject.get(), None) if is_call else self._locate(case.index)
+        if is_call:
+            part = parts_of(part)[0]
+            entry = entry_for_call(failure, case.moment.arguments)
         else:
-            sample = self._sample(case.index)
-        is_new = run_log().learn("bad", self._key, sample)
-        earlier = run_log().bad_in(self._key)
-        failure = dataclasses.replace(failure, bad_so_far=len(earlier) + (sample not in earlier))
-        if sample in earlier:
-            first = earlier[sample].failure
+            self._known.recall(only_new=not self._must_recall)  # Other ranks may have added to the file.
+            entry = self._known.entry_for(part, key, failure, case.self_changing)
+        holder, log = self._known.key_of(part), run_log()
+        is_new = log.learn("bad", holder, entry.sample)
+        first = self._known.bad_in(part).first.get(entry.sample)
+        count = sum(len(bad.first) for bad in self._counted()[0]) + (first is None)
+        failure = dataclasses.replace(failure if is_call else entry.marked(failure, holder), bad_so_far=count)
+        if first and not is_new:
             failure = dataclasses.replace(failure, report=first.report, replay=first.replay)
         else:
             failure = self._save(failure, case)
-        is_asked_for = self._is_dataset and self._options.on_crash != "raise"
-        run_log().add_bad(self._key, sample, failure, [state_digest(self.dataset) if is_asked_for else None])
-        if self._options.on_crash != "raise":
-            count, limit = len(run_log().bad_in(self._key)), self._options.max_failures
-            if limit is not None and count > limit:
-                reason = f"{count} samples are bad, which is more than max_failures={limit}"
-                return Raised(self.too_many(with_flags(reason) if failure.under_run else reason))
-            if is_new:
-                self._log(failure)
+        entry = dataclasses.replace(entry, failure=failure)
+        if is_call:
+            log.add_bad([(holder, entry)], None)
+        else:
+            self._known.add(part, entry)
+        if is_new:
+            self._log(failure)
+        if reason := self._excess(part, entry):
+            return Raised(self.too_many(with_flags(reason) if failure.under_run else reason))
         return Bad(failure)
 
     def record_transient(self, case: Case, death: Attempt) -> None:
@@ -141,11 +167,66 @@ class BadSamples:
         self._log(failure)
 
     def too_many(self, reason: str) -> SandboxError:
-        samples = list(run_log().bad_in(self._key).values())
-        if not samples:
+        found = [(bad.order[name], one) for bad in self._counted()[0] for name, one in bad.first.items()]
+        if not found:
             return SandboxError(reason)
-        first = samples[0].failure
+        first = min(found, key=lambda pair: pair[0])[1]
         return type(error_for(first))(f"{reason}. The first was:\n{first}", first)
+
+    def _locate(self, index: Any) -> tuple[Any, Any]:
+        """The part that holds a sample, and the index_key there."""
+        part = self.dataset
+        if self._has_parts:
+            with contextlib.suppress(Exception):  # The dataset will refuse the index itself.
+                part, index = locate(part, index)
+        return part, index if type(index) is int else fingerprint.index_key(index)
+
+    def _at(self, index: Any, failure: Failure) -> Failure:
+        """A stored failure may have been met through another Subset, and has only the JSON form of its index."""
+        return dataclasses.replace(failure, target=type(self.dataset).__name__, index=index)
+
+    def _still_valid(self, found: dict[Any, tuple[Entry, bool]], part: Any, states: dict[int, Any]) -> Entry | None:
+        """A change to the dataset may have cured a sample, or put another one at its index."""
+        describe = self._options.describe
+        *_, (latest, is_of_this_run) = found.values()
+        # A hang is too dear to try again, if describe= says that it is the same.
+        if describe and is_of_this_run and latest.failure.cause == "timeout":
+            return latest
+        if list(found) == [None]:
+            return latest if describe else None
+        if id(part) not in states:
+            states[id(part)] = state_of(part)
+        if (now := states[id(part)]) is None:
+            return latest if describe and (is_of_this_run or None in found) else None
+        return found[now][0] if now in found else None
+
+    def _counted(self) -> tuple[list[BadInDataset], list[Any]]:
+        """The bad samples that share the budget, and their datasets. A share is one of all that the loader loads."""
+        known, parts = self._known, parts_of(self._subject.get())
+        if budget.is_share(self._options):
+            whole = known.subject.get() if self._is_of_loader else budget.dataset_around(parts)
+            parts = parts if whole is None else parts_of(whole)
+        return [known.bad_in(part) for part in parts], parts
+
+    def _excess(self, part: Any, entry: Entry) -> str | None:
+        """Why the run cannot go on past this sample, if those that were found before it have used the budget up."""
+        given, bad = self._options.max_failures, self._known.bad_in(part)
+        number = bad.order.get(bad.sample_at.get(entry.place, ""), run_log().counted)
+        if given is None or self._options.on_crash == "raise":
+            return None
+        is_share = budget.is_share(self._options)
+        if number < (budget.allowed_by(given, [part])[0] if is_share else given):
+            return None
+        counted, parts = self._counted()
+        allowed, total = budget.allowed_by(given, parts) if is_share else (int(given), 0)
+        count = sum(len(one.order) for one in counted)
+        if count <= allowed or sum(other < number for one in counted for other in one.order.values()) < allowed:
+            return None
+        reason = f"{count} samples are bad, which is more than max_failures={given}"
+        reason += f" allows: {allowed} of {total}" * is_share
+        if path := self._options.remember:
+            reason += f". Those in {plain(path, 1000)} count too, so delete the lines of any that are repaired"
+        return reason
 
     def _failure(self, case: Case, death: Attempt, **verdict: Any) -> Failure:
         worker = _torch_internals.worker_info()
@@ -166,29 +247,24 @@ class BadSamples:
         moment = case.moment._replace(first_random_states=None) if failure.confirmed else case.moment
         function = case.function if self._is_dataset else self._subject.get()
         recipe = recipe_for(self._subject, function, case.index, moment, self._options, case.self_changing)
-        failure = dataclasses.replace(failure, recipe=recipe | how_started())
+        failure = dataclasses.replace(failure, recipe=failure.recipe | recipe | how_started())
         failure = dataclasses.replace(failure, replay=how_to_replay(failure))
         return reportfile.save(failure, self._options.report_dir, lambda: run_log().learn("cannot save"))
 
     def _log(self, failure: Failure) -> None:
-        """The first failure at a place in the code gets its whole report, and later ones a line."""
-        text = str(failure)
-        if not run_log().learn("told", self._key, failure.site, failure.delivered):
+        """The first failure at a place in the code gets its whole report, and later ones a line.
+
+        A failure that is raised is shown by its exception, so its record is only for those who ask for INFO.
+        """
+        text, is_raised = str(failure), failure.policy == "raise" and not failure.delivered
+        holder = self._known.key_of(parts_of(self._subject.get())[0])
+        if is_raised or not run_log().learn("told", holder, failure.site, failure.delivered):
             outcome = "; it passed alone and was delivered" * failure.delivered
             text = text.partition("\n")[0] + outcome + (f" ({plain(failure.report)})" if failure.report else "")
-        logging.getLogger("isolate").warning("isolate: %s", text)
-
-    def _identity(self) -> str:
-        """What tells the dataset from others of its class. A spawned worker's copy has only its contents."""
-        if self._subject.shared_name:
-            return self._subject.shared_name
-        attributes = getattr(self.dataset, "__dict__", {})
-        texts = sorted(str(value) for value in attributes.values() if isinstance(value, str | os.PathLike))
-        return f"{fingerprint.length_of(self.dataset)} {fingerprint.call_mark(repr(texts))}"
-
-    def _sample(self, index: Any) -> tuple[Any, str]:
-        what = fingerprint.description_of(self._options.describe, self.dataset, index)
-        return fingerprint.index_key(index), what or fingerprint.record_mark(self.dataset, index)
+        # In plain values, and without the random states, it can go to any process.
+        recipe = {name: value for name, value in failure.recipe.items() if name == "entry"}
+        brief = reportfile.from_json(reportfile.to_json(dataclasses.replace(failure, recipe=recipe)))
+        log_failure(logging.INFO if is_raised else logging.WARNING, text, brief)
 
 
 def _follows_flags(case: Case) -> bool:

@@ -17,8 +17,8 @@ import multiprocessing
 import os
 import threading
 import warnings
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from isolate import _atfork
 from isolate._diagnosis import procfs, reportfile
@@ -26,24 +26,74 @@ from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import plain
 from isolate._files import nameless_file
 from isolate._state import notices
+from isolate._supervise import remember_file
+from isolate._supervise.bad_entry import Entry
 
 _LABEL = "run-log"
 
 
-class BadSample(NamedTuple):
-    failure: Failure
-    #: The dataset's state_digest() at the time, as a list's only item. None after refresh().
-    marks: list[int | None] | None
+class BadInDataset:
+    """A sample is named by `Entry.sample`, and a place is an `Entry.place`."""
+
+    def __init__(self) -> None:
+        #: By sample, in the order in which they were found: its first failure, its latest entry, and its number among
+        #: the samples of all datasets.
+        self.first: dict[str, Failure] = {}
+        self.latest: dict[str, Entry] = {}
+        self.order: dict[str, int] = {}
+        self.sample_at: dict[tuple[Any, ...], str] = {}
+        #: By place and then by the dataset's state, the entries that may spare a sample a try, and whether each is of
+        #: this run.
+        self.verdicts: dict[tuple[Any, ...], dict[str | None, tuple[Entry, bool]]] = {}
+        #: By column and mark, the samples that have had it, and at which index.
+        self.holders: dict[tuple[str, str], dict[str, Any]] = {}
+        #: The files of `remember=` that hold its entries.
+        self.files: set[str] = set()
+        self.refreshes = 0
+        self._taken: set[tuple[Any, ...]] = set()
+        self._places: dict[str, set[tuple[Any, ...]]] = {}
+
+    def has(self, entry: Entry) -> bool:
+        return (entry.place, entry.time, entry.retry) in self._taken
+
+    def take(self, entry: Entry, is_own: bool) -> Entry:
+        """Returns the entry under its sample's name here. Two processes may have given one sample two names."""
+        place = entry.place
+        self._taken.add((place, entry.time, entry.retry))
+        if (sample := self.sample_at.setdefault(place, entry.sample)) != entry.sample:
+            entry = dataclasses.replace(entry, sample=sample)
+        self.latest[sample] = entry
+        for mark in entry.marks.items():
+            self.holders.setdefault(mark, {})[sample] = entry.index
+        if entry.retry:
+            for old in self._places.pop(sample, ()):
+                del self.verdicts[old]
+        else:
+            self._places.setdefault(sample, set()).add(place)
+            self.verdicts.setdefault(place, {})[entry.state] = entry, is_own
+        return entry
+
+
+_NONE_BAD = BadInDataset()
 
 
 class RunLog:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        #: By dataset (its family, a space, and what tells it from others of that family), then by
-        #: (index_key, description or record_mark).
-        self._bad: dict[str, dict[tuple[Any, str], BadSample]] = {}
+        #: By dataset: its family, a space, and what tells it from others of that family.
+        self._bad: dict[str, BadInDataset] = {}
         self._bad_indices: set[Any] = set()
+        self._samples: set[str] = set()
         self.failures: list[Failure] = []
+        #: How many samples all datasets count together.
+        self.counted = 0
+        #: A new object whenever the bad samples change.
+        self.version = object()
+        #: The log records of the workers of torch's loader, and the names of those that this process has logged.
+        self.records: list[Any] = []
+        self._logged: dict[str, object] = {}
+        #: How far this process has taken a file of `remember=` in, for each dataset.
+        self.recalled: dict[tuple[str, int], tuple[Any, int, list[Entry]]] = {}
         self.delivered = 0
         self._facts: dict[str, str] = {}
         self._read = 0
@@ -90,12 +140,29 @@ class RunLog:
         self.refresh()
         return self._bad_indices
 
-    def bad_in(self, dataset: str) -> Mapping[tuple[Any, str], BadSample]:
-        return self._bad.get(dataset, {})
+    def bad_in(self, dataset: str) -> BadInDataset:
+        return self._bad.get(dataset, _NONE_BAD)
 
-    def add_bad(self, dataset: str, sample: tuple[Any, str], failure: Failure, marks: list[int | None]) -> None:
-        brief = reportfile.to_json(dataclasses.replace(failure, recipe={}, recent=failure.recent[-16:]))
-        self._append({"dataset": dataset, "sample": sample, "failure": brief, "marks": marks})
+    def add_bad(self, entries: Sequence[tuple[str, Entry]], file: str | None, is_recalled: bool = False) -> None:
+        """Each entry comes with its dataset. `file` is that of `remember=`, if the entries are in one."""
+        if not entries:
+            return
+        listed = [(dataset, entry.to_json()) for dataset, entry in entries]
+        is_first = {dataset for dataset, _ in entries if is_recalled and dataset not in self._bad}
+        self._append({"bad": listed, "file": file, "recalled": is_recalled})
+        # A refresh that came before the file was read is meant for its entries too.
+        self._try_again([one for one in is_first if self.knows("refreshed", one.rpartition(" ")[2])])
+
+    def add_record(self, record: list[Any]) -> None:
+        self._append({"record": record})
+
+    def log_records(self, more: Iterable[Any] = ()) -> None:
+        """Logs each record once that a worker of torch's loader has meant for this process."""
+        self.refresh()
+        for name, trainer, level, text, failure in [*self.records, *more]:
+            if trainer == os.getpid() and self._logged.setdefault(name, claim := object()) is claim:
+                extra = {"failure": reportfile.from_json(failure)}
+                logging.getLogger("isolate").log(level, "isolate: %s", text, extra=extra)
 
     def add_delivered(self) -> None:
         self._append({"delivered": 1})
@@ -103,8 +170,17 @@ class RunLog:
     def forget_verdicts(self, family: str) -> None:
         """Has every worker try the bad samples of that class again. A spawned one cannot tell its instances apart."""
         self.refresh()
-        if any(dataset.startswith(f"{family} ") for dataset in self._bad):
-            self._append({"forgiven": family})
+        self._try_again([dataset for dataset in list(self._bad) if dataset.startswith(f"{family} ")])
+
+    def _try_again(self, datasets: Iterable[str]) -> None:
+        for dataset in datasets:
+            bad = self._bad[dataset]
+            again = [dataclasses.replace(entry, retry=True) for entry in list(bad.latest.values()) if not entry.retry]
+            if again:
+                self._append({"refreshed": dataset})
+                self.add_bad([(dataset, entry) for entry in again], None)
+                for path in list(bad.files):
+                    write_down(path, again)
 
     def _append(self, entry: dict[str, Any]) -> None:
         line = json.dumps(entry)
@@ -119,19 +195,28 @@ class RunLog:
             self._facts.setdefault(entry["fact"], entry["teller"])
         elif "delivered" in entry:
             self.delivered += 1
-        elif "forgiven" in entry:
-            for dataset, samples in self._bad.items():
-                if dataset.startswith(f"{entry['forgiven']} "):
-                    samples.update({sample: BadSample(known.failure, None) for sample, known in samples.items()})
+        elif "record" in entry:
+            self.records.append(entry["record"])
+        elif "refreshed" in entry:
+            self._bad[entry["refreshed"]].refreshes += 1
         else:
-            key, what = entry["sample"]
-            samples = self._bad.setdefault(entry["dataset"], {})
-            known = samples.get((key, what))
-            failure = known.failure if known else reportfile.from_json(entry["failure"])
-            samples[key, what] = BadSample(failure, entry["marks"])
-            self._bad_indices.add(key)
-            if not known:
-                self.failures.append(failure)
+            for dataset, data in entry["bad"]:
+                self._take_bad(dataset, Entry.from_json(data), entry["file"], entry["recalled"])
+            self.version = object()
+
+    def _take_bad(self, dataset: str, entry: Entry, file: str | None, is_recalled: bool) -> None:
+        bad = self._bad.get(dataset) or self._bad.setdefault(dataset, BadInDataset())
+        bad.files.update([file] if file else [])
+        if bad.has(entry):  # Two workers have read the file at once.
+            return
+        entry = bad.take(entry, is_own=not is_recalled)
+        self._bad_indices.add(entry.index)
+        if entry.sample not in bad.first:
+            bad.first[entry.sample] = entry.marked(entry.failure, dataset)
+            bad.order[entry.sample], self.counted = self.counted, self.counted + 1
+            if not (is_recalled and entry.sample in self._samples):  # Each copy of a dataset recalls it.
+                self.failures.append(bad.first[entry.sample])
+            self._samples.add(entry.sample)
 
 
 _run_log: RunLog | None = None
@@ -184,11 +269,23 @@ def warn_once(fact: tuple[object, ...], message: str) -> None:
 notices.outlets.append(warn_once)
 
 
+def write_down(path: str, entries: Iterable[Entry]) -> None:
+    """Adds to the file of `remember=`. A fault of that file is no reason to stop the run."""
+    try:
+        remember_file.append(path, entries)
+    except (OSError, ValueError) as error:
+        if run_log().learn("cannot write", path):
+            text = (
+                f"remember= cannot write {path} ({error}). Loading goes on, but a restart will try bad samples again."
+            )
+            logging.getLogger("isolate").warning("isolate: %s", plain(text, 2000))
+
+
 def failures() -> list[Failure]:
     """The bad samples that this process and its workers have met so far, in order."""
     if _run_log is None:
         return []
-    _run_log.refresh()
+    _run_log.log_records()
     return list(_run_log.failures)
 
 

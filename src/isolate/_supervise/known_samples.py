@@ -1,0 +1,250 @@
+"""The bad samples of one dataset and its parts: which sample a failure is of, and which stored entries are its own."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import datetime
+import functools
+import logging
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from isolate import _torch_internals
+from isolate._diagnosis.failure import Failure
+from isolate._diagnosis.text import plain
+from isolate._options import Options
+from isolate._state.state_digest import state_digest
+from isolate._state.targets import Target, target_for
+from isolate._supervise import fingerprint, records, remember_file
+from isolate._supervise.avoid_list import IGNORE_LISTS
+from isolate._supervise.bad_entry import Entry
+from isolate._supervise.run_log import BadInDataset, run_log, warn_once, write_down
+from isolate._supervise.subsets import inner_datasets, parts_of
+
+
+class KnownSamples:
+    """`subject` is a dataset, which may be made of parts, or a function. `describe` takes a part and an index there."""
+
+    def __init__(self, subject: Target, options: Options, describe: Callable[[Any, Any], object] | None) -> None:
+        self.subject = subject
+        self._path = None if os.environ.get(IGNORE_LISTS) else options.remember
+        self._describe = describe
+        #: By the token of each part.
+        self._keys: dict[int, str] = {}
+
+    @property
+    def parts(self) -> list[Any]:
+        return parts_of(self.subject.get())
+
+    def key_of(self, part: Any) -> str:
+        """Its name in the run's log. A spawned worker's copy of a dataset has only its contents to be told by."""
+        target = target_for(part)
+        if target.token not in self._keys:
+            name = target.shared_name
+            if not name:
+                siblings = parts_of(getattr(_torch_internals.worker_info(), "dataset", None)), self.parts
+                place = next((at for parts in siblings for at, one in enumerate(parts) if one is part), 0)
+                name = fingerprint.call_mark(repr((place, fingerprint.length_of(part), records.settings_of(part))))
+            self._keys[target.token] = f"{fingerprint.family_name(type(part))} {name}"
+        return self._keys[target.token]
+
+    def bad_in(self, part: Any) -> BadInDataset:
+        return run_log().bad_in(self.key_of(part))
+
+    def latest(self) -> list[Entry]:
+        """The latest entry of each bad sample, in the order in which the samples were found."""
+        found = [(bad.order[name], one) for bad in map(self.bad_in, self.parts) for name, one in bad.latest.items()]
+        return [entry for _, entry in sorted(found, key=lambda pair: pair[0])]
+
+    def entry_for(self, part: Any, key: Any, failure: Failure, changing: Iterable[str] = ()) -> Entry:
+        """For a sample that has just failed. `changing` are the attributes that the dataset's samples change."""
+        columns = records.columns_of(part)
+        values = records.values_at(columns, key)
+        names = records.names_in(values.values())
+        left_out = set(changing)
+        entry = Entry(
+            dataset=type(part).__name__,
+            index=key,
+            record={name: records.mark_of(value) for name, value in values.items()},
+            named=bool(names) or type(key) is not int,
+            length=fingerprint.length_of(part),
+            settings={name: mark for name, mark in records.settings_of(part).items() if name not in left_out},
+            state=state_of(part),
+            files=records.files_named(part, [*names, *records.names_in([failure.description, failure.note])]),
+            sample="",
+            time=_now(),
+            retry=False,
+            failure=failure,
+        )
+        facts = entry.dataset, entry.length, entry.settings, entry.place, entry.named or entry.state
+        same = self._same_sample(part, columns, entry)
+        return dataclasses.replace(entry, sample=same or fingerprint.call_mark(ascii(facts)))
+
+    def add(self, part: Any, entry: Entry) -> None:
+        """For an entry of this run. The file gets one for each sample in each run, however often that moves."""
+        key, log = self.key_of(part), run_log()
+        bad = log.bad_in(key)
+        is_repeat = self._path in bad.files and entry.state in bad.verdicts.get(entry.place, ())
+        log.add_bad([(key, entry)], self._path)
+        if self._path and not is_repeat and log.learn("written", self._path, key, entry.sample, bad.refreshes):
+            write_down(self._path, [entry])
+        if self._path and entry.state is None and entry.failure.description is None:
+            warn_once(
+                ("cannot remember", entry.dataset),
+                f"remember= cannot show that an index of {entry.dataset} still means the same record, because the "
+                "dataset is very large or holds a native object. So its bad samples are loaded again after a restart. "
+                "Give describe=, such as a function that returns the file's name.",
+            )
+
+    def recall(self, only_new: bool = False) -> None:
+        """Takes in what is in the file of `remember=`. Raises ValueError if that is another kind of file."""
+        if not self._path:
+            return
+        entries, log, topic = open_remembered(self._path), run_log(), (self._path, self.subject.token)
+        last, count, undecided = log.recalled.get(topic, (None, 0, []))
+        if count and entries[count - 1 : count] != [last]:  # The file has been edited.
+            count, undecided = 0, []
+        before = len(log.failures)
+        waiting = self.adopt(entries[count:] if only_new else [*undecided, *entries[count:]], self._path)
+        log.recalled[topic] = entries and entries[-1], len(entries), undecided + waiting if only_new else waiting
+        name, new = type(self.subject.get()).__name__, len(log.failures) - before
+        if new and not only_new and log.learn("recalled", self._path, name, new):
+            text = f"{new} bad sample{'s' * (new != 1)} of {name} remembered from {self._path}"
+            logging.getLogger("isolate").warning("isolate: %s", plain(text, 1000))
+
+    def adopt(self, entries: Sequence[Entry], path: str | None = None, is_own: bool = False) -> list[Entry]:
+        """Puts the entries that are of this dataset into the run's log, where they count as bad samples.
+
+        Returns those that only the dataset's state could tell from another's, while that differs. An entry that
+        `is_own` needs no such proof to count. Whether an entry spares its sample a try is decided when that is due.
+        """
+        log, adopted, undecided = run_log(), [], []
+        log.refresh()
+        views: dict[tuple[str, int | None], list[_View]] = {}
+        for part in self.parts if entries else ():
+            view = _View(part, self.key_of(part), self._describe)
+            views.setdefault((type(part).__name__, fingerprint.length_of(part)), []).append(view)
+        alike: dict[tuple[Any, ...], list[_View]] = {}
+        for entry in entries:
+            kind = entry.dataset, entry.length, *entry.settings.items()
+            if kind not in alike:
+                alike[kind] = [one for one in views.get(kind[:2], ()) if not entry.other_setting(one.settings)]
+            if any(log.bad_in(view.key).has(entry) for view in alike[kind]):
+                continue
+            found = [view for view in alike[kind] if view.holds(entry)]
+            if len(found) > 1 or not (entry.named or entry.failure.description):
+                proved = [view for view in found if view.state == entry.state]
+                if not (proved or is_own or entry.named or entry.failure.description):
+                    undecided += [entry] * bool(found)
+                    continue
+                found = proved or found[:1]
+            if found and (current := _after_repairs(entry)):
+                adopted += [(view.key, current) for view in found]
+        log.add_bad(adopted, path, is_recalled=True)
+        return undecided
+
+    def _same_sample(self, part: Any, columns: dict[str, Any], entry: Entry) -> str | None:
+        """The earlier bad sample that this one is: it has stayed where it was, or a shuffle has moved it here."""
+        bad = self.bad_in(part)
+        if entry.place in bad.sample_at or type(entry.index) is not int:
+            return bad.sample_at.get(entry.place)
+        if self._describe:
+            columns = {**columns, records.DESCRIPTION: records.Descriptions(self._describe, part)}
+        for name, mark in entry.marks.items():
+            holders = bad.holders.get((name, mark), {})
+            # A column that still has the value at this index may be one that the shuffle has left alone.
+            if not holders or name not in columns or (name != records.DESCRIPTION and entry.index in holders.values()):
+                continue
+            # If every record with this value is known to be bad, this is one of them. A label has many more.
+            with contextlib.suppress(Exception):
+                if not records.occurs_more_often(columns[name], entry.index, len(holders), holders.values()):
+                    return next(iter(holders))
+        return None
+
+
+class _View:
+    """One part as it is now, while entries are compared with it."""
+
+    def __init__(self, part: Any, key: str, describe: Callable[[Any, Any], object] | None) -> None:
+        self.key, self._part, self._describe = key, part, describe
+        self._marks: dict[str, set[str]] = {}
+
+    @functools.cached_property
+    def settings(self) -> dict[str, str]:
+        return records.settings_of(self._part)
+
+    @functools.cached_property
+    def state(self) -> str | None:
+        return state_of(self._part)
+
+    @functools.cached_property
+    def _columns(self) -> dict[str, Any]:
+        described = {records.DESCRIPTION: records.Descriptions(self._describe, self._part)} if self._describe else {}
+        return records.columns_of(self._part) | described
+
+    def holds(self, entry: Entry) -> bool:
+        """Whether the entry's record is at its index or at any other."""
+        if type(entry.index) is not int:
+            return True
+        marks = entry.record if entry.named else entry.marks
+        columns = {name: self._columns[name] for name in marks if name in self._columns}
+        here = records.values_at(columns, entry.index)
+        for name, column in columns.items():
+            if name not in here or records.mark_of(here[name]) != marks[name]:
+                if name not in self._marks:
+                    self._marks[name] = records.marks_in(column)
+                if marks[name] not in self._marks[name]:
+                    return False
+        return True
+
+
+def known_samples(dataset: Any, options: Options) -> KnownSamples:
+    """For a loader's dataset, in the trainer. It names the parts, so that all workers will call them alike."""
+    for part in parts_of(dataset):
+        target_for(part).give_name()
+    return KnownSamples(target_for(dataset), options, options.describe)
+
+
+def describes_parts(options: Options, dataset: Any) -> Callable[[Any, Any], object] | None:
+    """The `describe=` of a sandboxed Subset or ConcatDataset takes that, and not its parts."""
+    return None if inner_datasets(dataset) else options.describe
+
+
+def state_of(dataset: Any) -> str | None:
+    digest = state_digest(dataset)
+    return None if digest is None else f"{digest % (1 << 64):016x}"
+
+
+def open_remembered(path: str) -> list[Entry]:
+    """Creates the file if need be. Raises ValueError if it is another kind of file. No other fault stops the run."""
+    try:
+        contents = remember_file.read(path)
+    except OSError as error:
+        warn_once(("cannot read", path), f"{plain(path, 1000)} cannot be read for remember=: {error.strerror}")
+        return []
+    if not contents.data and run_log().learn("created", path):
+        write_down(path, [])
+    if contents.damage:
+        text = f"{path} is damaged at {contents.damage[0]}. The samples of such lines are tried again."
+        warn_once(("damaged", path), plain(text, 1000))
+    return contents.entries
+
+
+def _after_repairs(entry: Entry) -> Entry | None:
+    """None if one of its files has another size. If only a time differs, the file may have been copied."""
+    now = {path: records.stamp_of(path) for path in entry.files}
+    if any((now[path] or [])[:1] != (then or [])[:1] for path, then in entry.files.items()):
+        return None
+    return entry if now == entry.files else dataclasses.replace(entry, retry=True)
+
+
+def entry_for_call(failure: Failure, arguments: Any) -> Entry:
+    """For a call that has no index. It counts, but is never passed over or written down."""
+    name = f"{failure.target} {fingerprint.call_mark(arguments)}"
+    return Entry(failure.target, None, {"call": name}, True, None, {}, None, {}, name, _now(), False, failure)
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.timezone.utc).isoformat()
