@@ -43,6 +43,10 @@ class SharedOptions(TypedDict, total=False):
     remember: str | os.PathLike[str] | None
 
 
+class ExceptionName(str):
+    """An entry of `catch` under `run`. Its module is not imported until an exception has been raised."""
+
+
 def is_off() -> bool:
     """Whether ISOLATE=off is set. This is asked on every call, and os.environ.get() takes a microsecond."""
     return os.environ._data.get(_SWITCH) == _OFF  # type: ignore[attr-defined, no-any-return]
@@ -98,10 +102,10 @@ def _policy(name: str, value: Any) -> Any:
     return _choice(f"{name}, unless it is a function,", value, "raise", "replace", "drop")
 
 
-def _exception_types(name: str, value: Any) -> tuple[type[Exception], ...]:
+def _exception_types(name: str, value: Any) -> tuple[type[Exception] | ExceptionName, ...]:
     kinds = () if value is None else tuple(value) if isinstance(value, tuple | list) else (value,)
     for kind in kinds:
-        if not (isinstance(kind, type) and issubclass(kind, Exception)):
+        if not (isinstance(kind, ExceptionName) or (isinstance(kind, type) and issubclass(kind, Exception))):
             raise TypeError(f"{name} must be a subclass of Exception, such as OSError, or a tuple of them: {kind!r}")
     return kinds
 
@@ -194,7 +198,7 @@ class Options:
     max_calls: int | None = _option(None, whole_number, 1)
     report_dir: str | None = _option(None, _path)
     avoid: AvoidList | None = _option(None, lambda name, value: AvoidList.from_option(value))
-    catch: tuple[type[Exception], ...] = _option((), _exception_types, may_be_none=False)
+    catch: tuple[type[Exception] | ExceptionName, ...] = _option((), _exception_types, may_be_none=False)
     remember: str | None = _option(None, _path)
 
     @property
@@ -252,5 +256,15 @@ def read_options(
 
 
 def check_for_stream(options: Options, name: str) -> None:
-    if options.on_crash != "raise" or options.avoid:
-        raise ValueError(f'{name} has no index by which to pass a sample over, so on_crash must be "raise"')
+    if options.on_crash != "raise" or options.avoid or options.catch:
+        raise ValueError(
+            f'{name} has no index by which to pass a sample over, so on_crash must be "raise", without catch= or '
+            "avoid=. To pass over one item, sandbox the function that decodes it, as in "
+            "isolate.sandboxed(decode, catch=OSError, on_crash=lambda failure: None), and filter out the None. "
+            'See "Pass over an item of a stream" in docs/failures.md.'
+        )
+
+
+def for_stream(options: Options) -> Options:
+    """Without what `check_for_stream` refuses, for options that were not meant for this stream alone."""
+    return dataclasses.replace(options, on_crash="raise", avoid=None, catch=())

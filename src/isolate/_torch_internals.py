@@ -186,6 +186,13 @@ def name_as_worker() -> None:
     getattr(loaded().multiprocessing, "_set_thread_name", bool)("pt_data_worker")
 
 
+def sampler_being_served(frame: FrameType) -> Any:
+    """If the frame is of the stock loader's iterator, its batch sampler. A forked worker still has those frames."""
+    if frame.f_globals.get("__name__") == "torch.utils.data.dataloader":
+        return getattr(frame.f_locals.get("self"), "_index_sampler", None)
+    return None
+
+
 def batch_being_fetched(frame: FrameType) -> tuple[Any, list[Any]] | None:
     """If the frame is the stock loader's, the dataset and the indices of the batch that it is loading."""
     if frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import collections
 import functools
-import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from isolate._calls.datasets import is_dataset, is_sandboxed, selects_many
-from isolate._diagnosis.text import plain, safe_repr
 from isolate._options import Options
 from isolate._process.outcomes import Raised, Returned
 from isolate._state.rng_adapters import global_states
 from isolate._state.targets import Target
 from isolate._supervise.bad_samples import Bad, BadSamples, Case
-from isolate._supervise.call_handler import CALL, OPEN, STATE, Selection
+from isolate._supervise.call_handler import CALL, ONCE, OPEN, STATE, Selection
 from isolate._supervise.call_slot import CallSlot
+from isolate._supervise.naming import call_label, index_among
 from isolate._supervise.recipe import Moment
 from isolate._supervise.recovery import Recovery, Split
 from isolate._supervise.request import FirstItem, Request
@@ -75,10 +74,10 @@ class BoundCall:
         return self._selected(value, args, kwargs) if value is Selection else value
 
     def call_batch(self, indices: Any) -> Any:
-        """Calls `__getitems__`. Returns Split if the sandbox dies among the samples."""
+        """Calls `__getitems__`. Returns Split if the sandbox dies among the samples, or one raises what is caught."""
 
         def attempt() -> Returned | Attempt:
-            result = self._try_batch(indices, {})
+            result = self._try_batch(indices, {ONCE: True} if self._options.catch else {})
             return result._replace(position=-1) if isinstance(result, Attempt) and not result.stage else result
 
         def describe() -> Case:
@@ -240,11 +239,9 @@ class BoundCall:
 
     def _named(self, args: tuple[Any, ...]) -> Case:
         dataset = self.bad_samples.dataset
-        index = args[0] if args and (self._is_indexed or isinstance(args[0], int | str)) else None
         if self._is_indexed:
-            return Case(type(dataset).__name__, index)
-        shown = ", ".join(_brief(argument) for argument in args[:4]) + ", ..." * (len(args) > 4)
-        return Case(f"{'' if dataset is None else f'{type(dataset).__name__}.'}{self._method}({shown})", index)
+            return Case(type(dataset).__name__, args[0] if args else None)
+        return Case(call_label(dataset, self._method, args), index_among(args))
 
     def _choose_slot(self) -> CallSlot:
         is_fresh = self.start_method.is_fresh
@@ -260,9 +257,3 @@ class BoundCall:
             this_thread.slots.add(slot)
         for part in self._renewed_with:
             part.add_slot(slot)
-
-
-def _brief(argument: Any) -> str:
-    if hasattr(argument, "shape") and hasattr(argument, "dtype") and len(argument.shape):
-        return f"<{type(argument).__name__} {'x'.join(map(str, argument.shape))}>"
-    return plain(safe_repr(argument) if isinstance(argument, str) else reprlib.repr(argument), 80)

@@ -11,15 +11,16 @@ from typing import Any
 from isolate._calls.bound_call import BoundCall
 from isolate._calls.datasets import DATASET_METHODS, is_dataset, is_like, selects_many
 from isolate._calls.derived import is_view
-from isolate._calls.replacement import replacement_candidates
+from isolate._calls.replacement import Replacements
 from isolate._calls.state_methods import forward_state_methods
 from isolate._calls.streams import Stream
-from isolate._options import Options, is_off
+from isolate._options import Options, check_for_stream, is_off
 from isolate._process import collector, exceptions, openmp, server
 from isolate._state.rng_adapters import save_states
 from isolate._state.snapshot import rngs_of
 from isolate._state.targets import Target, by_address, register_instances, target_for
 from isolate._state.walk import declare_wrapper
+from isolate._supervise import call_handler
 from isolate._supervise.bad_samples import Bad
 from isolate._supervise.on_crash import OnCrash, in_one_call, not_a_list
 from isolate._supervise.recovery import Split
@@ -86,7 +87,7 @@ class Sandboxed:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (server.current and is_covered(self.options)) or is_off():
+        if (server.current and self._runs_inline()) or is_off():
             return self.function(*args, **kwargs)
         instance = owner = None
         if self.is_method and args:
@@ -104,7 +105,8 @@ class Sandboxed:
         result = call.call(args, kwargs)
         if type(result) is not Bad:
             return result
-        return self._on_crash(call, instance).resolve(result.failure.index, result.failure).value
+        replacements = Replacements(instance, call.history)
+        return replacements.resolve(self._on_crash(call, replacements), result.failure)
 
     def __reduce__(self) -> Any:
         if is_importable(self):
@@ -129,6 +131,11 @@ class Sandboxed:
         copy.__qualname__ = f"{self.__qualname__}._by_name"
         return copy
 
+    def _runs_inline(self) -> bool:
+        """In a sandbox. A function with `catch=` keeps a sandbox of its own, or a stream could not go on after it."""
+        keeps_sandbox = self.options.catch and self.name not in DATASET_METHODS and self is not call_handler.running
+        return not keeps_sandbox and is_covered(self.options)
+
     def _check(self, named: bool = False) -> None:
         function = inspect.unwrap(self.function)
         if any(
@@ -143,8 +150,8 @@ class Sandboxed:
         if self.name in ("__init__", "__new__", "__del__", "__setitem__", "__setattr__"):
             raise TypeError(f"{self.name} cannot be sandboxed: what it sets would stay in the sandbox. Use setup=.")
         policy = self.options.on_crash
-        if self.streams and policy != "raise":
-            raise ValueError(f'{self.name} is a stream, which cannot go on after a crash, so on_crash must be "raise"')
+        if self.streams:
+            check_for_stream(self.options, f"{self.name} is a stream, which")
         if self.name not in ("__getitem__", "__getitems__") and (named or self.name != "<lambda>"):
             if policy == "replace":
                 raise ValueError(
@@ -175,13 +182,14 @@ class Sandboxed:
         # What a plain __iter__ does, such as a shuffle, happens when it is called.
         return Stream(self.options, self._targets_with(owner), args, kwargs).iterator(is_lazy=self._is_generator)
 
-    def _on_crash(self, call: BoundCall, dataset: Any) -> OnCrash:
+    def _on_crash(self, call: BoundCall, replacements: Replacements) -> OnCrash:
         return OnCrash(
             self.options.on_crash,
             load=lambda index, position: call.call((index,), {}),
             known=call.bad_samples.known,
-            candidates=lambda index: replacement_candidates(dataset, index, list(call.history)),
+            candidates=replacements.of_same_split,
             bad_samples=lambda index: call.bad_samples,
+            last_resort=replacements.of_any_split,
         )
 
     @functools.cached_property
@@ -190,20 +198,25 @@ class Sandboxed:
         return Sandboxed(lambda dataset, index: function(dataset, [index]), self.options, "__getitem__")
 
     def _load_batch(self, call: BoundCall, dataset: Any, indices: Any) -> Any:
-        """A batch is loaded in one call. If that dies, each sample is loaded alone, to find the one to blame."""
+        """A batch is loaded in one call. If that fails, each sample is loaded alone, to find the one to blame."""
         lost, may_repeat = None, len(indices) != 1 and self.options.retries
         is_clean = may_repeat and not any(map(call.bad_samples.known, indices))
+        if self.options.catch:  # Once it exists, the first fork serves it too.
+            target_for(self._one_at_a_time)
         if is_clean and type(lost := call.call_batch(indices)) is not Split:
             return lost
         single = self._one_at_a_time._bind(target_for(dataset))
-        on_crash, rewind = self._on_crash(single, dataset), save_states(rngs_of(dataset)) if may_repeat else None
+        on_crash = self._on_crash(single, Replacements(dataset, single.history))
+        rewind = save_states(rngs_of(dataset)) if may_repeat else None
         chosen = list(on_crash.each(indices))
         if lost and on_crash.leaves_unexplained(lost.attempt, single.start_method.is_fresh):
             call.bad_samples.record_transient(lost.case, lost.attempt)
         batches = [one.value for one in chosen if not one.is_substitute]
         if len(chosen) == len(batches) == 1:
             return batches[0]
-        if all(type(batch) is list and len(batch) == 1 for batch in batches):
+        # After an error that has passed, the batch must be what one call gives, which may draw once for all samples.
+        has_passed = lost and lost.attempt.is_caught and not on_crash.met
+        if not has_passed and all(type(batch) is list and len(batch) == 1 for batch in batches):
             return [one.value if one.is_substitute else one.value[0] for one in chosen]
         # It returns a finished batch, which only it knows how to put together.
         if rewind is None:

@@ -17,6 +17,7 @@ from isolate._startup.environment import run_options, with_hook
 from isolate._startup.flags import FLAGS
 
 from . import CannotRun
+from .exception_names import why_not_exception
 
 _PYTHON = re.compile(r"python[\d.]*t?")
 #: With these flags Python does not import the sitecustomize.py on PYTHONPATH.
@@ -27,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE | COMMAND) [ARGS]"
     parser.allow_abbrev = False
     for flag in FLAGS:
-        parser.add_argument(flag.name, dest=flag.option, metavar=flag.metavar, help=flag.help)
+        action = "append" if flag.repeats else "store"
+        parser.add_argument(flag.name, action=action, dest=flag.option, metavar=flag.metavar, help=flag.help)
     parser.epilog = (
         "Options go before the script, and all that follows it is the script's. COMMAND is a launcher, such as "
         "torchrun. Exit status: the script's, or 2 if it could not be started."
@@ -64,7 +66,12 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
             continue
         from isolate._options import LOADER_OPTIONS, read_options  # It imports numpy, which takes time.
 
-        options[flag.option] = flag.read(text)
+        options[flag.option] = flag.read(",".join(text) if flag.repeats else text)
+        if flag.option == "catch":
+            for name in options["catch"]:
+                if problem := why_not_exception(name, arguments.passed_on):
+                    raise CannotRun(f"--catch {name}: {problem}")
+            continue
         try:
             read_options({flag.option: options[flag.option]}, may_drop=True, names=LOADER_OPTIONS)
         except (TypeError, ValueError) as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-Cause = Literal["signal", "exit", "deadlock", "timeout", "memory", "killed", "garbled", "listed"]
+Cause = Literal["signal", "exit", "deadlock", "timeout", "memory", "killed", "garbled", "listed", "exception"]
 
 
 class Thread(NamedTuple):
@@ -18,10 +18,10 @@ class Thread(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Incident:
-    """How one process ended. Whatever could not be learned is None or empty."""
+    """How one process ended, or what a sample has raised. Whatever could not be learned is None or empty."""
 
     cause: Cause
-    #: More words on the cause, such as "after 5 s" or "by the OOM killer".
+    #: More words on the cause, such as "after 5 s", "by the OOM killer", or an exception's type and message.
     detail: str | None = None
     signal: str | None = None
     address: int | None = None

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import linecache
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+from isolate._diagnosis.distributions import distribution_of
 
 _HEADER = re.compile(r"(?:Current thread|Thread) 0x([0-9a-f]{1,16}) |Stack \(most recent")
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}|\?\?\?) in (.*)')
@@ -17,6 +20,7 @@ _INSTALLED = re.compile(r".*/(?:site|dist)-packages/|.*/lib(?:64)?/python3\.\d+t
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + "/"
 _OURS = re.compile(rf"(?:{re.escape(_PACKAGE)}|.*/(?:site|dist)-packages/isolate/)(_process/)?")
 _MAX_SOURCE_BYTES = 4 << 20
+_MAX_FRAMES = 100
 
 
 def parse(text: str) -> dict[int, tuple[str, ...]]:
@@ -36,6 +40,18 @@ def parse(text: str) -> dict[int, tuple[str, ...]]:
             elif ours[1]:
                 stack = None
     return {thread: tuple(frames) for thread, frames in stacks.items()}
+
+
+def from_places(places: Iterable[tuple[str, int | None, str]]) -> tuple[str, ...]:
+    """The stack of these (path, line, function), without isolate's own frames."""
+    frames = (_frame(path, str(line or "???"), name) for path, line, name in places if not _OURS.match(path))
+    return tuple(itertools.islice(frames, _MAX_FRAMES))
+
+
+def distribution_at(stack: Sequence[str]) -> tuple[str, str] | None:
+    """The name and version of the innermost installed package that the user's code has called."""
+    paths = map(_path, itertools.takewhile(lambda frame: not is_yours(frame), stack))
+    return next(filter(None, (distribution_of(path) for path in paths if "-packages/" in path)), None)
 
 
 def is_yours(frame: str) -> bool:

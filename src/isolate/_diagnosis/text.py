@@ -29,6 +29,13 @@ def safe_repr(value: object) -> str:
         return f"<{type(value).__name__}>"
 
 
+def text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<its __str__ failed>"
+
+
 def signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name

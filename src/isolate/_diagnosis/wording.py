@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from isolate._diagnosis.facts import FailureFacts
 from isolate._diagnosis.python_stacks import shorten, your_code
@@ -30,6 +30,7 @@ _VERBS = {
     "killed": "was killed",
     "garbled": "sent a garbled reply",
     "listed": "is listed as bad",
+    "exception": "raised an exception",
 }
 _STAGES = {
     "start": "while its sandbox was starting",
@@ -75,6 +76,10 @@ def report(failure: FailureFacts) -> str:
         else:
             lines.append(_row("policy", _advice(failure, plain(_POLICIES.get(failure.policy, failure.policy)))))
     return "\n".join(lines)
+
+
+def note_text(note: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={safe_repr(value)}" for name, value in note.items())
 
 
 def replay_command(failure: FailureFacts, *flags: str) -> str:
@@ -168,7 +173,7 @@ def _rows(failure: FailureFacts) -> Iterator[tuple[str, Sequence[str]]]:
     yield "native", _first(_folded(failure.native_stack), _SHOWN_FRAMES)
     yield "threads", list(_thread_lines(failure))
     if failure.note:
-        yield "note", [", ".join(f"{name}={safe_repr(value)}" for name, value in failure.note.items())]
+        yield "note", [note_text(failure.note)]
     yield "last output", failure.output[-_SHOWN_OUTPUT:]
 
     if failure.delivered:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from isolate._diagnosis.origin import exempt
 from isolate._options import whole_number
 from isolate._process.protocol import POSITION
 
@@ -101,6 +102,13 @@ class BatchBuffer:
                 self.clear(len(kept))
         return (self.first(len(kept)), kept, extras) if kept else None
 
+    def cleared(self, position: int) -> Any:
+        """What the processor gets as `out`."""
+        out = self.outs[position]
+        for tensor in out.values() if isinstance(out, dict) else [out]:
+            tensor.zero_()
+        return out
+
     def copy_into(self, position: int, outs: dict[Any, torch.Tensor]) -> None:
         for name, tensor in self.tensors.items():
             tensor[position] = outs[name]
@@ -123,7 +131,9 @@ def verdict(answer: Any, out: Any) -> tuple[bool, Any]:
         isinstance(keep, torch.Tensor) and keep.dtype is torch.bool and not keep.ndim
     ):
         return bool(keep), extra
-    raise TypeError(
-        f"the processor returned {type(keep).__name__}. It must write its sample into `out`, as in out.copy_(sample), "
-        "and return None, True, False or (True, extra)."
+    raise exempt(
+        TypeError(
+            f"the processor returned {type(keep).__name__}. It must write its sample into `out`, as in "
+            "out.copy_(sample), and return None, True, False or (True, extra)."
+        )
     )

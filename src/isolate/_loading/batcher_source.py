@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 
+from isolate._diagnosis.origin import add_to_traceback, take_origin
 from isolate._loading.batch_buffer import BatchBuffer, Layout, layout_of, verdict
 from isolate._loading.samplers import seed_for, seed_globals
 from isolate._loading.source import BATCH, EMPTY, Source, WorkerContext
 from isolate._loading.tasks import Task, replacement_candidates
 from isolate._options import Options
+from isolate._process.protocol import POSITION
+from isolate._supervise.naming import name_sample
 
 
 class BatcherSource(Source):
@@ -56,7 +59,15 @@ class BatcherSource(Source):
         """Leaves the generators as they are, so threads may call it."""
         buffer = BatchBuffer(self._layout_for(task), len(task.indices), context.allocate)
         processor, given, _ = self.functions
-        batch = buffer.fill(self.dataset, task.indices, processor, given, context.progress, context.clear_note, lock)
+        try:
+            batch = buffer.fill(
+                self.dataset, task.indices, processor, given, context.progress, context.clear_note, lock
+            )
+        except Exception as error:
+            name_sample(error, self.dataset, task.indices[context.progress[POSITION]], self.options.describe)
+            if context.samples is None:  # This is the trainer.
+                add_to_traceback(error, take_origin(error).sentence({}))
+            raise
         return (BATCH if batch else EMPTY), batch
 
     def _fill_per_sample(self, task: Task, context: WorkerContext) -> tuple[int, Any]:
@@ -66,7 +77,8 @@ class BatcherSource(Source):
         kept: list[Any] = []
         extras = []
         candidates = functools.partial(replacement_candidates, task=task, population=self.population)
-        for loaded in context.samples.each(task, candidates, layout=layout):
+        in_place: dict[str, Any] = {} if task.per_sample else {"take_slot": lambda: buffer.cleared(len(kept))}
+        for loaded in context.samples.each(task, candidates, layout=layout, **in_place):
             if not loaded.is_substitute:
                 keep, extra, outs = loaded.value
             elif loaded.value is not None:  # It takes the record's place.
@@ -74,7 +86,8 @@ class BatcherSource(Source):
             else:
                 continue
             if keep:
-                buffer.copy_into(len(kept), outs)
+                if outs:
+                    buffer.copy_into(len(kept), outs)
                 kept.append(loaded.key)
                 extras.append(extra)
         return (BATCH, (buffer.first(len(kept)), kept, extras)) if kept else (EMPTY, None)
@@ -83,7 +96,13 @@ class BatcherSource(Source):
         return self.layout or layout_of(self.functions[2](task.number), self._dtype)
 
 
-def _process_alone(processor: Any, given: Any, dataset: Any, index: Any, layout: Layout) -> tuple[bool, Any, Any]:
+def _process_alone(
+    processor: Any, given: Any, dataset: Any, index: Any, layout: Layout, take_slot: Any = None
+) -> tuple[bool, Any, Any]:
+    """Returns the verdict, and the outputs unless they are in the slot that `take_slot()` has given."""
+    if take_slot:
+        out = take_slot()
+        return *verdict(processor(dataset[index], given, out), out), None
     outs = {name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
     out = outs[None] if None in outs else dict(outs)
     return *verdict(processor(dataset[index], given, out), out), outs

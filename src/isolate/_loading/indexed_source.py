@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
 from isolate import _torch_internals
+from isolate._loading.catching_loader import CatchingLoader
 from isolate._loading.sample_loader import SampleLoader
 from isolate._loading.source import BATCH, BATCH_OF_SAMPLES, COLLATE, EMPTY, Source, WorkerContext
 from isolate._loading.tasks import Task, as_given, in_form, replacement_candidates
@@ -17,6 +19,7 @@ from isolate._options import Options
 from isolate._process.protocol import POSITION, STAGE
 from isolate._state.rng_adapters import save_states
 from isolate._state.snapshot import rngs_of
+from isolate._supervise.naming import name_batch, name_sample
 from isolate._supervise.subsets import is_subset, unwrap
 
 
@@ -71,18 +74,30 @@ class IndexedSource(LoaderSource):
             clear_note()
             progress[STAGE] = BATCH_OF_SAMPLES
         if loader and loader.is_needed_for(task):
-            status, samples = self.load_with(loader, task, lambda: task)
+            load = functools.partial(self.load_with, loader, task, lambda: task)
+            may_search = self.has_getitems and not task.per_sample
+            status, samples = (
+                loader.searching_if_caught(load) if may_search and isinstance(loader, CatchingLoader) else load()
+            )
             loader.close()  # A deadlock in collate_fn would not show while this process has a child.
             if status == EMPTY:
                 return EMPTY, None
         elif self.has_getitems:
-            samples = dataset.__getitems__(as_given(task))
+            try:
+                samples = dataset.__getitems__(as_given(task))
+            except Exception as error:
+                name_batch(error, dataset, task.indices, self.options.describe)
+                raise
         else:
             samples = []
             for position, index in enumerate(task.indices):
                 progress[POSITION] = position
                 clear_note()
-                samples.append(dataset[index])
+                try:
+                    samples.append(dataset[index])
+                except Exception as error:
+                    name_sample(error, dataset, index, self.options.describe)
+                    raise
         return self.collate(samples, context)
 
     def load_with(self, loader: SampleLoader, task: Task, with_candidates: Callable[[], Task]) -> tuple[int, Any]:

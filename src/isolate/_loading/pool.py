@@ -21,6 +21,7 @@ from isolate._supervise.journal import Journal
 from isolate._supervise.recovery import Recovery, Split
 from isolate._supervise.retry import Attempt, is_blameless
 from isolate._supervise.subsets import parts_of
+from isolate._supervise.trials import note_raises_anyway
 
 #: Where one worker's batches are loaded. Its poll() sends what is queued, to a new process if need be, and returns
 #: what has come of the oldest batch, if anything has. After its stop(), the queued batches go to a new process.
@@ -40,6 +41,7 @@ class Pool(StoppedWhenFreed):
         self.size = len(workers.slots)
         #: Counts the batches that are done.
         self.answers = 0
+        self._has_left_exception: set[Slot] = set()
 
     def submit(self, pending: PendingBatch) -> None:
         slot = self._workers.slots[pending.worker]
@@ -104,6 +106,9 @@ class Pool(StoppedWhenFreed):
         if attempt.has_died and pending.is_abandoned:
             queue.drop_abandoned()
             return
+        if attempt.is_caught:
+            self._on_caught(slot, attempt)
+            return
         if (journal := queue.journal) and journal.rules_out(attempt):
             slot.abandon_replay()
             return
@@ -134,6 +139,19 @@ class Pool(StoppedWhenFreed):
             pending.task, pending.recovery = pending.task._replace(per_sample=True, lost=lost), None
         elif not self._source.is_iterable and _may_be_heap_damage(attempt):
             pending.task = pending.task._replace(per_sample=True)
+
+    def _on_caught(self, slot: Slot, attempt: Attempt) -> None:
+        """A worker deals with what `catch=` names by itself, unless a trial comes first. That has now not helped.
+
+        Without workers, it is from `__getitems__`, whose samples must be tried alone.
+        """
+        pending = slot.queue.pending[0]
+        if isinstance(slot, TrackedSlot) or slot in self._has_left_exception:  # The worker may not see the run's log.
+            pending.task = pending.task._replace(per_sample=True)
+        if isinstance(slot, WorkerSlot):
+            note_raises_anyway(self._start_method.family, attempt.is_fresh)
+            self._has_left_exception.add(slot)
+            slot.stop()
 
     @functools.cached_property
     def _bad_samples(self) -> BadSamples:

@@ -16,19 +16,20 @@ from torch.utils.data import default_collate, default_convert
 
 from isolate._calls.bound_call import BoundCall
 from isolate._calls.function import Sandboxed
+from isolate._diagnosis.origin import exempt
 from isolate._loading.decorated import self_protected, set_up_parts
 from isolate._loading.indexed_source import IndexedSource
 from isolate._loading.iterable_source import IterableSource
 from isolate._loading.pending import PendingBatch, WorkerQueue
 from isolate._loading.sample_loader import SampleLoader
-from isolate._loading.source import BATCH, EMPTY, SAMPLE, IteratorState, WorkerContext
+from isolate._loading.source import BATCH, COLLATE, EMPTY, SAMPLE, IteratorState, WorkerContext
 from isolate._loading.tasks import Task
 from isolate._options import Options
 from isolate._process import exceptions, server
 from isolate._process.outcomes import Raised, Returned
 from isolate._process.protocol import POSITION, STAGE
 from isolate._state.targets import target_for
-from isolate._supervise.call_handler import CALL, OPEN, SEND
+from isolate._supervise.call_handler import CALL, ONCE, OPEN, SEND
 from isolate._supervise.recorder import Replay
 from isolate._supervise.request import FirstItem
 from isolate._supervise.retry import Attempt
@@ -47,7 +48,8 @@ class TrackedSandbox:
         self.source = source
         #: Whether a pass over an iterable is under way in it. Passes over an indexed dataset can share it.
         self.is_taken = False
-        options = dataclasses.replace(source.options, on_crash="raise", avoid=None, describe=None)
+        catch = source.options.catch if source.has_getitems and not source.is_iterable else ()
+        options = dataclasses.replace(source.options, on_crash="raise", avoid=None, describe=None, catch=catch)
         if options.setup and inner_datasets(unwrap(source.dataset)):
             options = dataclasses.replace(options, setup=functools.partial(set_up_parts, options.setup))
         work, name = (_open, "__iter__") if source.is_iterable else (_load, "collate_fn")
@@ -59,8 +61,8 @@ class TrackedSandbox:
         self.call = BoundCall(options, [function, target_for(source.dataset)], True, start_method)
         self.call.renew_with([target_for(part) for part in parts_of(source.dataset)])
         self.samples = SampleLoader(source.dataset, source.sample_function(), source.options, source.avoid_layers, None)
-        # A batch is one call, unless each sample must be timed, may run only once, or has a sandbox of its own.
-        is_watched = not source.has_getitems and (options.timeout or not options.retries)
+        # A batch is one call, unless each sample must be timed or caught, may run only once, or has its own sandbox.
+        is_watched = not source.has_getitems and (options.timeout or source.options.catch or not options.retries)
         self.loads_per_sample = bool(is_watched or self_protected(source.dataset))
 
     def serves(self, loader: Any, options: Options) -> bool:
@@ -139,11 +141,14 @@ class TrackedSlot:
         if action == OPEN:
             result = self._call.try_open(args, {}, timeout, resumes=bool(replay))
         else:
-            result = self._call.try_once(action, args, {}, timeout, action == SEND and self._first_item(task))
+            kwargs = {ONCE: True} if action == CALL and self._source.options.catch else {}
+            result = self._call.try_once(action, args, kwargs, timeout, action == SEND and self._first_item(task))
         # The tracker has applied the changes, so the queue need not keep them.
         if isinstance(result, Returned):
             return Returned(result.value) if result.changes else result
-        return result._replace(outcome=Raised(result.outcome.take())) if isinstance(result.outcome, Raised) else result
+        if isinstance(result.outcome, Raised):
+            result.outcome.changes = None
+        return result
 
     def _first_item(self, task: Task) -> FirstItem | bool:
         if (journal := self.queue.journal) is None or journal.steps or task.number == OPENING:
@@ -182,7 +187,7 @@ class TrackedSlot:
             return result
         _, (value, packed_error, state) = result.value
         if packed_error:
-            return Attempt(Raised(exceptions.unpack(packed_error), (None, state)), self.is_fresh)
+            return Attempt(exceptions.unpack(packed_error, (None, state)), self.is_fresh)
         return Returned(value, (None, state))
 
 
@@ -200,11 +205,17 @@ def _context() -> WorkerContext:
 
 def _load(source: IndexedSource, dataset: Any, _: Any, indices: Any, form: Any, pickled: bytes) -> Any:
     """In the sandbox. The dataset is passed only so that its changes are tracked."""
-    if indices is None:
-        return source.collate(pickle.loads(pickled), _context())
     assert server.current
-    server.current.calls += len(indices) - 1
-    return source.next(Task(0, 0, indices, form=form), _context())
+    context = _context()
+    try:
+        if indices is None:
+            return source.collate(pickle.loads(pickled), context)
+        server.current.calls += len(indices) - 1
+        return source.next(Task(0, 0, indices, form=form), context)
+    except Exception as error:
+        if indices is None or context.progress[STAGE] == COLLATE:
+            exempt(error)
+        raise
 
 
 def _open(source: IterableSource, dataset: Any, task: Task, state: IteratorState | None) -> Iterator[Any]:
@@ -219,7 +230,11 @@ def _open(source: IterableSource, dataset: Any, task: Task, state: IteratorState
         try:
             return source.next(task, _context()), None, source.get_state()
         except Exception as error:
-            return None, exceptions.pack(error, server.current.channel.side), source.get_state()
+            return (
+                None,
+                exceptions.pack(error, server.current.channel.side, server.current.box.note()),
+                source.get_state(),
+            )
 
     def steps(task: Task) -> Generator[Any, int, None]:
         size = yield None

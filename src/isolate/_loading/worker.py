@@ -11,9 +11,10 @@ import torch
 
 from isolate import _torch_internals
 from isolate._calls.function import keep_sandboxes_except_for
+from isolate._diagnosis.origin import origin_of
 from isolate._loading import collation
+from isolate._loading.catching_loader import CatchingLoader
 from isolate._loading.decorated import decorator_options, set_up_parts
-from isolate._loading.sample_loader import SampleLoader
 from isolate._loading.source import (
     COLLATE,
     INIT,
@@ -39,7 +40,9 @@ from isolate._state.targets import target_for
 from isolate._state.walk import declare_wrapper
 from isolate._supervise import run_log
 from isolate._supervise.rewind import hiding_resume
+from isolate._supervise.start_method import StartMethod
 from isolate._supervise.subsets import parts_of
+from isolate._supervise.trials import Trials
 
 
 class PickledSource(NamedTuple):
@@ -113,6 +116,10 @@ class Worker:
         context.progress[STAGE] = PER_SAMPLE if task.per_sample else SAMPLE
         try:
             return source.next(task, context)
+        except Exception as error:
+            if origin_of(error).incident:  # The trainer makes a trial, and then has a successor load this batch.
+                self._is_retired = True
+            raise
         finally:
             if task.per_sample and context.samples:
                 context.samples.close()
@@ -150,7 +157,11 @@ class Worker:
         # This process has the environment already, and if it needed a fresh start, so do its own sandboxes.
         start_method = "fresh" if start.pickled_source else source.options.start
         options = dataclasses.replace(source.options, env=(), python=None, start=start_method)
-        samples = SampleLoader(source.dataset, source.sample_function(), options, source.avoid_layers, box)
+        samples = CatchingLoader(source.dataset, source.sample_function(), options, source.avoid_layers, box)
+        if options.catch and not source.is_iterable:
+            is_fresh = bool(start.pickled_source)
+            trials = Trials(source.options, StartMethod.for_loader(source.options, source.dataset))
+            samples.start_catching(source, is_fresh, lambda: trials.is_due_for_exception(is_fresh))
         self._context = WorkerContext(box.progress, box.clear_note, allocate, self._snapshot.rngs, samples)
         self._server.start_counting_memory()
 

@@ -7,24 +7,27 @@ import pickle
 import traceback
 from typing import Any
 
+from isolate._diagnosis.facts import Incident
+from isolate._diagnosis.origin import SandboxTraceback, add_to_traceback, take_origin
+from isolate._diagnosis.text import text_of
+from isolate._process.outcomes import Raised
 from isolate._transport.codec import Encoder, Side
 
-Packed = tuple[list[bytes], str]
+#: Several ways to rebuild the exception, the most faithful first; its traceback; the sentence that names its sample;
+#: and its incident, if `catch=` has applied.
+Packed = tuple[list[bytes], str, str | None, Incident | None]
 
 
-class SandboxTraceback(Exception):
-    """The cause of an exception from a sandbox. Its text is the traceback there."""
-
-
-def pack(error: BaseException, side: Side) -> Packed:
-    """Several ways to rebuild the exception, the most faithful first, and its traceback."""
+def pack(error: BaseException, side: Side, note: dict[str, Any] | None = None) -> Packed:
+    """`note` is what the code has last passed to `isolate.note()`."""
+    origin = take_origin(error)
     first = error.__traceback__
     while first and first.tb_next and first.tb_frame.f_globals.get("__name__", "").startswith("isolate."):
         first = first.tb_next
     text = "".join(traceback.format_exception(type(error), error, first))
     kind = type(error)
     builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-    message = _text_of(error)
+    message = text_of(error)
     encoder = Encoder(side)
     attributes = {name: value for name, value in vars(error).items() if pickles(value, encoder)}
     ways = []
@@ -37,14 +40,7 @@ def pack(error: BaseException, side: Side) -> Packed:
     ):
         with contextlib.suppress(Exception):
             ways.append(encoder.encode(way))
-    return ways, text
-
-
-def _text_of(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return "<its __str__ failed>"
+    return ways, text, origin.sentence(note or {}), origin.incident
 
 
 def pickles(value: Any, encoder: Encoder) -> bool:
@@ -55,11 +51,12 @@ def pickles(value: Any, encoder: Encoder) -> bool:
 
 
 def is_packed(thing: Any) -> bool:
-    return type(thing) is tuple and [type(part) for part in thing] == [list, str]
+    kinds = list, str, str | None, Incident | None
+    return type(thing) is tuple and len(thing) == len(kinds) and all(map(isinstance, thing, kinds))
 
 
-def unpack(packed: Packed) -> BaseException:
-    ways, text = packed
+def unpack(packed: Packed, changes: Any = None) -> Raised:
+    ways, text, sentence, incident = packed
     error: BaseException = RuntimeError(text.strip().rpartition("\n")[2])
     for way in ways:
         with contextlib.suppress(Exception):
@@ -67,7 +64,8 @@ def unpack(packed: Packed) -> BaseException:
             error = rebuilt
             break
     error.__cause__ = SandboxTraceback(f"\n{text.rstrip()}")
-    return error
+    add_to_traceback(error, sentence)
+    return Raised(error, changes, incident)
 
 
 def _rebuild(source: Any, arguments: tuple[Any, ...], attributes: dict[str, Any] | None = None) -> BaseException:

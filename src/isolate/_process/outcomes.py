@@ -19,9 +19,11 @@ class Returned(NamedTuple):
 class Raised:
     """An exception of the code in the sandbox, or isolate's own reason for not running that code."""
 
-    def __init__(self, error: BaseException, changes: Any = None) -> None:
+    def __init__(self, error: BaseException, changes: Any = None, incident: Incident | None = None) -> None:
         self.error = error
         self.changes = changes
+        #: Set if `catch=` applies to it. The sandbox has then made its retries, and has undone their random draws.
+        self.incident = incident
 
     def take(self) -> BaseException:
         """For `raise outcome.take()`. The traceback will hold the outcome, and if the outcome still held the error,

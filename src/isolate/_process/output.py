@@ -61,9 +61,9 @@ def divert(stdout: SpoolEnds, stderr: SpoolEnds, events: EventWriter) -> None:
     def thread_died(facts: Any) -> None:
         threading.__excepthook__(facts)
         if facts.exc_value and facts.exc_type is not SystemExit:
-            encodings, text = exceptions.pack(facts.exc_value, events.side)
+            encodings, text, *origin = exceptions.pack(facts.exc_value, events.side)
             for kept in (encodings, encodings[-2:], []):  # fewer and fewer, until the event is small enough
-                if events.send(("thread", (kept, text[-_LONGEST_TEXT:]))):
+                if events.send(("thread", (kept, text[-_LONGEST_TEXT:], *origin))):
                     break
 
     warnings.showwarning = show_warning

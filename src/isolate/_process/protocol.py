@@ -10,6 +10,7 @@ from typing import Any, Protocol
 RETURNED, RAISED, UNREADABLE = range(3)
 
 # Slots of the black box's `progress`. A sandbox can scribble on them, so nothing that bounds a wait depends on them.
+# STEP goes up while a sample waits for its next attempt.
 REQUESTS, ANSWER, OVER_MEMORY, STEP, STAGE, POSITION, SHARED, SHARED_INODE = range(8)
 
 #: The exit code of a fresh interpreter whose import of the caller's script would have destroyed a file.

@@ -255,7 +255,7 @@ class Sandbox(OwnedProcess):
         self._output.tail = b""
         if status == RETURNED:
             return tuple.__new__(Returned, (value, changes))  # without the frame of its constructor
-        return Raised(exceptions.unpack(value), changes) if status == RAISED else RequestUnreadable(value)
+        return exceptions.unpack(value, changes) if status == RAISED else RequestUnreadable(value)
 
     def check(self, watchdog: Watchdog) -> Died | Stalled | None:
         """Call it while waiting, to learn whether the sandbox has ended, or had to be ended or suspended."""
@@ -320,7 +320,7 @@ class Sandbox(OwnedProcess):
                 self._exit_stack = tuple(map(str, frames))
             case ("thread", packed) if exceptions.is_packed(packed):
                 if self._thread_error is None or self._thread_died_after != self._answered:
-                    self._thread_error, self._thread_died_after = Raised(exceptions.unpack(packed)), self._answered
+                    self._thread_error, self._thread_died_after = exceptions.unpack(packed), self._answered
                     self._bystanders = frozenset(task.id for task in procfs.tasks(self._child.server))
             case ("warning", str(text), type() as category, str(filename), int(line)):
                 output.show_warning(text, category, filename, line)

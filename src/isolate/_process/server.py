@@ -180,7 +180,7 @@ class Server:
         except SystemExit as error:
             self._exit_as_asked(error)
         except BaseException as error:
-            status, value = RAISED, exceptions.pack(error, channel.side)
+            status, value = RAISED, exceptions.pack(error, channel.side, self.box.note())
         rest = handler.changes(), self._events.mark(), limited and self.needs_renewal()
         refusal: Exception | None = None
         try:

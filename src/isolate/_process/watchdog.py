@@ -18,7 +18,7 @@ from isolate._diagnosis.text import plain
 from isolate._process.clock import OwnClock
 from isolate._process.deadlock import DeadlockWatch
 from isolate._process.outcomes import Stalled
-from isolate._process.protocol import REQUESTS
+from isolate._process.protocol import REQUESTS, STEP
 from isolate._startup.environment import run_options
 
 TICK = 0.05
@@ -55,6 +55,7 @@ class Watchdog:
     def __init__(self, progress: memoryview, limits: Limits, waited: float = 0.0) -> None:
         self.clock = OwnClock(limits.is_first)
         self._limits = limits
+        self._progress, self._step = progress, progress[STEP]
         self._is_early = progress[REQUESTS] <= _FEW_REQUESTS
         self._suspect_after = list(SUSPECT_SECONDS) if limits.on_suspicion else []
         self._deadlock = DeadlockWatch(progress)
@@ -84,6 +85,9 @@ class Watchdog:
                 return None
         if self._deadlock.is_stuck(pid, elapsed, bystanders, can_answer=ready):
             return "deadlock", "every thread waits for another"
+        if self._step != (step := self._progress[STEP]):  # Each attempt has its own time, and a back-off has none.
+            self._step, self.clock = step, OwnClock(self._limits.is_first)
+            return None
         clock, (name, timeout, _, _, rival, _) = self.clock, self._limits
         if ready or rival:
             clock.advance(pid, elapsed)

@@ -35,6 +35,8 @@ def _install() -> None:
     global _has_installed
     if not _has_installed and (options := run_options()) is not None:
         _has_installed = True
+        if "catch" in options:
+            options["catch"] = tuple(map(importlib.import_module("isolate._options").ExceptionName, options["catch"]))
         isolate.install(**options)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import pickle
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from isolate import _torch_internals
+from isolate._diagnosis.origin import origin_of
 from isolate._options import takes_dataset
 from isolate._process import flushing, server
 from isolate._state import transfer
@@ -18,6 +20,8 @@ from isolate._state.applier import StateApplier
 from isolate._state.graph import Graph
 from isolate._state.pickling import TransferUnpickler
 from isolate._state.rng_adapters import preserving_global_states
+from isolate._supervise.catcher import Catcher
+from isolate._supervise.naming import call_label, name_batch, name_call, name_sample
 from isolate._supervise.recorder import STATE_METHODS, NotResumed, Recorder, Replay, has_method
 from isolate._supervise.rewind import hiding_resume, set_by_resume
 from isolate._transport.channel import Unreadable
@@ -26,6 +30,11 @@ from isolate._transport.channel import Unreadable
 CALL, PREPARE, STATE, OPEN, SEND, THROW, CLOSE, STREAM_STATE = range(8)
 #: A keyword of OPEN that has the stream recorded. Its value is a Replay, or None.
 RECORDED = "isolate replay"
+#: A keyword of CALL for a batch whose samples will be tried alone if it raises what `catch=` names, so it has no retry.
+ONCE = "isolate once"
+
+#: In a sandbox, the Sandboxed of the latest call.
+running: Any = None
 
 
 class Selection:
@@ -44,6 +53,10 @@ class CallHandler(StateApplier):
         self._stream: Any = None
         self._recorder: Recorder | None = None
         self._set_up: set[int | None] = set()
+        self._catchers: dict[tuple[int, ...], Catcher] = {}
+        #: Of a recorded stream: the arguments that it was opened with, and the number of items that it has given.
+        self._stream_args: tuple[Any, ...] = ()
+        self._items_given = 0
 
     def answer(self, request: Any) -> Any:
         action, tokens, args, kwargs, updates = request
@@ -61,15 +74,18 @@ class CallHandler(StateApplier):
         if action > OPEN:
             return self._step(action, *args)
         server.calls += 1
-        function = roots[tokens[0]].function
+        global running
+        function = (running := roots[tokens[0]]).function
         given = (roots[tokens[1]], *args) if len(tokens) == 2 else args
         if action == OPEN:
             is_recorded, replay = RECORDED in kwargs, kwargs.pop(RECORDED, None)
+            self._stream_args, self._items_given = args, replay.first + len(replay.digests) if replay else 0
             return self._open(lambda: iter(function(*given, **kwargs)), is_recorded, replay)
         if not kwargs and (not args or (len(args) == 1 and type(args[0]) is int)):
-            return function(*given)
+            return self._call(function, given)
+        may_retry = not kwargs.pop(ONCE, False)
         with _tensors_unchanged([*args, *kwargs.values()]):
-            result = function(*given, **kwargs)
+            result = self._call(functools.partial(function, **kwargs), given, may_retry)
         if len(tokens) == 2 and roots[tokens[0]].is_selection(result, *given):
             self._tokens = ()  # The caller makes the same changes, so they are not reported.
             return Selection
@@ -81,7 +97,42 @@ class CallHandler(StateApplier):
     def adopt(self, token: int, blob: bytes) -> None:
         self.roots[token] = transfer.unpack(blob, self._find)
 
+    def _call(self, function: Callable[..., Any], given: tuple[Any, ...], may_retry: bool = True) -> Any:
+        tokens = self._tokens
+        options = self.roots[tokens[0]].options
+        if options.catch:
+            if tokens not in self._catchers:
+                self._catchers[tokens] = Catcher(options, tuple(self.roots[token] for token in tokens))
+            return self._catchers[tokens].run(function, self._name, *given, may_retry=may_retry)
+        try:
+            return function(*given)
+        except Exception as error:
+            self._name(error, *given)
+            raise
+
+    def _name(self, error: Exception, *given: Any) -> None:
+        sandboxed, origin = self.roots[self._tokens[0]], origin_of(error)
+        if origin.sample or origin.is_exempt:  # A loader's batch has said it already.
+            return
+        dataset, args = (given[0], given[1:]) if len(self._tokens) == 2 else (None, given)
+        describe, is_indexed = sandboxed.options.describe, dataset is not None and bool(args)
+        if is_indexed and sandboxed.name in ("__getitem__", "__getitems__") and type(args[0]) is list:
+            name_batch(error, dataset, args[0], describe)
+        elif is_indexed and sandboxed.name == "__getitem__":
+            name_sample(error, dataset, args[0], describe)
+        else:
+            name_call(error, dataset, sandboxed.name, args, describe)
+            origin.may_be_end = sandboxed.name == "getitem" and isinstance(error, IndexError)
+
+    def _name_stream(self, error: Exception) -> None:
+        sandboxed, *owner = (self.roots[token] for token in self._tokens)
+        dataset = owner[0] if owner else None
+        given = f", after {self._items_given} item{'s' * (self._items_given != 1)}"
+        origin_of(error).sample = call_label(dataset, sandboxed.name, self._stream_args) + given
+
     def _apply_update(self, name: str, arguments: list[Any], action: int) -> None:
+        if name == "update_graph":  # The caller has added or removed objects, which may be generators.
+            self._catchers.clear()
         try:
             getattr(self, name)(*arguments)
         except Exception as error:
@@ -134,7 +185,13 @@ class CallHandler(StateApplier):
     def _step(self, action: int, value: Any = None) -> tuple[Any, ...]:
         """Returns (True, the next item) or (False, what the generator returned), and then any records."""
         recorder = self._recorder
-        more, item = self._advance(action, value)
+        try:
+            more, item = self._advance(action, value)
+        except Exception as error:
+            if recorder and action == SEND:
+                self._name_stream(error)
+            raise
+        self._items_given += more
         if not (more or any(has_method(self._stream, name) for name in STATE_METHODS)):
             self._stream = self._recorder = None
         return (more, item, recorder.take_records()) if recorder else (more, item)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +40,10 @@ class OnCrash:
     bad_samples: Callable[[Any], BadSamples]
     #: Counts the bad samples that were met.
     met: int = 0
+    #: The batch's indices, and the replacements so far. None of them replaces a sample while another candidate can.
+    taken: list[Any] = dataclasses.field(default_factory=list)
+    #: Candidates that are worse than a repeat, since they may be of another split.
+    last_resort: Callable[[Any], Iterable[Any]] = lambda index: ()
 
     def resolve(self, index: Any, failure: Failure, position: int = 0) -> Loaded:
         """What takes the place of a bad sample, under any policy but "drop"."""
@@ -46,20 +51,23 @@ class OnCrash:
             return Loaded(index, self.policy(failure), is_substitute=True)
         if self.policy == "raise":
             raise error_for(failure)
-        tried = {index_key(index)}
-        for other in self.candidates(index):
+        tried, taken = {index_key(index)}, set(map(index_key, self.taken))
+        allowed = itertools.chain(self.candidates(index), self.taken)
+        for other in itertools.chain(_repeats_last(allowed, taken), _repeats_last(self.last_resort(index), taken)):
             if index_key(other) not in tried and not self.known(other):
                 tried.add(index_key(other))
                 if type(value := self.load(other, -1 - position)) is not Bad:
+                    self.taken.append(other)
                     return Loaded(other, value)
                 if len(tried) > MAX_REPLACEMENTS:
                     break
         raise self.bad_samples(index).too_many(f"no good sample was found to replace {failure.label}")
 
-    def each(self, indices: Sequence[Any]) -> Iterator[Loaded]:
-        """The samples of a batch, or what takes their place."""
+    def each(self, indices: Sequence[Any], may_know: bool = True) -> Iterator[Loaded]:
+        """The samples of a batch, or what takes their place. `may_know`: whether one may be known to be bad."""
+        self.taken.extend(indices)
         for position, index in enumerate(indices):
-            value = Bad(failure) if (failure := self.known(index)) else self.load(index, position)
+            value = Bad(failure) if may_know and (failure := self.known(index)) else self.load(index, position)
             if type(value) is not Bad:
                 yield Loaded(index, value)
                 continue
@@ -73,8 +81,18 @@ class OnCrash:
         It may come from heap damage by an earlier sample. For a deadlock or a lack of memory, a new process is the
         usual cure.
         """
-        is_cured = lost.incident.cause in ("deadlock", "memory") or is_fresh > lost.is_fresh
+        is_cured = lost.incident.cause in ("deadlock", "memory", "exception") or is_fresh > lost.is_fresh
         return lost.position == -1 and not self.met and not is_cured
+
+
+def _repeats_last(candidates: Iterable[Any], taken: set[Any]) -> Iterator[Any]:
+    repeats = []
+    for candidate in candidates:
+        if index_key(candidate) in taken:
+            repeats.append(candidate)
+        else:
+            yield candidate
+    yield from repeats
 
 
 def in_one_call(chosen: list[Loaded], load_together: Callable[[list[Any]], Any]) -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from isolate._diagnosis import procfs
+from isolate._diagnosis.origin import add_to_traceback
 from isolate._diagnosis.text import plain
 from isolate._options import Options
 from isolate._process import server
@@ -22,7 +23,7 @@ from isolate._supervise.start_method import StartMethod
 
 
 class Split(NamedTuple):
-    """A batch has died among its samples, which are now to be loaded one at a time."""
+    """A batch has died or raised among its samples, which are now to be loaded one at a time."""
 
     attempt: Attempt
     case: Case
@@ -88,6 +89,8 @@ class Recovery:
             self._attempts.clear()
             is_cure_known = not attempt.is_fresh and self._start_method.catch_up()
             return None if is_cure_known else Split(attempt, self._case)
+        elif step is Step.GIVE_UP and deaths[-1].is_caught:
+            return record_caught(self._bad_samples, self._case, deaths[-1], self._options)
         elif step is Step.GIVE_UP:
             for death in deaths if any(one.is_trial for one in self._attempts) else ():
                 run_log().learn("site", self._bad_samples.family, death.incident.site)
@@ -178,6 +181,19 @@ class Recovery:
             in_forks = [attempt for attempt in blamed(self._attempts) if not attempt.is_fresh]
             why = str(self._case.failure(in_forks[-1])).partition("\n")[0]
         self._start_method.stay_fresh(why, losses)
+
+
+def record_caught(bad_samples: BadSamples, case: Case, attempt: Attempt, options: Options) -> Bad | Raised:
+    """For an exception that `catch=` names. Where the run does not go on, that exception is what is raised."""
+    assert isinstance(attempt.outcome, Raised)
+    if case.stage:  # No sample is to blame.
+        return attempt.outcome
+    remarks = [*case.remarks, *[f"it raised in each of {options.retries + 1} attempts"] * bool(options.retries)]
+    ending = bad_samples.record_bad(case._replace(recent=(), remarks=remarks), [attempt])
+    if isinstance(ending, Raised) or options.on_crash != "raise":
+        return ending
+    add_to_traceback(attempt.error, ending.failure.report and f"isolate: its report is {plain(ending.failure.report)}")
+    return attempt.outcome
 
 
 def _is_in_worker() -> bool:

@@ -58,6 +58,11 @@ class Attempt(NamedTuple):
         return isinstance(self.outcome, Died)
 
     @property
+    def is_caught(self) -> bool:
+        """Whether it has raised what `catch=` names, also in its retries."""
+        return isinstance(self.outcome, Raised) and self.outcome.incident is not None
+
+    @property
     def could_not_import(self) -> bool:
         """The next interpreter does without the script."""
         return self.stage == "start" and self.has_died and self.incident.exit_code == UNSAFE_IMPORT
@@ -73,7 +78,8 @@ class Attempt(NamedTuple):
 
     @property
     def incident(self) -> Incident:
-        assert isinstance(self.outcome, Died)
+        """Of a death, or of an exception that `is_caught`."""
+        assert self.outcome.incident
         return self.outcome.incident
 
 
@@ -207,6 +213,10 @@ class RetryPolicy:
         deaths = blamed(attempts) if attempts[-1].is_trial else []
         if deaths and deaths[-1].incident.cause != "deadlock":  # The exception does not show that the crash is cured.
             return Decision(Step.GIVE_UP, remark=self._why_not_fresh(attempts), deaths=deaths)
+        if raised.incident:  # Its sandbox has made the retries.
+            return (
+                Decision(Step.GIVE_UP, deaths=attempts[-1:]) if attempts[-1].position is None else Decision(Step.SPLIT)
+            )
         return Decision(Step.RAISE, raised)
 
     def _after_death(self, attempts: Sequence[Attempt], death: Died) -> Decision:
@@ -262,8 +272,11 @@ def is_blameless(incident: Incident) -> bool:
 
 
 def is_fork_error(error: BaseException) -> bool:
-    text = str(error.__cause__)  # the traceback in the sandbox
-    return any(sign in text for sign in _FORK_ERRORS)
+    return tells_of_fork(str(error.__cause__))
+
+
+def tells_of_fork(traceback: str) -> bool:
+    return any(sign in traceback for sign in _FORK_ERRORS)
 
 
 def first_fork_error(attempts: Sequence[Attempt]) -> BaseException | None:

@@ -67,10 +67,14 @@ class Trials:
         error = outcome.error
         # A loop over a dataset ends with one of the first two.
         is_meant = isinstance(error, IndexError | StopIteration | SandboxError) or not isinstance(error, Exception)
-        if self.has_passed or is_meant or slot.suspicion or not self._options.retries or is_fork_error(error):
+        if self.has_passed or is_meant or slot.suspicion or is_fork_error(error):
             return False
-        is_possible = slot.could_rebuild if slot.is_fresh else self.start_method.may_go_fresh
-        return is_possible and not run_log().knows("raises anyway", self._family, slot.is_fresh)
+        return (slot.could_rebuild or not slot.is_fresh) and self.is_due_for_exception(slot.is_fresh)
+
+    def is_due_for_exception(self, is_fresh: bool) -> bool:
+        """Whether an exception that comes before any sample has passed may still earn a trial."""
+        is_possible = bool(self._options.retries) and (is_fresh or self.start_method.may_go_fresh)
+        return is_possible and not run_log().knows("raises anyway", self._family, is_fresh)
 
     def run(
         self,
@@ -127,7 +131,7 @@ class Trials:
     ) -> None:
         outcome, log = suspicion.outcome, logging.getLogger("isolate").warning
         if isinstance(outcome, Raised):
-            run_log().learn("raises anyway", self._family, suspected.is_fresh)
+            note_raises_anyway(self._family, suspected.is_fresh)
         elif isinstance(ending, Attempt) and not ending.has_died and outcome.seconds == SUSPECT_SECONDS[-1]:
             reason = plain(_text_of(ending.outcome), 2000)
             log(
@@ -153,6 +157,11 @@ class Trials:
         elif not was_fresh:
             doubt = "if a setting in a library was meant to cause that exception, make the setting in setup="
             self.start_method.stay_fresh(f"{name} raised {_text_of(outcome)}", [doubt, *slot.losses])
+
+
+def note_raises_anyway(family: str, is_fresh: bool) -> None:
+    """No further exception in such a process earns a trial."""
+    run_log().learn("raises anyway", family, is_fresh)
 
 
 def _may_lack_constructor(trial: Attempt | None, first: Stalled | Raised) -> bool:

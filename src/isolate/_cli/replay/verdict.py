@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from isolate._diagnosis.failure import Failure
+from isolate._diagnosis.origin import summary_of
 from isolate._diagnosis.values import Unrestored
 from isolate._supervise.fingerprint import description_of
 
@@ -20,7 +21,7 @@ _SHOWN_SUSPECTS = 16
 class Verdict(NamedTuple):
     status: int
     lines: list[str]
-    #: Whether a process has died again. An exception gives the status 1 too.
+    #: Whether it has failed as in the report. Another exception gives the status 1 too.
     has_died: bool = False
 
 
@@ -52,6 +53,10 @@ def _replay(failure: Failure, subject: Subject, timeout: float | None, inline: b
         finding = narrow(trials, history, last, may_be_heap=failure.cause in ("signal", "garbled"))
     if finding:
         return Verdict(1, _describe(finding, failure, subject), has_died=True)
+    if error and failure.cause == "exception":
+        is_same = str(failure.detail).partition(":")[0] == type(error).__name__
+        verdict = f"{failure.label} raises {'again' if is_same else 'another exception this time'}: {summary_of(error)}"
+        return Verdict(1, [*str(error.__cause__ or "").strip().splitlines(), verdict], has_died=is_same)
     if error:
         return Verdict(1, [f"{failure.label} does not crash this time, but raises {type(error).__name__}: {error}"])
     tried = f", alone or after the {len(history)} samples before it" if history else ""

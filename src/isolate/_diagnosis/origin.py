@@ -1,0 +1,83 @@
+"""Where an exception came from: which sample, and which place in the code.
+
+The process that runs a sample marks its exception with an Origin. The mark is taken off before the user gets it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import traceback
+from typing import Any
+
+from isolate._diagnosis import python_stacks
+from isolate._diagnosis.facts import Incident
+from isolate._diagnosis.text import plain, text_of
+from isolate._diagnosis.wording import note_text
+
+_MARK = "_isolate_origin"
+
+
+@dataclasses.dataclass
+class Origin:
+    #: Such as "Photos[2] (photo2.jpg)".
+    sample: str | None = None
+    #: Set if it is no sample's fault, so that it names none and `catch=` does not apply.
+    is_exempt: bool = False
+    #: Set for an IndexError of a dataset that has no length. `catch=` does not apply, or its loop would never end.
+    may_be_end: bool = False
+    #: Set if `catch=` has applied to it.
+    incident: Incident | None = None
+
+    def sentence(self, note: dict[str, Any]) -> str | None:
+        """`note` is what the sample has passed to `isolate.note()`."""
+        if self.is_exempt or not self.sample:
+            return None
+        return f"isolate: raised by {self.sample}" + (f"; note: {plain(note_text(note), 600)}" if note else "")
+
+
+class SandboxTraceback(Exception):
+    """The cause of an exception from a sandbox. Its text is the traceback there."""
+
+
+def origin_of(error: BaseException) -> Origin:
+    return vars(error).setdefault(_MARK, Origin())  # type: ignore[no-any-return]
+
+
+def take_origin(error: BaseException) -> Origin:
+    """The code may raise the same object again, for another sample."""
+    return vars(error).pop(_MARK, None) or Origin()
+
+
+def exempt(error: Exception) -> Exception:
+    origin_of(error).is_exempt = True
+    return error
+
+
+def add_to_traceback(error: BaseException, line: str | None) -> None:
+    """As a note, which is printed last, and in the text of the cause, since Python 3.10 prints no notes."""
+    notes = vars(error).get("__notes__", [])
+    if line and isinstance(notes, list) and line not in notes:
+        vars(error)["__notes__"] = [*notes, line]
+        if isinstance(cause := error.__cause__, SandboxTraceback):
+            cause.args = (f"{cause}\n{line}",)
+
+
+def summary_of(error: BaseException) -> str:
+    return plain(": ".join(filter(None, [type(error).__name__, text_of(error)])), 600)
+
+
+def examine_exception(error: BaseException, note: dict[str, Any]) -> Incident:
+    places = [
+        (frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    stack = python_stacks.from_places(places[::-1])
+    library, version = python_stacks.distribution_at(stack) or (None, None)
+    return Incident(
+        cause="exception",
+        detail=summary_of(error),
+        library=library,
+        library_version=version,
+        python_stack=stack,
+        note=note,
+        site=" ".join([type(error).__name__, *map(python_stacks.place, stack[:1])]),
+    )
