@@ -32,8 +32,8 @@ def options_for_derived(dataset: Any, parent: Any, options: Options) -> Options:
             f"{subject}, but without avoid=: its indices may stand for other records. The listed samples will be "
             "loaded again. To avoid them, give the new dataset a list of its own with isolate.sandboxed.",
         )
-    if options.on_crash != "raise" and methods_to_sandbox(type(dataset)) == ["__iter__"]:
-        changes["on_crash"] = "raise"
+    if (options.on_crash != "raise" or options.catch) and methods_to_sandbox(type(dataset)) == ["__iter__"]:
+        changes.update(on_crash="raise", catch=())
         warn_once(
             ("derived without on_crash", *names),
             f'{subject}, but with on_crash="raise": an iterable cannot go on past a sample that keeps crashing.',

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import copyreg
-import dataclasses
 import functools
 import inspect
 import sys
@@ -18,7 +17,7 @@ from isolate._calls.datasets import map_datasets, methods_to_sandbox, selects_ma
 from isolate._calls.derived import options_for_derived
 from isolate._calls.function import Sandboxed
 from isolate._calls.state_methods import call_state_method
-from isolate._options import Options
+from isolate._options import Options, for_stream
 from isolate._state.origins import method_of
 from isolate._state.targets import let_go_of_unused, target_for
 from isolate._state.walk import declare_wrapper
@@ -36,7 +35,7 @@ _OPERATORS = [
 def _options_for(name: str, names: list[str], options: Options) -> Options:
     """`on_crash` is meant for indexing, where a dataset can also be iterated."""
     if name == "__iter__" and len(names) > 1:
-        return dataclasses.replace(options, on_crash="raise", avoid=None)
+        return for_stream(options)
     return options
 
 

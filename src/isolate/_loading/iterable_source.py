@@ -14,6 +14,7 @@ from isolate._loading.source import EMPTY, ENDED, IteratorState, WorkerContext
 from isolate._loading.tasks import Task
 from isolate._options import Options
 from isolate._process.protocol import POSITION
+from isolate._supervise.naming import name_item
 from isolate._supervise.recorder import Recorder
 
 
@@ -93,7 +94,11 @@ class IterableSource(LoaderSource):
         for position in range(self._size):
             progress[POSITION] = position
             clear_note()
-            samples += itertools.islice(items, 1)
+            try:
+                samples += itertools.islice(items, 1)
+            except Exception as error:
+                name_item(error, self.dataset, self._recorder.steps, position)
+                raise
             if len(samples) <= position:
                 self._has_ended = True
                 break

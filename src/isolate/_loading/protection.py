@@ -20,7 +20,7 @@ from isolate._loading.iterators import LoaderIterator
 from isolate._loading.loader_state import name_of, say_once, say_unprotected, state_of
 from isolate._loading.rebuilt import options_carried_by
 from isolate._loading.torch_hooks import installed_options
-from isolate._options import Options, is_off
+from isolate._options import Options, for_stream, is_off
 from isolate._process import server
 from isolate._state.targets import target_for
 from isolate._supervise.run_log import run_log
@@ -111,7 +111,7 @@ def _options_for(loader: Any) -> Options:
     unset = {name: value for name, value in (installed_options() or {}).items() if _is_default(own, name)}
     options = dataclasses.replace(own, **unset)
     if isinstance(dataset, data.IterableDataset):  # It has no index by which to pass a sample over.
-        return dataclasses.replace(options, on_crash="raise", avoid=None)
+        return for_stream(options)
     if unset.get("avoid") and not _takes_list(loader, options):
         return dataclasses.replace(options, avoid=None)
     return options

@@ -89,6 +89,10 @@ class Recorder:
         self._is_stateful = False
 
     @property
+    def steps(self) -> int:
+        return self._steps
+
+    @property
     def has_checkpoint(self) -> bool:
         """Whether one is far enough back to resume from."""
         return self._checkpoints > 1
