@@ -18,6 +18,7 @@ from typing import Any
 
 from isolate._loading.resume import plain
 from isolate._loading.resume.sampler_state import Capture, SamplerState, put_states
+from isolate._loading.samplers import seed_globals
 from isolate._loading.tasks import CANDIDATES, Drawn
 from isolate._state.rng_adapters import global_generators, preserving_global_states
 from isolate._supervise.fingerprint import index_key, length_of
@@ -28,7 +29,6 @@ if sys.platform == "linux":
 
 #: The most that is kept of the states in which the trainer has left generators that the sampler also draws from.
 _MAX_RNG_BYTES = 4 << 20
-_TRIAL_BATCHES = 4
 #: A state's entry for the sampler when no pass is under way. Every state has these keys.
 NO_PASS: dict[str, Any] = {
     "now": (None, None),
@@ -40,6 +40,7 @@ NO_PASS: dict[str, Any] = {
     "checked": None,
     "checksum": 0,
     "draws": (),
+    "probe": None,
     "batches": None,
 }
 
@@ -75,6 +76,8 @@ class SamplerPass:
         #: (a step, the states of the generators that it drew from after others had). Step 0 is `iter(sampler)`.
         self._draws: tuple[tuple[int, str], ...] = ()
         self._draws_bytes = 0
+        #: The sampler's own state before its second batch, and that batch's checksum.
+        self._probe: tuple[str, int] | None = None
         self._latest: collections.deque[Drawn] = collections.deque()
         self._rngs: SharedRngs | None = None
         self._iterator: Any = None
@@ -113,26 +116,26 @@ class SamplerPass:
             "checked": self._checked,
             "checksum": self._checksum,
             "draws": self._draws,
+            "probe": self._probe,
             "batches": None if own is None and self._checked is None else plain.encode(self._needed(first_undelivered)),
         }
 
     def resume(self, saved: dict[str, Any], first_undelivered: int, begin: Begin, is_own: bool) -> tuple[int, Iterator[Drawn]]:
         """Returns the number of the first batch that it gives, which may have been delivered. Raises SamplerDiffers."""
-        self._start, self._length = saved["start"], saved["length"]
+        self._start, self._length, self._probe = saved["start"], saved["length"], saved["probe"]
         self._drawn, self._is_exhausted = saved["drawn"], saved["is_exhausted"]
         self._checksum, self._checked = saved["checksum"], saved["checked"]
         self._draws = tuple(map(tuple, saved["draws"]))
         self._draws_bytes = sum(len(states) for _, states in self._draws)
         if not is_own and (saved["now"][0] is not None or any(step for step, _ in self._draws)):
             raise SamplerDiffers("it is another rank's, and the sampler has a state or draws random numbers")
-        has_position = saved["now"][0] is not None and self._own_state_has_position(begin)
-        if has_position:
+        own = saved["now"][0]
+        has_position = own is not None and self._own_state_has_position(begin)
+        rest = None if has_position else self._run_again(saved, first_undelivered, begin, is_own)
+        # With one batch drawn there is no probe. Its own state may still hold more, such as what the trainer told it.
+        if has_position or (own is not None and not self._probe and (rest is None or own != self._state.own_state())):
             rest = self._from_own_state(saved, begin)
-        elif (again := self._run_again(saved, first_undelivered, begin, is_own)) is not None:
-            rest = again
-        elif has_position is None:
-            rest = self._from_own_state(saved, begin)
-        else:
+        if rest is None:
             raise SamplerDiffers(
                 "the sampler gives other batches when it is run again. Seed it, and set it up as it was; or give it "
                 "state_dict() and load_state_dict() that cover its position"
@@ -149,6 +152,7 @@ class SamplerPass:
 
     def _draw(self, iterator: Iterator[Drawn]) -> Drawn:
         number, rngs = self._drawn, self._rngs
+        own = self._state.own_state() if number == 1 else None
         if rngs:
             rngs.before_step()
         try:
@@ -162,6 +166,8 @@ class SamplerPass:
             self._note_draws(number + 1)
             if self._state.is_torchs and number == 0:  # They take a seed from the global generators, and nothing more.
                 self._rngs = rngs if rngs.forget(global_generators()) else None
+        if own is not None:
+            self._probe = own, _checksum(batch)
         checksum = _checksum(batch, self._checksum) if self._checked is None else self._checksum
         self._latest.append(batch)
         self._drawn, self._checksum = number + 1, checksum
@@ -199,20 +205,22 @@ class SamplerPass:
             earlier += len(latest[place][0])
         return latest[place:]
 
-    def _own_state_has_position(self, begin: Begin) -> bool | None:
-        """Whether its own state alone leads to the next batches. One may hold only the epoch, or lag by a sample.
+    def _own_state_has_position(self, begin: Begin) -> bool:
+        """Whether its own state alone leads to the next batch. One may hold only the epoch, or lag by a sample.
 
-        None if it has too few batches to tell.
+        It is tried twice, since a generator that the state leaves out may stand at the right place by chance.
         """
-        assert self._start
+        if self._probe is None or self._start is None:
+            return False
         self._state.restore(self._start)
-        with preserving_global_states():
-            next(batches := begin(), None)
-            own = self._state.own_state()
-            expected = list(map(_checksum, itertools.islice(batches, _TRIAL_BATCHES)))
-            del batches
-            self._state.load_own_state(own)
-            return list(map(_checksum, itertools.islice(begin(), _TRIAL_BATCHES))) == expected if expected else None
+        with preserving_global_states(), contextlib.suppress(Exception):  # It may lack what only a whole pass sets.
+            for attempt in range(2):
+                seed_globals(self._probe[1] + attempt)
+                self._state.load_own_state(self._probe[0])
+                if _checksum(next(begin())) != self._probe[1]:
+                    return False
+            return True
+        return False
 
     def _from_own_state(self, saved: dict[str, Any], begin: Begin) -> Iterator[Drawn]:
         assert self._start
