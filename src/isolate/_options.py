@@ -267,4 +267,4 @@ def check_for_stream(options: Options, name: str) -> None:
 
 def for_stream(options: Options) -> Options:
     """Without what `check_for_stream` refuses, for options that were not meant for this stream alone."""
-    return dataclasses.replace(options, on_crash="raise", avoid=None, catch=())
+    return dataclasses.replace(options, on_crash="raise", avoid=None, catch=(), remember=None)

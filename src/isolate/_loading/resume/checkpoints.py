@@ -75,11 +75,14 @@ class Checkpoints:
         return self.stats.as_dict(self._known_bad.count() if self._known_bad else 0)
 
     def iterator_of(self, loader: Any, begin: Callable[[], Any]) -> Any:
+        if not (self._progress or self.resume) and (state := lightning.state_left_unloaded(loader)):
+            self.load_state_dict(loader, state)
         if self._defers_next_pass:
             # Lightning asks for an iterator before it has set the sampler's epoch, and may then drop it unused.
             self._defers_next_pass = False
             return chain.from_iterable([loader])
         self._note_sampler(loader)
+        self._before_pass(loader)
         return self.stats.waiting_for(begin)
 
     def state_dict(self, loader: Any) -> dict[str, Any]:
@@ -204,6 +207,9 @@ class Checkpoints:
         sampler, generator = self._sampler_of(loader), getattr(loader, "generator", None)
         if sampler is not None and not (self._sampler and self._sampler.sampler is sampler):
             self._sampler = SamplerState(sampler, loader.dataset, generator)
+
+    def _before_pass(self, loader: Any) -> None:
+        """Runs at each `iter(loader)`."""
 
     def _sampler_of(self, loader: Any) -> Any:
         """None if its batches do not depend on one."""

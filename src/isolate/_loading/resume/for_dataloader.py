@@ -38,15 +38,14 @@ class DataLoaderCheckpoints(Checkpoints):
         self._passes = 0
         self._is_untracked = False
 
-    def iterator_of(self, loader: Any, begin: Callable[[], Any]) -> Any:
+    def _before_pass(self, loader: Any) -> None:
         self._note_dataset(loader)
         if self.resume and is_off():
             self.resume = None
             stored.warn_not_applied(stored.UNTRACKED)
         if self._dataset and self.resume:
             self._dataset.restore(checked_snapshot(plain.decode(self.resume.state["dataset_state"])) or {})
-        self._is_untracked = not self._defers_next_pass
-        return super().iterator_of(loader, begin)
+        self._is_untracked = True  # until the engine begins the pass
 
     def begin_pass(self, begin: Begin, workers: list[WorkerState]) -> tuple[Progress, int, Iterator[Drawn]]:
         self._is_untracked, self._passes = False, self._passes + 1

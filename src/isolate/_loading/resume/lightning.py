@@ -20,7 +20,7 @@ from isolate import _torch_internals
 _GATHER_SECONDS = 20
 #: A TCPStore refuses values of over 8 MB.
 _CHUNK = 4 << 20
-_MAX_DEPTH = 8
+_MAX_DEPTH = 12
 
 
 class Saving(NamedTuple):
@@ -52,7 +52,21 @@ def saving(loader: Any) -> Saving:
 
 
 def is_loading() -> bool:
-    return _frame_of("_load_combined_loader_states") is not None
+    return _frame_of("setup_data") is not None
+
+
+def state_left_unloaded(loader: Any) -> Any:
+    """Lightning loads no state from a checkpoint at an epoch's end, though samplers and persistent workers have one."""
+    frame = _frame_of("setup_data")
+    try:
+        loop = frame and frame.f_locals["self"]
+        if not (loop and loop._loaded_from_state_dict) or loop.trainer.reload_dataloaders_every_n_epochs:
+            return None
+        stateful = [one for one in loop._combined_loader.flattened if hasattr(one, "load_state_dict")]
+        pairs = list(zip(stateful, loop._combined_loader_states_to_load, strict=True))
+    except (AttributeError, ValueError):
+        return None
+    return next((state for one, state in pairs if one is loader and state.get("is_in_pass") is False), None)
 
 
 def states_of_other_ranks(state: dict[str, Any], key: str) -> tuple[dict[str, Any], ...]:

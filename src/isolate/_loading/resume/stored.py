@@ -10,6 +10,7 @@ FORMAT = "isolate-loader-state"
 VERSION = 1
 
 UNTRACKED = "under ISOLATE=off, or with an iterator of its own, a DataLoader does not keep its position"
+_KEYS = {"is_in_pass", "batches", "first_undone", "done_early", "turn", "sampler", "bad_samples"}
 #: The keys that say how the loader was built, and the way out for a state that differs in one.
 _SETTINGS = {
     "num_workers": "Each worker has its own random draws, so build the loader with num_workers={}. isolate.Batcher "
@@ -46,15 +47,15 @@ def check_format(state: Any) -> None:
 
 def check_fits(state: Mapping[str, Any], head: Mapping[str, Any]) -> None:
     """`head` is that of the loader's own state. Ranks may each have a dataset of their own."""
+    if missing := sorted((_KEYS | head.keys()) - {"dataset", *state}):
+        raise ValueError(f"the loader's state is damaged: it lacks {', '.join(missing)}")
     if state["loader"] != head["loader"]:
         raise StateDoesNotFit(f"the state is that of an isolate.{state['loader']}, and this is a {head['loader']}")
     for name, way_out in _SETTINGS.items():
         if state[name] != head[name]:
             difference = f"the state was saved with {name}={state[name]}, and now there is {name}={head[name]}"
             raise StateDoesNotFit(f"{difference}. {way_out.format(state[name])}")
-    if state["rank"] != head["rank"] or "dataset" not in state:
-        return
-    if state["dataset"] == head["dataset"]:
+    if state["rank"] != head["rank"] or state.get("dataset", head["dataset"]) == head["dataset"]:
         return
     then, now = state["dataset"], head["dataset"]
     if (then["name"], then["length"]) != (now["name"], now["length"]):
