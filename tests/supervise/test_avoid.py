@@ -136,7 +136,8 @@ def test_failures_find_their_samples_in_any_arrangement(splits, source):
     avoid = SOURCES[source](isolate.failures())
     assert len(tried()) == 2
     start_new_run()
-    assert [avoided(avoid, part) for part in make()] == [[1], [2]]
+    with pytest.warns(RuntimeWarning, match=r"1 of the samples in .* are not avoided"):
+        assert [avoided(avoid, part) for part in make()] == [[1], [2]]
     assert avoided(avoid, whole(make())) == [2, 5]
     for workers in (0, 1):
         found = flat(isolate.DataLoader(whole(make()), 4, num_workers=workers, avoid=avoid, **GIVEN))
@@ -155,7 +156,7 @@ def test_failures_that_fit_no_sample_are_not_accepted_in_silence():
     (failure,) = isolate.failures()
     assert avoided(failure) == avoided(failure.report) == [1]
     assert avoided([failure, 3]) == [1, 3]
-    with pytest.warns(RuntimeWarning, match="no sample of this Files.*holds another record"):
+    with pytest.warns(RuntimeWarning, match=r"no sample of this Files.*holds another record"):
         assert avoided([failure], Files(8, [], "val")) == []
     with pytest.raises(ValueError, match="belongs to another dataset"):
         avoided(failure.report, Files(9))

@@ -60,7 +60,7 @@ def test_a_share_needs_a_length():
             return index
 
     for make in (lambda: boxed(abs, max_failures=0.1), lambda: boxed(Endless(), max_failures=0.1)):
-        with pytest.raises(ValueError, match="share of the dataset, but (abs|Endless) has no length"):
+        with pytest.raises(ValueError, match=r"share of the dataset, but (abs|Endless) has no length"):
             make()
 
 

@@ -72,7 +72,7 @@ def test_a_batcher_remembers():
         start_new_run()
         given = GIVEN | {"on_crash": "drop", "batch_size": 4, "shape": (1,), "sampler": "linear", "num_workers": 1}
         batcher = isolate.Batcher(Files(4, [1]), lambda *_: True, **given)
-        assert (sum(len(batch.indices) for batch in batcher), tried()) == (3, wanted)
+        assert (sum(len(batch.index) for batch in batcher), tried()) == (3, wanted)
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
@@ -117,6 +117,22 @@ def test_an_entry_is_never_applied_to_another_record(describe):
     assert (job(edited, describe=describe), isolate.failures()) == ([0, 9, 2, 3], [])
 
 
+def test_a_change_to_a_long_dataset_shows_at_once():
+    class Shifted(Files):
+        shift = 0
+
+        def name(self, index):
+            return self.files[index + self.shift]
+
+    dataset = isolate.sandboxed(Shifted(5000, [1]), **GIVEN)
+    assert ([dataset[1], tried()], [dataset[1], tried()]) == ([-1, {"train/1.jpg"}], [-1, set()])
+    dataset.shift = 1
+    assert dataset[1] == 2
+    dataset.shift = 0
+    dataset.files.reverse()
+    assert dataset[1] == 4998
+
+
 class OnDisk:
     def __init__(self, root):
         self.root, self.names = root, ["a.txt", "b.txt"]
@@ -146,6 +162,7 @@ def test_refresh_reaches_the_file(is_before_reading):
     samples(dataset := kind(4, [1]))
     if is_before_reading:
         start_new_run()
+        dataset = kind(4, [1])
     isolate.refresh(dataset)
     assert dataset[0] == 0
     tried()
@@ -176,7 +193,7 @@ def test_a_dataset_that_cannot_be_compared_asks_for_describe():
         dataset.more = [0] * 2_000_000
         return dataset
 
-    with pytest.warns(RuntimeWarning, match="loaded again after a restart. Give describe="):
+    with pytest.warns(RuntimeWarning, match=r"loaded again after a restart\. Give describe="):
         job(make())
     assert [(job(make(), describe=name_of)[1], len(tried())) for _ in range(2)] == [(-1, 1), (-1, 0)]
 
@@ -187,7 +204,7 @@ def test_a_dataset_that_cannot_be_compared_asks_for_describe():
 def test_another_file_is_left_alone(text):
     Path("other").write_text(text)
     for make in (isolate.sandboxed, isolate.DataLoader):
-        with pytest.raises(ValueError, match="not a file that remember= has written.*go to avoid="):
+        with pytest.raises(ValueError, match=r"not a file that remember= has written.*go to avoid="):
             make(Files(), remember="other")
     with pytest.raises(ValueError, match="left as it is"):
         remember_file.append("other", [])
@@ -200,7 +217,7 @@ def test_what_cannot_be_remembered_is_refused():
     with pytest.raises(ValueError, match="needs __getitem__"):
         isolate.sandboxed(abs, remember="bad")
     Path("newer").write_text('{"format": "isolate-remember", "version": 2}\n')
-    with pytest.raises(ValueError, match="version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
         isolate.sandboxed(Files(), remember="newer")
 
 
@@ -258,7 +275,7 @@ def test_ranks_that_name_one_file_share_the_budget():
     assert dataset[0] == 0
     (rank := multiprocessing.Process(target=other_rank)).start()
     rank.join()
-    with pytest.raises(isolate.CrashError, match="2 samples are bad.*delete the lines"):
+    with pytest.raises(isolate.CrashError, match=r"2 samples are bad.*delete the lines"):
         dataset[2]
 
 

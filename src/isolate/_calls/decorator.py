@@ -76,7 +76,7 @@ def _apply(target: Any, options: Options) -> Any:
     if original is not made:
         check_share(options, original, name)
         if options.avoid:
-            layers_for(options.avoid, original, None, is_strict=True)
+            layers_for(options.avoid, original, options.describe, is_strict=True)
         KnownSamples(targets.target_for(original), options, describes_parts(options, original)).recall()
     elif options.remember and not os.environ.get(IGNORE_LISTS):
         open_remembered(options.remember)

@@ -39,9 +39,13 @@ def avoid_layers(dataset: Any, options: Options) -> list[int]:
         check_share(options, part, type(part).__name__)
     if options.avoid is None:
         return []
-    if not (owners := [unwrap(one) for one, theirs in _decorated_layers(dataset) if theirs.avoid is options.avoid]):
+    owners = [(unwrap(one), theirs) for one, theirs in _decorated_layers(dataset) if theirs.avoid is options.avoid]
+    if not owners:
         return layers_for(options.avoid, dataset, options.describe, is_loader=True, is_strict=True)
-    listed = {id(unwrap(layers_of(one)[place])) for one in owners for place in layers_for(options.avoid, one, None)}
+    listed = set()
+    for owner, theirs in owners:
+        layers = layers_of(owner)
+        listed |= {id(unwrap(layers[place])) for place in layers_for(options.avoid, owner, theirs.describe)}
     return [place for place, layer in enumerate(layers_of(dataset)) if id(unwrap(layer)) in listed]
 
 

@@ -38,8 +38,6 @@ class SampleLoader:
         self._box = box
         self._avoided = Avoided(options.avoid, dataset, avoid_layers) if options.avoid else None
         self._known_samples = KnownSamples(target_for(dataset), options, options.describe)
-        #: The digests of the parts, for the length of one batch.
-        self._states: dict[int, Any] = {}
         self._bad_samples: dict[int, BadSamples] = {}
         self._calls: dict[int, BoundCall] = {}
 
@@ -48,7 +46,6 @@ class SampleLoader:
         return self_protected(self._dataset)
 
     def is_needed_for(self, task: Task) -> bool:
-        self._states.clear()
         may_know = self._options.avoid or (self._options.on_crash != "raise" and run_log().bad_indices())
         return task.per_sample or bool(may_know and any(map(self._known, task.indices)))
 
@@ -141,6 +138,4 @@ class SampleLoader:
         if self._avoided and (listed := self._avoided.failure_at(self._dataset, index, self._options.policy)):
             return listed
         part, inner = locate(self._dataset, index)
-        return (
-            None if id(part) in self._self_protected else self._bad_samples_of(part).known(inner, states=self._states)
-        )
+        return None if id(part) in self._self_protected else self._bad_samples_of(part).known(inner)

@@ -6,6 +6,7 @@ import ctypes
 import io
 import os
 import types
+from collections.abc import Container
 from typing import Any
 
 from isolate._state import handover
@@ -22,8 +23,11 @@ from isolate._state.walk import Function, Opaque, Tuple
 _MAX_COST = 1 << 20
 
 
-def state_digest(dataset: Any) -> int | None:
-    """None if something is too large, or out of sight. Generators, and what a worker has cached, are left out."""
+def state_digest(dataset: Any, without: Container[int] = ()) -> int | None:
+    """None if something is too large, or out of sight.
+
+    Generators, what a worker has cached, and the contents of the containers whose id() is in `without` are left out.
+    """
     graph = graph_of(dataset, contents=False)
     try:
         at_start = Snapshot.current and Snapshot.current.without_caches()
@@ -34,6 +38,7 @@ def state_digest(dataset: Any) -> int | None:
         is_in_sandbox = any(entry.is_named and entry.how not in (SHOWN, GENERATOR) for entry in held)
         if graph.beyond_limit or is_in_sandbox or any(map(_hides_data, nodes)):
             return None
+        nodes = [node for node in nodes if id(node.subject) not in without]
         values = [(node.path, _values_of(node, graph, at_start)) for node in sorted(nodes, key=lambda node: node.path)]
         found = checksum([pair for pair in values if pair[1]], _MAX_COST, reads_shared=True)
         return None if found.is_opaque else found.digest

@@ -70,7 +70,7 @@ def layers_for(
 ) -> list[int]:
     """The places in `layers_of(dataset)` of the layers that the list is for. Raises ValueError if it does not fit.
 
-    Unless it `is_strict`, the list was given to a class, whose other instances may be longer than this one.
+    Unless it `is_strict`, the list was given to a class, and may be meant for another of its instances.
     A loader's `describe` takes the parts, and any other takes the dataset itself.
     """
     layers = [
@@ -81,7 +81,7 @@ def layers_for(
         return _scanned(avoid, layers)
     if avoid.given and not avoid.given.keys:
         _check_numbers(avoid, layers[0].dataset, is_strict)
-    places = _places_of_failures(avoid, layers) if avoid.failures else []
+    places = _places_of_failures(avoid, layers, is_strict) if avoid.failures else []
     return sorted({0, *places}) if avoid.is_plain else places
 
 
@@ -158,8 +158,9 @@ def _has_record(dataset: Any, key: Any, failure: Failure) -> bool:
     return "record" not in failure.recipe or failure.recipe["record"] == record_mark(dataset, key)
 
 
-def _places_of_failures(avoid: AvoidList, layers: list[_Layer]) -> list[int]:
-    places, takers = [], {}
+def _places_of_failures(avoid: AvoidList, layers: list[_Layer], is_strict: bool) -> list[int]:
+    places = []
+    takers: dict[Any, Any] = {}
     for place, layer in enumerate(layers):
         found = _failures_of(avoid, layer)
         places += [place] * bool(found)
@@ -176,16 +177,18 @@ def _places_of_failures(avoid: AvoidList, layers: list[_Layer]) -> list[int]:
     name = layers[0].name
     if not places:
         reason = [*reasons, layers[-1].other_dataset(*_groups(avoid)[0][0])][0]
-        if avoid.is_picked:
+        if avoid.is_picked and is_strict:
             raise ValueError(
                 f"{avoid.source} belongs to another dataset: {reason}. Pass indices, or scan this dataset."
             )
         warn_once(
-            ("avoids nothing", name, reason), plain(f"{avoid.source} has no sample of this {name}: {reason}", 900)
+            ("avoids nothing", name, avoid.source), plain(f"{avoid.source} has no sample of this {name}: {reason}", 900)
         )
     elif reasons:
         text = f"{len(reasons)} of the samples in {avoid.source} are not avoided in this {name}: {reasons[0]}"
-        warn_once(("avoids less", name, reasons[0]), plain(text, 900))
+        warn_once(
+            ("avoids less", name, avoid.source), plain(f"{text}. That is right if they are of another split.", 900)
+        )
     return places
 
 

@@ -25,7 +25,7 @@ from isolate._supervise import budget, fingerprint
 from isolate._supervise.avoided import Avoided, layers_for
 from isolate._supervise.bad_entry import Entry, place_of
 from isolate._supervise.failure_records import log_failure, remind_trainer
-from isolate._supervise.known_samples import KnownSamples, describes_parts, entry_for_call, state_of
+from isolate._supervise.known_samples import KnownSamples, describes_parts, entry_for_call
 from isolate._supervise.recipe import Moment, recipe_for
 from isolate._supervise.records import record_at
 from isolate._supervise.reproduce import how_started, how_to_replay
@@ -94,11 +94,8 @@ class BadSamples:
     def dataset(self) -> Any:
         return self._subject.get() if self._is_dataset else None
 
-    def known(self, index: Any, only_listed: bool = False, states: dict[int, Any] | None = None) -> Failure | None:
-        """The failure of a sample that `avoid=` lists, or that has failed already in a run that goes on past it.
-
-        `states` keeps the datasets' digests, for a caller who knows that they stay as they are.
-        """
+    def known(self, index: Any, only_listed: bool = False) -> Failure | None:
+        """The failure of a sample that `avoid=` lists, or that has failed already in a run that goes on past it."""
         options = self._options
         if self._avoided and (listed := self._avoided.failure_at(self.dataset, index, options.policy)):
             return self._at(index, listed)
@@ -114,7 +111,7 @@ class BadSamples:
             return None
         description = fingerprint.description_of(options.describe, self.dataset, index)
         found = verdicts.get(place_of(key, record_at(part, key), description))
-        entry = found and self._still_valid(found, part, {} if states is None else states)
+        entry = found and self._still_valid(found, part)
         # The sample that has broken the budget must do so again, also in a restarted job.
         if not entry or self._excess(part, entry):
             return None
@@ -138,7 +135,9 @@ class BadSamples:
             part = parts_of(part)[0]
             entry = entry_for_call(failure, case.moment.arguments)
         else:
-            self._known.recall(only_new=not self._must_recall)  # Other ranks may have added to the file.
+            with contextlib.suppress(ValueError):  # The write will tell of a file that has been replaced.
+                self._known.recall(only_new=not self._must_recall)  # Other ranks may have added to it.
+            self._must_recall = False
             entry = self._known.entry_for(part, key, failure, case.self_changing)
         holder, log = self._known.key_of(part), run_log()
         is_new = log.learn("bad", holder, entry.sample)
@@ -185,7 +184,7 @@ class BadSamples:
         """A stored failure may have been met through another Subset, and has only the JSON form of its index."""
         return dataclasses.replace(failure, target=type(self.dataset).__name__, index=index)
 
-    def _still_valid(self, found: dict[Any, tuple[Entry, bool]], part: Any, states: dict[int, Any]) -> Entry | None:
+    def _still_valid(self, found: dict[Any, tuple[Entry, bool]], part: Any) -> Entry | None:
         """A change to the dataset may have cured a sample, or put another one at its index."""
         describe = self._options.describe
         *_, (latest, is_of_this_run) = found.values()
@@ -194,9 +193,7 @@ class BadSamples:
             return latest
         if list(found) == [None]:
             return latest if describe else None
-        if id(part) not in states:
-            states[id(part)] = state_of(part)
-        if (now := states[id(part)]) is None:
+        if (now := self._known.recent_state(part)) is None:
             return latest if describe and (is_of_this_run or None in found) else None
         return found[now][0] if now in found else None
 

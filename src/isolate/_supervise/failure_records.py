@@ -78,5 +78,5 @@ def _outbox() -> _Outbox | None:
         if queue is not None and type(queue).__module__ == "multiprocessing.queues":
             if not isinstance(queue.put, _Outbox):
                 queue.put = _Outbox(queue.put)
-            return queue.put  # type: ignore[no-any-return]
+            return queue.put
     return None

@@ -94,7 +94,7 @@ def from_lines(lines: Iterable[str], where: str, may_be_all_header: bool = True)
         if not _NUMBER.fullmatch(text) or (has_plain_numbers and re.fullmatch(r"[1-9]\d{0,2}\.000", text)):
             raise ValueError(
                 f"{where} {number}: {text!r:.200} is not an index. Write one whole number to a line, in plain digits, "
-                "and begin a comment with #."
+                "with at most one header line and no other column. Begin a comment with #."
             )
         found.append(_whole(decimal.Decimal(text), f"{where} {number}"))
     return Indices(found)

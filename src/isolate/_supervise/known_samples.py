@@ -8,6 +8,7 @@ import datetime
 import functools
 import logging
 import os
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ class KnownSamples:
         self._describe = describe
         #: By the token of each part.
         self._keys: dict[int, str] = {}
+        self._states: dict[int, tuple[Any, float, str | None]] = {}
 
     @property
     def parts(self) -> list[Any]:
@@ -52,6 +54,20 @@ class KnownSamples:
 
     def bad_in(self, part: Any) -> BadInDataset:
         return run_log().bad_in(self.key_of(part))
+
+    def recent_state(self, part: Any) -> str | None:
+        """For a caller who compares the record too, and so sees a shuffle at once.
+
+        All but the long lists is compared each time. Those are compared in about 1% of the time, as before a call.
+        """
+        if not (lists := records.long_lists(part)):
+            return state_of(part)
+        token, rest, start = target_for(part).token, (lists, state_digest(part, lists)), time.monotonic()
+        then, until, state = self._states.get(token, (None, 0.0, None))
+        if rest != then or start > until:
+            state, cost = state_of(part), time.monotonic() - start
+            self._states[token] = rest, start + min(100 * cost, 2.0), state
+        return state
 
     def latest(self) -> list[Entry]:
         """The latest entry of each bad sample, in the order in which the samples were found."""
@@ -85,6 +101,7 @@ class KnownSamples:
     def add(self, part: Any, entry: Entry) -> None:
         """For an entry of this run. The file gets one for each sample in each run, however often that moves."""
         key, log = self.key_of(part), run_log()
+        self._states.clear()
         bad = log.bad_in(key)
         is_repeat = self._path in bad.files and entry.state in bad.verdicts.get(entry.place, ())
         log.add_bad([(key, entry)], self._path)
@@ -102,7 +119,7 @@ class KnownSamples:
         """Takes in what is in the file of `remember=`. Raises ValueError if that is another kind of file."""
         if not self._path:
             return
-        entries, log, topic = open_remembered(self._path), run_log(), (self._path, self.subject.token)
+        entries, log, topic = open_remembered(self._path, only_new), run_log(), (self._path, self.subject.token)
         last, count, undecided = log.recalled.get(topic, (None, 0, []))
         if count and entries[count - 1 : count] != [last]:  # The file has been edited.
             count, undecided = 0, []
@@ -130,7 +147,9 @@ class KnownSamples:
         for entry in entries:
             kind = entry.dataset, entry.length, *entry.settings.items()
             if kind not in alike:
-                alike[kind] = [one for one in views.get(kind[:2], ()) if not entry.other_setting(one.settings)]
+                alike[kind] = [
+                    one for one in views.get((entry.dataset, entry.length), ()) if not entry.other_setting(one.settings)
+                ]
             if any(log.bad_in(view.key).has(entry) for view in alike[kind]):
                 continue
             found = [view for view in alike[kind] if view.holds(entry)]
@@ -217,10 +236,10 @@ def state_of(dataset: Any) -> str | None:
     return None if digest is None else f"{digest % (1 << 64):016x}"
 
 
-def open_remembered(path: str) -> list[Entry]:
+def open_remembered(path: str, only_new: bool = False) -> list[Entry]:
     """Creates the file if need be. Raises ValueError if it is another kind of file. No other fault stops the run."""
     try:
-        contents = remember_file.read(path)
+        contents = remember_file.read(path, only_new)
     except OSError as error:
         warn_once(("cannot read", path), f"{plain(path, 1000)} cannot be read for remember=: {error.strerror}")
         return []

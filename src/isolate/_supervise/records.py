@@ -35,7 +35,8 @@ class Descriptions:
 
 def columns_of(dataset: Any) -> dict[str, Any]:
     """The lists, arrays and columns of tables that have one entry for each sample. No mapped file is among them."""
-    length, columns = length_of(dataset), {}
+    length = length_of(dataset)
+    columns: dict[str, Any] = {}
     for name, value in _members(dataset):
         package = type(value).__module__.partition(".")[0]
         with contextlib.suppress(Exception):
@@ -47,6 +48,14 @@ def columns_of(dataset: Any) -> dict[str, Any]:
             elif type(array := value.numpy() if package == "torch" else value) is np.ndarray and len(array) == length:
                 columns |= {name: array} if array.size <= 8 * len(array) and array.dtype.kind != "f" else {}
     return columns
+
+
+def long_lists(dataset: Any) -> frozenset[int]:
+    """The id() of each long list, array and table that holds columns."""
+    if (length_of(dataset) or 0) <= _SEARCHED:
+        return frozenset()
+    names = {name.partition("[")[0] for name in columns_of(dataset)}
+    return frozenset(id(value) for name, value in _members(dataset) if name in names)
 
 
 def values_at(columns: Mapping[str, Any], key: Any) -> dict[str, Any]:
@@ -93,7 +102,7 @@ def occurs_more_often(column: Any, key: int, count: int, likely: Iterable[Any]) 
 
 def settings_of(dataset: Any) -> dict[str, str]:
     """A checksum of each string, path and flag that it holds. They tell one split from another, in any epoch."""
-    kinds = str | os.PathLike | bool
+    kinds = str, os.PathLike, bool
     return {name: _checksum(str(value))[:8] for name, value in _members(dataset) if isinstance(value, kinds)}
 
 

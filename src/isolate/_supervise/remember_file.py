@@ -57,22 +57,31 @@ def parse(data: bytes, name: str, earlier: Contents | None = None) -> Contents:
             try:
                 entries.append(Entry.from_json(json.loads(line)))
             except (ValueError, RecursionError) as error:
-                damage.append(f"line {number}: {'it is not JSON' if hasattr(error, 'pos') else error}")
+                reason = "it is not JSON" if hasattr(error, "pos") else str(error).removeprefix("it is damaged: ")
+                damage.append(f"line {number}: {reason}")
     return Contents(entries, damage, number, data)
 
 
-def read(path: str) -> Contents:
-    """A file that is missing is empty. Raises ValueError for one that is something else, and OSError."""
+def read(path: str, only_new: bool = False) -> Contents:
+    """A file that is missing is empty. Raises ValueError for one that is something else, and OSError.
+
+    With `only_new`, what was read before is not read again, as long as its end is still in place.
+    """
+    earlier = _read.get(path)
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise ValueError(f"remember= needs the name of a file, and {path} is a folder, a pipe or a device")
         with open(path, "rb") as file:
             if (first := file.readline(4096)).strip() and not HEADER.encode().startswith(first):
                 _check_header(first, path)  # before a large file of another kind is read
-            data = first + file.read()
+            known = earlier.data if earlier and only_new else first
+            file.seek(max(0, len(known) - 4096))
+            if file.read(min(len(known), 4096)) != known[-4096:]:
+                known = b""
+            file.seek(len(known))
+            data = known + file.read()
     except (FileNotFoundError, NotADirectoryError):
         data = b""
-    earlier = _read.get(path)
     _read[path] = contents = earlier if earlier and earlier.data == data else parse(data, path, earlier)
     return contents
 
@@ -89,18 +98,20 @@ def append(path: str, entries: Iterable[Entry]) -> None:
             text = HEADER.encode() + text
         else:
             _check_header(first, path)
-            start = file.seek(max(0, file.seek(0, os.SEEK_END) - (1 << 20)))
-            tail = file.read()
-            if (end := _end_of_whole_lines(tail)) < len(tail):
-                file.truncate(start + end)
-            elif not tail.endswith(b"\n"):  # as an editor may leave it
-                text = b"\n" + text
+            size = file.seek(-1, os.SEEK_END) + 1
+            if file.read() != b"\n":
+                start = file.seek(max(0, size - (1 << 20)))
+                if (end := start + _end_of_whole_lines(file.read())) < size:
+                    file.truncate(end)
+                else:  # An editor has left the last line open.
+                    text = b"\n" + text
         file.write(text)
 
 
 def _end_of_whole_lines(data: bytes) -> int:
     """A last line without its line break is whole only if it is JSON."""
-    start = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+    start = data.rfind(b"\n") + 1
+    start = max(start, data.rfind(b"\r", start) + 1)
     try:
         json.loads(data[start:])
     except (ValueError, RecursionError):
@@ -110,7 +121,7 @@ def _end_of_whole_lines(data: bytes) -> int:
 
 def _check_header(line: bytes, name: str) -> bool:
     try:
-        header = json.loads(line.decode("utf-8-sig"))
+        header = json.loads(line.partition(b"\r")[0].decode("utf-8-sig"))
     except (ValueError, RecursionError):
         header = None
     if not (isinstance(header, dict) and header.get("format") == FORMAT and type(header.get("version")) is int):
