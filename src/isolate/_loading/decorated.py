@@ -9,9 +9,7 @@ from typing import Any
 from isolate._calls.datasets import DATASET_METHODS
 from isolate._options import Options, takes_dataset
 from isolate._state.origins import method_of
-from isolate._supervise.avoided import layers_for
 from isolate._supervise.budget import check_share, is_share
-from isolate._supervise.known_samples import known_samples
 from isolate._supervise.subsets import layers_of, parts_of, unwrap
 
 
@@ -33,10 +31,15 @@ def avoid_layers(dataset: Any, options: Options) -> list[int]:
 
     A loader calls it before it starts workers. Raises ValueError for an option that does not fit the dataset.
     """
-    if options.remember:
-        known_samples(dataset, options).recall()
     for part in parts_of(dataset) if is_share(options) else ():
         check_share(options, part, type(part).__name__)
+    if not (options.avoid or options.remember):
+        return []
+    # These need the C helper, and a Batcher must import this module on systems without one.
+    from isolate._supervise.avoided import layers_for
+    from isolate._supervise.known_samples import known_samples
+
+    known_samples(dataset, options).recall()
     if options.avoid is None:
         return []
     owners = [(unwrap(one), theirs) for one, theirs in _decorated_layers(dataset) if theirs.avoid is options.avoid]
