@@ -186,11 +186,11 @@ def name_as_worker() -> None:
     getattr(loaded().multiprocessing, "_set_thread_name", bool)("pt_data_worker")
 
 
-def sampler_being_served(frame: FrameType) -> Any:
-    """If the frame is of the stock loader's iterator, its batch sampler. A forked worker still has those frames."""
-    if frame.f_globals.get("__name__") == "torch.utils.data.dataloader":
-        return getattr(frame.f_locals.get("self"), "_index_sampler", None)
-    return None
+def sampler_being_served(frame: FrameType, dataset: Any) -> Any:
+    """If the frame is of the stock iterator over that dataset, its batch sampler. A forked worker has the frame too."""
+    is_torchs_frame = frame.f_globals.get("__name__") == "torch.utils.data.dataloader"
+    iterator = frame.f_locals.get("self") if is_torchs_frame else None
+    return getattr(iterator, "_index_sampler", None) if dataset_of(iterator) is dataset else None
 
 
 def batch_being_fetched(frame: FrameType) -> tuple[Any, list[Any]] | None:

@@ -47,7 +47,8 @@ def test_it_is_a_bad_sample_that_is_loaded_no_more(tmp_path, way, kind):
 def test_it_costs_no_process_and_no_second_load(tmp_path, way, kind):
     dataset = kind(tmp_path, bad=[6])
     batches_of(way, dataset, catch=OSError, on_crash=substitute)
-    assert len(dataset.processes()) == 1
+    # Without workers, the samples of a __getitems__ are tried alone in a second sandbox, which the loader then keeps.
+    assert len(dataset.processes()) == 1 + ((way, kind) == ("no workers", ManyFiles))
     assert kind is ManyFiles or dataset.loads() == [*range(7), *range(6, 16)]
 
 
@@ -283,6 +284,27 @@ def test_run_catches_by_name_and_its_report_is_read_and_replayed(tmp_path):
     (report,) = (tmp_path / "reports").glob("*Photos-3*")
     said = run_command(tmp_path, "replay", "--rerun", report, status=1).stdout
     assert "Photos[3] raises again: UnidentifiedImageError" in said
+
+
+def test_the_report_of_a_worker_is_replayed_with_its_random_draws(tmp_path):
+    (tmp_path / "noisy.py").write_text(
+        "import random\n"
+        "class Noisy:\n"
+        "    def __len__(self): return 4\n"
+        "    def __getitem__(self, index):\n"
+        "        draw = random.random()\n"
+        "        if index == 2: raise OSError(draw)\n"
+        "        return draw\n"
+    )
+    script = """
+        import isolate, noisy
+        with isolate.install(catch=OSError, on_crash="drop", report_dir="reports"):
+            list(isolate.DataLoader(noisy.Noisy(), 4, num_workers=1))
+        print(isolate.failures()[0].detail)
+    """
+    detail = run_script(tmp_path, script).stdout
+    said = run_command(tmp_path, "replay", *(tmp_path / "reports").iterdir(), status=1).stdout
+    assert said.endswith(f"Noisy[2] raises again: {detail}")
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,11 @@ import torch
 import isolate
 
 SIZE, BATCH = 16, 4
-#: With `start="fork"` there is no trial in a fresh interpreter, which takes seconds.
 WAYS = ["decorator", "stock workers", "no workers", "workers", "install", "batcher"]
 
 
 class Files:
-    """A sample is its index, its process, and a draw from each kind of generator. It notes each load in a file."""
+    """A sample is its index, and a draw from each kind of generator. It notes each load in a file."""
 
     def __init__(self, folder, bad=(), passing=(), kind=OSError):
         self.log, self.bad, self.passing, self.kind = Path(folder, "loads"), bad, passing, kind
@@ -67,7 +66,7 @@ def batches_of(way, dataset, batch_size=BATCH, epochs=1, **options):
     """Seeded, and followed by a draw from each of the trainer's generators."""
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
-    options = {"start": "fork", **options}
+    options = {"start": "fork", **options}  # A trial in a fresh interpreter takes seconds.
     if way in ("no workers", "workers", "install") and "timeout" in options:
         options["sample_timeout"] = options.pop("timeout")
     if way == "batcher":

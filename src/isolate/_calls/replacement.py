@@ -105,8 +105,9 @@ class Replacements:
             return _Callers(split, [], [])
         outer, whole = fetched
         batch = list(indices_in(self._dataset, outer, whole, subclasses=True))
-        samplers = (one for one in map(_torch_internals.sampler_being_served, frames) if one is not None)
-        if batch and (population := _population_of(next(samplers, None))) is not None and len(population):
+        samplers = (_torch_internals.sampler_being_served(frame, outer) for frame in frames)
+        population = _population_of(next((one for one in samplers if one is not None), None)) if batch else None
+        if population is not None and len(population):
             split = outer, population
         return _Callers(split, whole, batch)
 

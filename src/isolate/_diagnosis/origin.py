@@ -23,7 +23,7 @@ class Origin:
     sample: str | None = None
     #: Set if it is no sample's fault, so that it names none and `catch=` does not apply.
     is_exempt: bool = False
-    #: Set for an IndexError of a dataset that has no length. `catch=` does not apply, or its loop would never end.
+    #: Set for an IndexError that may only say that the dataset has ended. If it were caught, a loop would not end.
     may_be_end: bool = False
     #: Set if `catch=` has applied to it.
     incident: Incident | None = None

@@ -17,16 +17,14 @@ Describe = Callable[[Any, Any], object] | None
 
 
 def name_sample(error: BaseException, dataset: Any, index: Any, describe: Describe) -> None:
-    """An IndexError that only says that the dataset has ended is no sample's."""
+    """The part that holds the sample, and the index there."""
     origin = origin_of(error)
     part, inner = _locate(dataset, index)
     if isinstance(error, IndexError) and type(key := index_key(inner)) is int:
         length = length_of(part)
-        if length is not None and not -length <= key < length:
-            origin.is_exempt = True
-            return
-        origin.may_be_end = length is None
-    origin.sample = _label(part, inner, describe)
+        origin.may_be_end = length is None or not -length <= key < length
+    label = Failure(cause="exception", target=type(part).__name__, index=inner).label
+    origin.sample = label if origin.may_be_end else label + _description(describe, part, inner)
 
 
 def name_batch(error: BaseException, dataset: Any, indices: Sequence[Any], describe: Describe) -> None:
@@ -63,13 +61,8 @@ def index_among(args: tuple[Any, ...]) -> Any:
 def _locate(dataset: Any, index: Any) -> tuple[Any, Any]:
     try:
         return locate(dataset, index)
-    except LookupError:  # It lies beyond a Subset or a ConcatDataset.
+    except Exception:  # A Subset or a ConcatDataset has itself refused the index.
         return unwrap(dataset), index
-
-
-def _label(part: Any, index: Any, describe: Describe) -> str:
-    label = Failure(cause="exception", target=type(part).__name__, index=index).label
-    return label + _description(describe, part, index)
 
 
 def _description(describe: Describe, dataset: Any, index: Any) -> str:
