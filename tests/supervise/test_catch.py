@@ -303,7 +303,7 @@ def test_the_report_of_a_worker_is_replayed_with_its_random_draws(tmp_path):
         print(isolate.failures()[0].detail)
     """
     detail = run_script(tmp_path, script).stdout
-    said = run_command(tmp_path, "replay", *(tmp_path / "reports").iterdir(), status=1).stdout
+    said = run_command(tmp_path, "replay", "--rerun", *(tmp_path / "reports").iterdir(), status=1).stdout
     assert said.endswith(f"Noisy[2] raises again: {detail}")
 
 
