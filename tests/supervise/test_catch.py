@@ -15,7 +15,7 @@ from isolate._supervise import back_off
 torch = pytest.importorskip("torch")
 import faults  # noqa: E402
 import numpy as np  # noqa: E402
-from raising_datasets import WAYS, Files, ManyFiles, batches_of, describe, indices_in  # noqa: E402
+from raising_datasets import WAYS, Files, ManyFiles, batches_of, describe, indices_in, raises_printing  # noqa: E402
 from torch.utils.data import ConcatDataset, IterableDataset, Subset  # noqa: E402
 
 CASES = [(way, kind) for way in WAYS for kind in (Files, ManyFiles) if (way, kind) != ("batcher", ManyFiles)]
@@ -78,7 +78,7 @@ def test_an_error_that_passes_changes_nothing(tmp_path, way, kind):
 @pytest.mark.parametrize(("way", "kind"), CASES)
 def test_by_default_the_exception_itself_is_raised_after_the_retries(tmp_path, way, kind):
     dataset = kind(tmp_path, bad=[6])
-    with pytest.raises(OSError, match=r"raised by (Many)?Files\[6\]") as raised:
+    with raises_printing(OSError, r"raised by (Many)?Files\[6\].*\nisolate: its report is /") as raised:
         batches_of(way, dataset, catch=OSError, retries=2)
     assert way == "stock workers" or raised.value.filename == "6.jpg"
     assert dataset.loads().count(6) == 3 + (kind is ManyFiles)

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import sys
 import traceback
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import isolate
 
 torch = pytest.importorskip("torch")
-from raising_datasets import WAYS, Files, ManyFiles, batches_of, copy_into, describe  # noqa: E402
+from raising_datasets import WAYS, Files, ManyFiles, batches_of, copy_into, describe, raises_printing  # noqa: E402
 from torch.utils.data import ConcatDataset, IterableDataset, Subset  # noqa: E402
 
 
@@ -34,27 +35,26 @@ def test_it_names_its_sample(tmp_path, way, catch):
         assert line in str(error)
     else:
         assert (error.args, error.errno, error.filename) == ((errno.EIO, "cut off"), errno.EIO, "9.jpg")
-        assert error.__notes__ == [line]
-        assert line in str(error.__cause__)  # Python 3.10 prints only this.
-    assert not [name for name in vars(error) if "isolate" in name]
+        assert str(error.__cause__).endswith(f"\n{line}")
+    assert not vars(error)
     assert not isolate.failures()
 
 
 @pytest.mark.parametrize("way", ["no workers", "workers", "batcher"])
 def test_it_names_the_part_and_its_index(tmp_path, way):
     dataset = Subset(ConcatDataset([Files(tmp_path), Files(tmp_path, bad=[9])]), [0, 1, 25, 3])
-    with pytest.raises(OSError, match=r"raised by Files\[9\] \(photo9.jpg\)"):
+    with raises_printing(OSError, r"raised by Files\[9\] \(photo9.jpg\)"):
         batches_of(way, dataset, describe=describe)
 
 
 @pytest.mark.parametrize("way", WAYS[:-1])
 def test_getitems_names_the_batch(tmp_path, way):
-    with pytest.raises(OSError, match=r"raised by the batch ManyFiles\[8, 9, 10, 11\]"):
+    with raises_printing(OSError, r"raised by the batch ManyFiles\[8, 9, 10, 11\]"):
         batches_of(way, ManyFiles(tmp_path, bad=[9]))
 
 
 def test_a_function_names_its_call_also_if_the_exception_pickles_without_its_attributes():
-    with pytest.raises(json.JSONDecodeError, match=r"raised by loads\('{'\) \(text\)") as raised:
+    with raises_printing(json.JSONDecodeError, r"raised by loads\('{'\) \(text\)") as raised:
         isolate.sandboxed(json.loads, start="fork", describe=lambda _, index: "text")("{")
     assert raised.value.pos == 1
 
@@ -69,12 +69,13 @@ def test_an_exception_that_is_raised_again_names_only_the_latest_call():
     for name in "ab":
         with pytest.raises(KeyError) as raised:
             fetch(name)
-        assert raised.value.__notes__ == [f"isolate: raised by fetch('{name}')"]
+        assert printed(raised).count("raised by") == printed(raised).count(f"raised by fetch('{name}')") == 1
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="it has no sandbox, so the name is in a note")
 def test_a_batcher_in_threads_names_its_sample(tmp_path):
     batcher = isolate.Batcher(Files(tmp_path, bad=[9]), copy_into, shape=6, batch_size=4, lock="names")
-    with pytest.raises(OSError, match=r"raised by Files\[9\]"):
+    with raises_printing(OSError, r"raised by Files\[9\]"):
         list(batcher)
 
 
@@ -86,10 +87,10 @@ class Lines(IterableDataset):
 
 
 def test_a_stream_says_its_position():
-    with pytest.raises(OSError, match=r"raised by Lines.__iter__\(\), after 6 items; note: shard='a.tar'"):
+    with raises_printing(OSError, r"raised by Lines.__iter__\(\), after 6 items; note: shard='a.tar'"):
         list(isolate.sandboxed(Lines()))
     for workers, whose in (0, ""), (1, " of worker 0"):
-        with pytest.raises(OSError, match=rf"Lines.__iter__\(\), at item 2 of batch 1{whose}; note: shard='a.tar'"):
+        with raises_printing(OSError, rf"Lines.__iter__\(\), at item 2 of batch 1{whose}; note: shard='a.tar'"):
             list(isolate.DataLoader(Lines(), 4, num_workers=workers))
 
 

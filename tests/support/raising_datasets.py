@@ -1,11 +1,15 @@
 """Datasets whose samples raise, and each of the ways to load them."""
 
+import contextlib
 import errno
 import os
 import random
+import re
+import traceback
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import isolate
@@ -81,6 +85,14 @@ def batches_of(way, dataset, batch_size=BATCH, epochs=1, **options):
     else:
         loader = isolate.DataLoader(dataset, batch_size, num_workers=int(way == "workers"), **options)
     return _all_of(loader, epochs)
+
+
+@contextlib.contextmanager
+def raises_printing(kind, pattern):
+    """As pytest.raises, but the pattern is looked for in the whole traceback."""
+    with pytest.raises(kind) as raised:
+        yield raised
+    assert re.search(pattern, "".join(traceback.format_exception(raised.value)))
 
 
 def indices_in(batches):

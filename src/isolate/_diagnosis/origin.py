@@ -27,12 +27,14 @@ class Origin:
     may_be_end: bool = False
     #: Set if `catch=` has applied to it.
     incident: Incident | None = None
+    further_lines: list[str] = dataclasses.field(default_factory=list)
 
     def sentence(self, note: dict[str, Any]) -> str | None:
         """`note` is what the sample has passed to `isolate.note()`."""
         if self.is_exempt or not self.sample:
             return None
-        return f"isolate: raised by {self.sample}" + (f"; note: {plain(note_text(note), 600)}" if note else "")
+        facts = f"; note: {plain(note_text(note), 600)}" if note else ""
+        return "\n".join([f"isolate: raised by {self.sample}{facts}", *self.further_lines])
 
 
 class SandboxTraceback(Exception):
@@ -54,12 +56,15 @@ def exempt(error: Exception) -> Exception:
 
 
 def add_to_traceback(error: BaseException, line: str | None) -> None:
-    """As a note, which is printed last, and in the text of the cause, since Python 3.10 prints no notes."""
-    notes = vars(error).get("__notes__", [])
-    if line and isinstance(notes, list) and line not in notes:
-        vars(error)["__notes__"] = [*notes, line]
-        if isinstance(cause := error.__cause__, SandboxTraceback):
-            cause.args = (f"{cause}\n{line}",)
+    """In the text of the cause, which leaves the exception as it was raised, and which Python 3.10 prints too."""
+    if not line:
+        return
+    if origin := vars(error).get(_MARK):  # It has yet to leave its sandbox.
+        origin.further_lines.append(line)
+    elif not isinstance(cause := error.__cause__, SandboxTraceback):
+        vars(error)["__notes__"] = [*vars(error).get("__notes__", []), line]
+    elif line not in str(cause).splitlines():
+        cause.args = (f"{cause}\n{line}",)
 
 
 def summary_of(error: BaseException) -> str:
