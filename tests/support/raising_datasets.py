@@ -1,22 +1,25 @@
 """Datasets whose samples raise, and each of the ways to load them."""
 
+import contextlib
 import errno
 import os
 import random
+import re
+import traceback
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import isolate
 
 SIZE, BATCH = 16, 4
-#: With `start="fork"` there is no trial in a fresh interpreter, which takes seconds.
 WAYS = ["decorator", "stock workers", "no workers", "workers", "install", "batcher"]
 
 
 class Files:
-    """A sample is its index, its process, and a draw from each kind of generator. It notes each load in a file."""
+    """A sample is its index, and a draw from each kind of generator. It notes each load in a file."""
 
     def __init__(self, folder, bad=(), passing=(), kind=OSError):
         self.log, self.bad, self.passing, self.kind = Path(folder, "loads"), bad, passing, kind
@@ -67,7 +70,7 @@ def batches_of(way, dataset, batch_size=BATCH, epochs=1, **options):
     """Seeded, and followed by a draw from each of the trainer's generators."""
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
-    options = {"start": "fork", **options}
+    options = {"start": "fork", **options}  # A trial in a fresh interpreter takes seconds.
     if way in ("no workers", "workers", "install") and "timeout" in options:
         options["sample_timeout"] = options.pop("timeout")
     if way == "batcher":
@@ -82,6 +85,14 @@ def batches_of(way, dataset, batch_size=BATCH, epochs=1, **options):
     else:
         loader = isolate.DataLoader(dataset, batch_size, num_workers=int(way == "workers"), **options)
     return _all_of(loader, epochs)
+
+
+@contextlib.contextmanager
+def raises_printing(kind, pattern):
+    """As pytest.raises, but the pattern is looked for in the whole traceback."""
+    with pytest.raises(kind) as raised:
+        yield raised
+    assert re.search(pattern, "".join(traceback.format_exception(raised.value)))
 
 
 def indices_in(batches):
