@@ -78,7 +78,13 @@ def main(folder):
         scratch.rename(folder / "photos")
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    layers = torch.nn.Conv2d(3, 8, 5, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(800, 3)
+    layers = (
+        torch.nn.Conv2d(3, 8, 5, 3),
+        torch.nn.ReLU(),
+        torch.nn.Flatten(),
+        torch.nn.Dropout(),
+        torch.nn.Linear(800, 3),
+    )
     model = torch.nn.Sequential(*layers)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     loader = isolate.DataLoader(

@@ -23,6 +23,7 @@ QUICK = [
     "process/test_sandbox.py",
     "project/test_released.py",
     "project/test_structure.py",
+    "resume/test_stats.py",
     "state/test_changes.py",
     "supervise/test_failures.py",
     "supervise/test_retry.py",
@@ -32,6 +33,8 @@ QUICK = [
 #: These hold the longest tests. They start first, so that no core is left waiting for one at the end.
 LONGEST = [
     "test_ranks.py",
+    "test_lightning.py",
+    "test_preempted_job.py",
     "test_unedited_scripts.py",
     "test_demo.py",
     "test_check.py",

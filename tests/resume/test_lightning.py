@@ -20,7 +20,9 @@ def test_it_goes_on_from_a_checkpoint_of_any_hook(tmp_path):
     names += ["epochs", "persistent epochs"]
     run_python(tmp_path, SCRIPT, *names, status=0)
     found = results(tmp_path)
-    assert {name: (set(found[name]["agree"]), found[name]["said"]) for name in names} == dict.fromkeys(names, ({True}, []))
+    assert {name: (set(found[name]["agree"]), found[name]["said"]) for name in names} == dict.fromkeys(
+        names, ({True}, [])
+    )
 
 
 def test_each_of_two_ranks_goes_on_with_its_own_draws(tmp_path):

@@ -6,12 +6,10 @@ import json
 import os
 import pickle
 
-import pytest
-
-torch = pytest.importorskip("torch")
-
 import bad_files
+import pytest
 import stored_states
+import torch
 from loader_support import Noisy, Numbers, Resumable, Stream, flat
 from resume_support import through_a_file
 from run_logs import start_new_run
@@ -74,7 +72,10 @@ def test_a_state_does_not_grow_with_the_dataset_or_change_later():
         ({"num_workers": 0}, "build the loader with num_workers=1"),
         ({"batch_size": 4}, "saved with batch_size=2"),
         ({"persistent_workers": True}, "persistent_workers=False"),
-        ({"dataset": bad_files.Files(9)}, "another dataset: it is for a Files with 8 samples, and this is a Files with 9"),
+        (
+            {"dataset": bad_files.Files(9)},
+            "another dataset: it is for a Files with 8 samples, and this is a Files with 9",
+        ),
         ({"dataset": Numbers(8)}, "another dataset: it is for a Files with 8 samples, and this is a Numbers"),
         ({"dataset": Stream(8)}, "another dataset"),
     ],
@@ -158,7 +159,7 @@ def test_loading_a_state_calls_no_function_that_it_names(tmp_path):
     loader = isolate.DataLoader(Noisy(), 2, num_workers=1)
     state = state_after(loader)
     nested = pickle.dumps({"Rng random 1": pickle.dumps(Acts(tmp_path / "made"))})
-    with pytest.raises(ValueError, match="posix.mkdir"):
+    with pytest.raises(ValueError, match=r"posix\.mkdir"):
         loader.load_state_dict(state | {"workers": (state["workers"][0] | {"snapshot": nested.decode("latin-1")},)})
     assert not (tmp_path / "made").exists()
 
@@ -243,7 +244,13 @@ with open(f"rank-{torch.distributed.get_rank()}.json", "w") as file:
 
 def test_rank_0s_state_gives_another_rank_its_place_or_is_refused(tmp_path):
     (tmp_path / "train.py").write_text(RANKS)
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    ]
     run_python(tmp_path, *torchrun, "train.py", status=0)
     (first, state), (second, _) = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(2))
     assert first == [[True, []]] * 4

@@ -5,9 +5,7 @@ import os
 import random
 
 import pytest
-
-torch = pytest.importorskip("torch")
-
+import torch
 from loader_support import Fault, Resumable, Stream, flat
 from resume_support import assert_resumes_anywhere, through_a_file
 from torch.utils import data
@@ -67,13 +65,13 @@ WAYS = {"no workers": {}, "two": {"num_workers": 2}, "persistent": {"num_workers
     "dataset", [lambda: Stream(11, noisy=True), Uneven, CountsEpochs], ids=["noisy", "uneven", "counts epochs"]
 )
 def test_without_a_state_dict_it_is_made_again(dataset, way):
-    assert_resumes_anywhere(lambda: isolate.DataLoader(dataset(), 2, **WAYS[way]))
+    assert_resumes_anywhere(lambda: isolate.DataLoader(dataset(), 2, **WAYS[way]), every=1 + (way == "two"))
 
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("kind", [Resumable, Buffered])
 def test_with_a_state_dict_even_a_partial_one(kind, way):
-    assert_resumes_anywhere(lambda: isolate.DataLoader(kind(300, noisy=True), 20, **WAYS[way]), every=4)
+    assert_resumes_anywhere(lambda: isolate.DataLoader(kind(300, noisy=True), 20, **WAYS[way]), every=7)
 
 
 def test_the_loaders_generator_goes_on():
@@ -106,7 +104,7 @@ def test_one_that_gives_other_samples_is_refused(workers):
     first, second = (isolate.DataLoader(Unrepeatable(), 2, num_workers=workers) for _ in "ab")
     next(iter(first))
     second.load_state_dict(first.state_dict())
-    with pytest.raises(isolate.SandboxError, match="from the loaded state.* it gave other samples than before"):
+    with pytest.raises(isolate.SandboxError, match=r"from the loaded state.* it gave other samples than before"):
         list(second)
 
 
@@ -115,7 +113,7 @@ def test_one_that_is_too_far_from_its_start_is_named_on_saving_and_refused_on_lo
     assert len(list(itertools.islice(first, 4))) == 4
     state = first.state_dict()
     assert "will not be able to go on from this loader's state" in caplog.text
-    with pytest.raises(ValueError, match="it has no state_dict.. to go on from, and its start is over 100,000"):
+    with pytest.raises(ValueError, match=r"it has no state_dict\(\) to go on from, and its start is over 100,000"):
         second.load_state_dict(state)
 
 

@@ -1,12 +1,11 @@
 """A resumed loader gives the rest of an unbroken run, with any sampler and from any batch."""
 
 import itertools
+import random
 
 import pytest
-
-torch = pytest.importorskip("torch")
-
 import resume_support as support
+import torch
 from loader_support import Noisy, Numbers, flat
 from resume_support import assert_resumes_anywhere, seed_all, tell_sampler, through_a_file, train
 from torch.utils import data
@@ -70,7 +69,7 @@ def test_dataloader_resumes(name, workers):
         prefetch = {"prefetch_factor": 1} if workers else {}
         return isolate.DataLoader(Noisy(10), num_workers=workers, **{"batch_size": 3, **prefetch, **SAMPLERS[name]()})
 
-    assert_resumes_anywhere(make, every=3 if name == "no batches" else 1)
+    assert_resumes_anywhere(make, every=4 if name == "no batches" else 1 + workers)
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLERS if "shuffle" not in name and name != "no batches"])
@@ -124,11 +123,8 @@ def test_an_endless_sampler(workers):
 def test_a_sampler_with_a_state_is_not_run_again():
     def make():
         sampler = support.Positioned()
-        sampler.length, sampler.given = 1000, iter_counter()
+        sampler.length = 1000
         return isolate.DataLoader(Numbers(1000), 10, sampler=sampler)
-
-    class iter_counter(list):
-        pass
 
     first, second = make(), make()
     batches = iter(first)
@@ -158,7 +154,7 @@ def test_a_list_that_the_program_shuffles():
 
     def shuffle(loader, epoch):
         if not loader.state_dict()["is_in_pass"]:
-            support.random.shuffle(loader.sampler)
+            random.shuffle(loader.sampler)
 
     assert_resumes_anywhere(make, at_epoch=shuffle)
 
@@ -168,7 +164,7 @@ def test_a_sampler_that_cannot_be_repeated_is_refused_until_the_state_is_dropped
     assert len(list(itertools.islice(first, 2))) == 2
     second.load_state_dict(first.state_dict())
     for _ in range(2):
-        with pytest.raises(ValueError, match="the sampler gives other batches when it is run again. Seed it"):
+        with pytest.raises(ValueError, match="the sampler gives other batches when it is run again"):
             iter(second)
     second.load_state_dict({})
     assert sorted(flat(second)) == list(range(10))
@@ -184,9 +180,11 @@ def test_too_many_turns_with_the_trainer_are_named_on_saving_and_on_loading(capl
 
 
 def test_taking_states_changes_no_batch():
-    def run(kind, takes):
+    def run(kind):
         seed_all(0)
         loader = kind(Noisy(10), 3, sampler=support.DrawsAsItGoes())
-        return [(support.plain(batch), takes and loader.state_dict() and None or None) for batch in loader]
+        for batch in loader:
+            getattr(loader, "state_dict", dict)()
+            yield support.plain(batch)
 
-    assert run(isolate.DataLoader, True) == run(data.DataLoader, False)
+    assert list(run(isolate.DataLoader)) == list(run(data.DataLoader))

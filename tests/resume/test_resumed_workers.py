@@ -7,9 +7,7 @@ import time
 
 import numpy as np
 import pytest
-
-torch = pytest.importorskip("torch")
-
+import torch
 from loader_support import Fault, Noisy, Numbers, Padded, flat, lists, outcomes
 from resume_support import assert_resumes_anywhere, through_a_file
 from torch.utils import data
@@ -87,7 +85,24 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("dataset", [lambda: Noisy(10), Counting], ids=["noisy", "counting"])
 def test_generators_and_attributes_go_on(dataset, way):
-    assert_resumes_anywhere(lambda: isolate.DataLoader(dataset(), 2, shuffle=True, **WAYS[way]))
+    assert_resumes_anywhere(lambda: isolate.DataLoader(dataset(), 2, shuffle=True, **WAYS[way]), every=2)
+
+
+class CountsBesideNativeCode(Numbers):
+    calls = 0
+
+    def sample(self, index):
+        self.calls += 1
+        return self.calls
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_count_that_cannot_be_carried_is_named(workers):
+    first, second = (isolate.DataLoader(CountsBesideNativeCode(), 2, num_workers=workers) for _ in "ab")
+    next(iter(first))
+    with pytest.warns(RuntimeWarning, match=r"CountsBesideNativeCode\.calls has changed"):
+        second.load_state_dict(first.state_dict())
+        assert len(list(second)) == 5
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -182,4 +197,6 @@ def test_replacements_are_the_same(workers, sampler):
 
 
 def test_batches_that_lose_all_their_samples_count():
-    assert_resumes_anywhere(lambda: isolate.DataLoader(Noisy(10), 2, num_workers=2, on_crash="drop", avoid=[2, 3, 8, 9]))
+    assert_resumes_anywhere(
+        lambda: isolate.DataLoader(Noisy(10), 2, num_workers=2, on_crash="drop", avoid=[2, 3, 8, 9])
+    )

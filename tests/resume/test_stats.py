@@ -3,9 +3,6 @@
 import time
 
 import pytest
-
-torch = pytest.importorskip("torch")
-
 from loader_support import Fault, Numbers, Stacked, Stream
 from marks import with_and_without_workers
 
@@ -25,7 +22,7 @@ def keep_even(record, options, out):
 @with_and_without_workers
 @pytest.mark.parametrize("dataset", [Numbers, Stream, Stacked])
 def test_it_counts_what_was_delivered_over_all_passes(dataset, workers):
-    loader = isolate.DataLoader(dataset(10), 4, num_workers=workers)
+    loader = isolate.DataLoader(dataset(10), 4, num_workers=workers, collate_fn=list)
     assert counts(loader) == [0, 0, 0, 0]
     batches = len(list(loader))
     next(iter(loader))
@@ -35,7 +32,9 @@ def test_it_counts_what_was_delivered_over_all_passes(dataset, workers):
 @with_and_without_workers
 @pytest.mark.parametrize("dataset", [Numbers, Stacked])
 def test_a_caught_exception_is_a_bad_sample_and_no_restart(dataset, workers):
-    loader = isolate.DataLoader(dataset(10, [3], Fault("raise")), 4, num_workers=workers, on_crash="drop", catch=KeyError)
+    loader = isolate.DataLoader(
+        dataset(10, [3], Fault("raise")), 4, num_workers=workers, on_crash="drop", catch=KeyError, collate_fn=list
+    )
     assert len([*loader, *loader]) == 6
     assert counts(loader) == [18, 6, 1, 0]
 

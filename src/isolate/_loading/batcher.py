@@ -169,7 +169,9 @@ class Batcher:
         # With candidates from the start, a batch gets the same replacements whenever its sample is found to be bad.
         tasks = Tasks(batches, epoch, source.options, source.population, lambda: True, first, progress.latest.has_done)
         if lock is None and sys.platform == "linux" and not is_off():
-            filled: Iterator[Any] = engine.batcher_pass(source, tasks, progress, self._workers, self._prefetch, self.seed)
+            filled: Iterator[Any] = engine.batcher_pass(
+                source, tasks, progress, self._workers, self._prefetch, self.seed
+            )
         else:
             filled = _InOrder(self._inline(tasks) if lock is None else self._in_threads(tasks), progress)
         finished = map(self._finish, filled)  # Unlike a generator, map goes on after an exception in one batch.
@@ -258,13 +260,13 @@ class _InOrder:
 
     def __next__(self) -> Any:
         for number, result in self._pending:
-            batch = None
+            batch = samples = None
             try:
-                batch = result()[1]
+                batch, samples = result()[1] or (None, None)
             except StopIteration as error:
                 raise as_error(error) from error
             finally:
-                self._progress.note_done(number, batch and len(batch[1]))
+                self._progress.note_done(number, samples)
             if batch:
                 return batch
         self._progress.has_ended = True

@@ -36,10 +36,10 @@ class BatcherSource(Source):
         #: None if the shape is a function of the batch's number.
         self.layout = None if callable(shape) else layout_of(shape, dtype)
         self._dtype = dtype
-        self._seed = seed
+        self.seed = seed
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        names_in_format_1 = {"listers": "avoid_layers", "_layout": "layout"}
+        names_in_format_1 = {"listers": "avoid_layers", "_layout": "layout", "_seed": "seed"}
         vars(self).update({names_in_format_1.get(name, name): value for name, value in state.items()})
 
     def sample_function(self) -> Callable[..., Any]:
@@ -47,7 +47,7 @@ class BatcherSource(Source):
 
     def next(self, task: Task, context: WorkerContext) -> tuple[int, Any]:
         # Each batch has seeds of its own, so its draws are the same in whichever worker it is filled.
-        seed = seed_for(self._seed, task.epoch, task.number)
+        seed = seed_for(self.seed, task.epoch, task.number)
         seed_globals(seed)
         for number, rng in enumerate(context.rngs):
             rng.reseed(seed_for(seed, number))
@@ -68,7 +68,7 @@ class BatcherSource(Source):
             if context.samples is None:  # This is the trainer.
                 add_to_traceback(error, take_origin(error).sentence({}))
             raise
-        return (BATCH if batch else EMPTY), batch
+        return (BATCH, (batch, len(batch[1]))) if batch else (EMPTY, None)
 
     def _fill_per_sample(self, task: Task, context: WorkerContext) -> tuple[int, Any]:
         assert context.samples
@@ -90,7 +90,7 @@ class BatcherSource(Source):
                     buffer.copy_into(len(kept), outs)
                 kept.append(loaded.key)
                 extras.append(extra)
-        return (BATCH, (buffer.first(len(kept)), kept, extras)) if kept else (EMPTY, None)
+        return (BATCH, ((buffer.first(len(kept)), kept, extras), len(kept))) if kept else (EMPTY, None)
 
     def _layout_for(self, task: Task) -> Layout:
         return self.layout or layout_of(self.functions[2](task.number), self._dtype)

@@ -51,7 +51,7 @@ class Delivery:
         self._pending: collections.deque[PendingBatch] = collections.deque()
         self._active = [True] * pool.size
         self._progress = progress
-        self._turns = itertools.islice(itertools.cycle(range(pool.size)), progress and progress.latest.turn, None)
+        self._turns = itertools.islice(itertools.cycle(range(pool.size)), progress.latest.turn if progress else 0, None)
         for _ in range(prefetch * pool.size):
             self._submit()
 
@@ -69,8 +69,7 @@ class Delivery:
             if self._prefetches:
                 self._submit()
             if self._progress:
-                samples = pending.samples if pending.status == BATCH and not pending.raised else None
-                self._progress.note_done(pending.task.number, samples, pending.worker, pending.worker_state)
+                self._progress.note_done(pending.task.number, pending.samples, pending.worker, pending.worker_state)
             if pending.raised:
                 raise self._as_error(pending.raised.take())
             if pending.status == BATCH:

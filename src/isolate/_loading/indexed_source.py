@@ -53,10 +53,10 @@ class LoaderSource(Source):
         if isinstance(self.dataset, IterDataPipe | MapDataPipe):
             graph_settings.apply_sharding(self.dataset, count * size, worker * size + rank)
 
-    def collate(self, samples: Any, context: WorkerContext) -> tuple[int, Any]:
+    def collate(self, samples: Any, count: int, context: WorkerContext) -> tuple[int, Any]:
         context.clear_note()
         context.progress[STAGE] = COLLATE
-        return BATCH, self.collate_fn(samples if self._is_batched else samples[0])
+        return BATCH, (self.collate_fn(samples if self._is_batched else samples[0]), count)
 
 
 class IndexedSource(LoaderSource):
@@ -70,17 +70,18 @@ class IndexedSource(LoaderSource):
 
     def next(self, task: Task, context: WorkerContext) -> tuple[int, Any]:
         dataset, progress, clear_note, loader = self.dataset, context.progress, context.clear_note, context.samples
+        count = len(task.indices)
         if self.has_getitems and not task.per_sample:
             clear_note()
             progress[STAGE] = BATCH_OF_SAMPLES
         if loader and loader.is_needed_for(task):
             load = functools.partial(self.load_with, loader, task, lambda: task)
             may_search = self.has_getitems and not task.per_sample
-            status, samples = (
+            samples, count = (
                 loader.searching_if_caught(load) if may_search and isinstance(loader, CatchingLoader) else load()
             )
             loader.close()  # A deadlock in collate_fn would not show while this process has a child.
-            if status == EMPTY:
+            if task.indices and not count:
                 return EMPTY, None
         elif self.has_getitems:
             try:
@@ -98,10 +99,10 @@ class IndexedSource(LoaderSource):
                 except Exception as error:
                     name_sample(error, dataset, index, self.options.describe)
                     raise
-        return self.collate(samples, context)
+        return self.collate(samples, count, context)
 
-    def load_with(self, loader: SampleLoader, task: Task, with_candidates: Callable[[], Task]) -> tuple[int, Any]:
-        """What collate_fn gets once `on_crash` has dealt with the bad samples. EMPTY if that has dropped them all.
+    def load_with(self, loader: SampleLoader, task: Task, with_candidates: Callable[[], Task]) -> tuple[Any, int]:
+        """What collate_fn gets once `on_crash` has dealt with the bad samples, and how many are left.
 
         `with_candidates()` may read the sampler ahead, so it is called only when a sample must be replaced.
         """
@@ -111,13 +112,12 @@ class IndexedSource(LoaderSource):
 
         if not self.has_getitems:
             samples = [loaded.value for loaded in loader.each(task, candidates)]
-            return EMPTY if task.indices and not samples else BATCH, samples
+            return samples, len(samples)
         # Single samples only show which are bad, so their random draws are undone.
         rewind = save_states(rngs_of(self)) if task.per_sample else bool
         chosen = list(loader.each(task, candidates, only_chooses=True, form=task.form))
         rewind()
-        status = EMPTY if task.indices and not chosen else BATCH
-        return status, loader.together(task, chosen, form=task.form, is_batch=True)
+        return loader.together(task, chosen, form=task.form, is_batch=True), len(chosen)
 
 
 def _get(dataset: Any, index: Any) -> Any:

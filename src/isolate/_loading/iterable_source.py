@@ -104,4 +104,4 @@ class IterableSource(LoaderSource):
                 break
         if not samples or (self._drops_last and len(samples) < self._size):
             return ENDED, None
-        return self.collate(samples, context)
+        return self.collate(samples, len(samples), context)

@@ -32,7 +32,8 @@ class PendingBatch:
     is_abandoned = False
     status = EMPTY
     batch: Any = None
-    samples = 0
+    #: None unless it has a batch.
+    samples: int | None = None
     raised: Raised | None = None
     #: The error is not that of this batch alone, so the pass cannot go on after it.
     is_fatal = False
@@ -80,8 +81,9 @@ class WorkerQueue:
         """For the oldest batch."""
         journal, pending = self.journal, self.pending.popleft()
         if isinstance(outcome, Returned):
-            pending.status, pending.batch = outcome.value
-            pending.is_done, pending.samples = True, self._source.size_of(pending.task)
+            pending.status, loaded = outcome.value
+            pending.batch, pending.samples = loaded or (None, None)
+            pending.is_done = True
         else:
             pending.fail(outcome, is_fatal=False)
         self._served.append(pending.task.indices)
@@ -94,7 +96,7 @@ class WorkerQueue:
         if self._state and self._state.has_ended:
             pending.worker_state = WorkerState(self._snapshot, has_ended=True)
         else:
-            pending.worker_state = WorkerState(self._snapshot, journal and journal.position())
+            pending.worker_state = WorkerState(self._snapshot, journal.position() if journal else None)
 
     def between_passes(self) -> WorkerState:
         return WorkerState(self._snapshot)

@@ -163,9 +163,7 @@ class Pool(StoppedWhenFreed):
 def _not_resumed(queue: WorkerQueue, reason: str) -> Raised:
     recovery = queue.pending[0].recovery
     ending = recovery and recovery.give_up(reason)
-    return (
-        ending if isinstance(ending, Raised) else Raised(SandboxError(f"{queue.name} must be replaced, but {reason}"))
-    )
+    return ending if isinstance(ending, Raised) else Raised(SandboxError(f"{queue.why_replaced}, but {reason}"))
 
 
 def _may_be_heap_damage(attempt: Attempt) -> bool:

@@ -25,8 +25,8 @@ from isolate._supervise.subsets import indices_in, locate, parts_of
 
 
 class SampleLoader:
-    """In a task that is `per_sample`, each sample is a sandboxed call, as under the decorator. In any other, only the
-    samples that are known to be bad are passed over. `box` is that of the worker that this runs in, if any.
+    """For a task that is `per_sample`: each sample is a sandboxed call, as under the decorator. `box` is that of the
+    worker that this runs in, if any.
     """
 
     def __init__(
@@ -55,12 +55,12 @@ class SampleLoader:
         """The samples, or what takes their place. With `only_chooses`, one is loaded only to see whether it is bad."""
 
         def load(index: Any, position: int) -> Any:
-            if task.per_sample and id(locate(self._dataset, index)[0]) not in self._self_protected:
+            if id(locate(self._dataset, index)[0]) not in self._self_protected:
                 return self._load_in_sandbox(task, index, position, kwargs)
             if self._box:
                 self._box.progress[POSITION] = position
                 self._box.clear_note()
-            return None if only_chooses and not task.per_sample else self._load(self._dataset, index, **kwargs)
+            return self._load(self._dataset, index, **kwargs)
 
         on_crash = OnCrash(
             self._options.on_crash,
@@ -82,7 +82,7 @@ class SampleLoader:
 
         def load(indices: list[Any]) -> Any:
             part = locate(self._dataset, indices[0])[0]
-            if task.per_sample and id(part) not in self._self_protected:
+            if id(part) not in self._self_protected:
                 return self._call_for(part).call_passed_batch(self._within(part, indices), kwargs)
             if self._box:
                 self._box.progress[POSITION] = -1

@@ -72,7 +72,7 @@ class Source:
         """Runs once in each worker, after setup=."""
 
     def next(self, task: Task, context: WorkerContext) -> tuple[int, Any]:
-        """Returns (BATCH, the batch), (EMPTY, None) or (ENDED, None)."""
+        """Returns (BATCH, (the batch, its number of samples)), (EMPTY, None) or (ENDED, None)."""
         raise NotImplementedError
 
     def get_state(self) -> IteratorState | None:

@@ -32,7 +32,7 @@ class Task(NamedTuple):
     number: int
     #: The batch's indices; for an iterable, the seed that its data pipes share.
     indices: Any
-    #: Indices that the sampler has given just before this batch, or after one of the first, which may replace a bad sample.
+    #: Indices of the batches just before this one, or after one of the first, which may replace a bad sample.
     candidates: Sequence[Any] = ()
     #: For `__getitems__`, what the sampler gave the indices in, if not in a list: a name, or that very collection.
     form: Any = None
@@ -46,7 +46,9 @@ class Task(NamedTuple):
 
 def replacement_candidates(index: Any, task: Task, population: Sequence[Any] | None) -> Iterator[Any]:
     """Best first. They follow from the batch, and use none of the user's generators."""
-    chooser = random.Random(str([index_key(one) for one in (index, *task.indices[-1:], *task.candidates[-_CANDIDATES_THAT_SEED:])]))
+    chooser = random.Random(
+        str([index_key(one) for one in (index, *task.indices[-1:], *task.candidates[-_CANDIDATES_THAT_SEED:])])
+    )
     for pool in (population, task.candidates, task.indices):
         if pool is not None:
             yield from (pool[at] for at in chooser.sample(range(len(pool)), min(len(pool), 256)))

@@ -160,12 +160,12 @@ class TrackedSlot:
         pending.task = pending.task._replace(per_sample=True)
         try:
             if not (self._loaded and self._loaded[0] is pending):
-                status, samples = source.load_with(self._sandbox.samples, pending.task, pending.task_with_candidates)
-                if status == EMPTY:
+                samples, count = source.load_with(self._sandbox.samples, pending.task, pending.task_with_candidates)
+                if pending.task.indices and not count:
                     return Returned((EMPTY, None))
                 if source.collate_fn in (default_collate, default_convert):
-                    return Returned(source.collate(samples, WorkerContext.in_trainer()))
-                self._loaded = pending, samples
+                    return Returned(source.collate(samples, count, WorkerContext.in_trainer()))
+                self._loaded = pending, (samples, count)
             # As bytes, because a collate_fn may write to its samples, and arguments arrive read-only.
             pickled = Encoder(Side(is_caller=True, forked=not self.is_fresh)).encode(self._loaded[1])
         except Exception as error:  # Each sample has had its attempts already.
@@ -209,7 +209,8 @@ def _load(source: IndexedSource, dataset: Any, _: Any, indices: Any, form: Any, 
     context = _context()
     try:
         if indices is None:
-            return source.collate(pickle.loads(pickled), context)
+            samples, count = pickle.loads(pickled)
+            return source.collate(samples, count, context)
         server.current.calls += len(indices) - 1
         return source.next(Task(0, 0, indices, form=form), context)
     except Exception as error:

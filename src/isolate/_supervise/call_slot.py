@@ -22,7 +22,7 @@ from isolate._state.pickling import TransferPickler
 from isolate._state.rng_adapters import global_states
 from isolate._state.targets import Target
 from isolate._state.tracker import StateTracker, View
-from isolate._supervise import hazards
+from isolate._supervise import hazards, restarts
 from isolate._supervise.call_handler import CALL, OPEN, PREPARE, SEND, CallHandler, fresh_handler
 from isolate._supervise.request import FirstItem, Request
 from isolate._supervise.retry import Attempt
@@ -189,6 +189,7 @@ class CallSlot(SandboxSlot):
         if isinstance(outcome, Returned) and not (self._has_passed and trials.has_passed) and action in (CALL, SEND):
             self._note_pass(trials)
         if action == CALL and sandbox.needs_renewal and not self.suspicion:
+            restarts.this_thread.restarts += 1
             self.stop()
         return outcome if isinstance(outcome, Returned) else self._failed(outcome, None)
 

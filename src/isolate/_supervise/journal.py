@@ -94,7 +94,9 @@ class Journal:
 
     def go_to(self, position: StreamPosition) -> None:
         """For a new journal, whose pass was begun by an earlier job."""
-        self.steps, self._first, self._digests, origins, self._rng_states, self._no_start, self._no_checkpoint = position
+        self.steps, self._first, self._digests, origins, self._rng_states, self._no_start, self._no_checkpoint = (
+            position
+        )
         self._start, *self._checkpoints = origins
         self._has_started = True
         self._forget_before(self._first)

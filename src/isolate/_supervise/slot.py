@@ -18,8 +18,8 @@ from isolate._process.sandbox import Sandbox
 from isolate._process.template import Template
 from isolate._state import transfer
 from isolate._state.nodes import Node
-from isolate._supervise.loans import Loans
 from isolate._supervise import restarts
+from isolate._supervise.loans import Loans
 from isolate._supervise.retry import Attempt
 from isolate._supervise.run_log import run_log
 from isolate._supervise.start_method import StartMethod

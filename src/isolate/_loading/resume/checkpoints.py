@@ -157,7 +157,9 @@ class Checkpoints:
             )
         self.resume = waiting
 
-    def _begin(self, begin: Begin, workers: tuple[Any, ...], shares_globals: bool) -> tuple[Progress, int, Iterator[Drawn]]:
+    def _begin(
+        self, begin: Begin, workers: tuple[Any, ...], shares_globals: bool
+    ) -> tuple[Progress, int, Iterator[Drawn]]:
         """Also returns the sampler's batches, and the number of the first of them."""
         if (resume := self.resume) and self.resumes_pass:
             state = resume.state

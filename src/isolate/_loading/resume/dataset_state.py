@@ -73,11 +73,12 @@ class DatasetState:
         for one in self._changed.values():
             if one.key is not WHOLE:
                 one.node.put(one.key, one.own)
-        nodes = named_nodes(self.root)
+        nodes: dict[str, Any] = named_nodes(self.root)
         self._changed = {
             (id(node.live), key): _Changed(node, key, change[0], UNBOUND if key is WHOLE else node.get(key))
             for name, saved in state.items()
-            if isinstance(saved, dict) and hasattr(node := nodes.get(name), "put")
+            if isinstance(saved, dict) and name in nodes
+            for node in [nodes[name]]
             for key, change in saved.items()
             if change[0] != LOST
         }

@@ -59,6 +59,6 @@ class BatcherCheckpoints(Checkpoints):
     def _take(self, batcher: Any, resume: Resume) -> Resume | None:
         state, self._progress = resume.state, None
         if resume.is_own:  # Ranks may have seeds of their own, to draw differently.
-            batcher.seed = batcher._source._seed = state["seed"]
+            batcher.seed = batcher._source.seed = state["seed"]
         batcher.epoch, batcher._told = state["epoch"], state["sampler_epoch"]
         return resume if state["is_in_pass"] else None

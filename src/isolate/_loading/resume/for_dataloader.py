@@ -139,7 +139,8 @@ class DataLoaderCheckpoints(Checkpoints):
 
 def checkpoints_of(loader: Any) -> DataLoaderCheckpoints | None:
     """None for one of torch's loaders."""
-    return vars(loader).get(KEPT)
+    kept: DataLoaderCheckpoints | None = vars(loader).get(KEPT)
+    return kept
 
 
 def _persists(loader: Any) -> bool:

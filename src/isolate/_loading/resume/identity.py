@@ -41,7 +41,10 @@ def _entries(dataset: Any, index: Any) -> list[Any]:
     return [
         names
         for column in list(columns)
-        if (isinstance(column, list | tuple) or (type(column) is np.ndarray and column.ndim and column.dtype.kind in "OSU"))
+        if (
+            isinstance(column, list | tuple)
+            or (type(column) is np.ndarray and column.ndim and column.dtype.kind in "OSU")
+        )
         and len(column) == length
         and -len(column) <= index < len(column)
         and (names := _names_in(column[index]))

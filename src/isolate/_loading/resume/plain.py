@@ -87,7 +87,9 @@ class _Unpickler(pickle.Unpickler):
             return super().find_class(module, name)
         found = super().find_class(module, name) if module in sys.modules and "." not in name else None
         allowed = (one[0] if isinstance(one, tuple) else one for one in torch.serialization.get_safe_globals())
-        if found is not None and (isinstance(found, torch.dtype | enum.EnumMeta) or any(found is one for one in allowed)):
+        if found is not None and (
+            isinstance(found, torch.dtype | enum.EnumMeta) or any(found is one for one in allowed)
+        ):
             return found
         raise pickle.UnpicklingError(
             f"it holds a {module}.{name}. If you trust the state, allow that with torch.serialization.add_safe_globals"

@@ -72,7 +72,8 @@ class SamplerPass:
         self._length: int | None = None
         self._drawn, self._is_exhausted = 0, False
         #: Of all the batches drawn; or of the first `_checked` of them, once `_draws` is full.
-        self._checksum, self._checked = 0, None
+        self._checksum = 0
+        self._checked: int | None = None
         #: (a step, the states of the generators that it drew from after others had). Step 0 is `iter(sampler)`.
         self._draws: tuple[tuple[int, str], ...] = ()
         self._draws_bytes = 0
@@ -120,7 +121,9 @@ class SamplerPass:
             "batches": None if own is None and self._checked is None else plain.encode(self._needed(first_undelivered)),
         }
 
-    def resume(self, saved: dict[str, Any], first_undelivered: int, begin: Begin, is_own: bool) -> tuple[int, Iterator[Drawn]]:
+    def resume(
+        self, saved: dict[str, Any], first_undelivered: int, begin: Begin, is_own: bool
+    ) -> tuple[int, Iterator[Drawn]]:
         """Returns the number of the first batch that it gives, which may have been delivered. Raises SamplerDiffers."""
         self._start, self._length, self._probe = saved["start"], saved["length"], saved["probe"]
         self._drawn, self._is_exhausted = saved["drawn"], saved["is_exhausted"]

@@ -33,7 +33,7 @@ class SamplerState:
     def __init__(self, sampler: Any, dataset: Any, generator: Any = None) -> None:
         self.sampler = sampler
         self._dataset, self._generator = dataset, generator
-        inner = sampler.sampler if type(sampler) is data.BatchSampler else sampler
+        inner: Any = sampler.sampler if type(sampler) is data.BatchSampler else sampler
         self.is_stateful = all(callable(getattr(inner, name, None)) for name in ("state_dict", "load_state_dict"))
         self._stateful = inner
         #: Whether the state is that of a sampler inside a BatchSampler.
@@ -44,7 +44,7 @@ class SamplerState:
         self.drawn_from: set[str] = {"loader"}
         self._rngs: dict[str, Rng] = {}
         self._passes = 0
-        #: By its path, each attribute as it was at first; and the values that are not compared unless they are replaced.
+        #: By its path, each attribute as it was at first; and the values that are compared only once replaced.
         self._at_first: dict[str, str | None] = {}
         self._constant: dict[str, Any] = {}
         self._has_changed: set[str] = set()
@@ -153,7 +153,9 @@ def _is_torchs(sampler: Any) -> bool:
 
 
 def _is_rng(value: Any) -> bool:
-    return adapter_for(getattr(value, "bit_generator", value) if "numpy" in type(value).__module__ else value) is not None
+    return (
+        adapter_for(getattr(value, "bit_generator", value) if "numpy" in type(value).__module__ else value) is not None
+    )
 
 
 def _is_epoch(owner: Any, name: str) -> bool:

@@ -42,7 +42,9 @@ class WorkerEncoder:
         return {
             "steps": stream.steps,
             "first": stream.first,
-            "digests": self._once(stream, lambda _: plain.as_text(memoryview(stream.digests)[: stream.steps - stream.first])),
+            "digests": self._once(
+                stream, lambda _: plain.as_text(memoryview(stream.digests)[: stream.steps - stream.first])
+            ),
             "origins": tuple(self._once(origin, lambda one: plain.encode(tuple(one))) for origin in stream.origins),
             "draws": self._encoded_draws(stream.rng_states) if stream.rng_states else (),
             "no_start": stream.no_start,
