@@ -53,7 +53,7 @@ FLAGS = (
     Flag("--max-memory", "max_memory", _number, "SIZE", "renew a sandbox that has grown by this much, such as 2GB"),
     Flag("--max-calls", "max_calls", _number, "N", "renew a sandbox after this many samples"),
     Flag("--report-dir", "report_dir", _path, "FOLDER", "where reports go (default: ~/.cache/isolate/reports)"),
-    Flag("--avoid", "avoid", _list_or_indices, "FILE|I,J", "samples not to load: the list from `scan`, or indices"),
+    Flag("--avoid", "avoid", _list_or_indices, "FILE|I,J", "samples not to load: a file that lists them, or indices"),
     Flag("--remember", "remember", _path, "FILE", "keep the bad samples there, and do not load those of earlier runs"),
 )
 
