@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import pickle
+import random
 
 import bad_files
 import pytest
@@ -105,6 +106,27 @@ def test_other_files_are_refused_and_a_folder_that_has_moved_is_not():
     (other := bad_files.Files()).files.reverse()
     with pytest.raises(ValueError, match="lists them in another order"):
         isolate.DataLoader(other, 2).load_state_dict(state)
+
+
+class Table(Numbers):
+    def __init__(self, rows):
+        super().__init__(len(rows))
+        self.rows = rows
+
+
+@pytest.mark.parametrize("kind", ["folders", "pandas", "datasets"])
+def test_records_in_another_order_are_refused(kind):
+    def make(seed):
+        rows = [f"/data/scan{number}/image.nii" for number in random.Random(seed).sample(range(40), 40)]
+        if kind == "pandas":
+            rows = pytest.importorskip(kind).DataFrame({"path": rows, "label": 1})
+        elif kind == "datasets":
+            rows = pytest.importorskip(kind).Dataset.from_dict({"x": range(40)}).shuffle(seed)
+        return isolate.DataLoader(Table(rows), 2)
+
+    make(1).load_state_dict(state := make(1).state_dict())
+    with pytest.raises(ValueError, match="lists them in another order"):
+        make(2).load_state_dict(state)
 
 
 @pytest.mark.parametrize(
@@ -210,6 +232,30 @@ def test_under_isolate_off_a_dataloader_says_that_it_starts_again(monkeypatch):
         with pytest.warns(RuntimeWarning, match="starts from its beginning: under ISOLATE=off"):
             loader.load_state_dict(state)
             assert len(list(loader)) == 4
+
+
+class KeepsItsIterator(isolate.DataLoader):
+    """As timm's and ultralytics' loaders do."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.batches = super().__iter__()
+
+    def __iter__(self):
+        return itertools.islice(self.batches, len(self))
+
+
+class HasItsOwnIterator(isolate.DataLoader):
+    def __iter__(self):
+        return iter(self.batch_sampler)
+
+
+@pytest.mark.parametrize("kind", [KeepsItsIterator, HasItsOwnIterator])
+def test_a_subclass_that_cannot_take_a_state_says_so(kind):
+    state, loader = state_after(kind(Numbers(8), 2)), kind(Numbers(8), 2)
+    with pytest.warns(RuntimeWarning, match="is not applied"):
+        loader.load_state_dict(state)
+        assert len(list(loader)) == 4
 
 
 RANKS = """

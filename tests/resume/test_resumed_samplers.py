@@ -32,6 +32,8 @@ SAMPLERS = {
             support.OwnGenerator,
             support.LateGenerator,
             support.DrawsAsItGoes,
+            support.InChunks,
+            support.WithHelper,
             support.Positioned,
             support.Lagging,
             support.OnlyEpoch,
@@ -168,6 +170,31 @@ def test_a_sampler_that_cannot_be_repeated_is_refused_until_the_state_is_dropped
             iter(second)
     second.load_state_dict({})
     assert sorted(flat(second)) == list(range(10))
+
+
+def test_earlier_passes_that_cannot_be_repeated_are_named():
+    first, second = (isolate.DataLoader(Numbers(10), 5, sampler=support.WithHelper()) for _ in "ab")
+    list(first)
+    second.sampler.helper.epochs = 7
+    with pytest.warns(RuntimeWarning, match="could not be brought through its earlier passes"):
+        second.load_state_dict(first.state_dict())
+
+
+def test_set_epoch_for_another_epoch_leaves_the_position_out_and_says_so():
+    first, second = (isolate.DataLoader(Numbers(20), 2, sampler=data.DistributedSampler(range(20), 1, 0)) for _ in "ab")
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    first.sampler.set_epoch(1), second.sampler.set_epoch(1)
+    with pytest.warns(RuntimeWarning, match="has asked for another epoch"):
+        assert flat(second) == flat(first)
+
+
+def test_a_resumed_pass_with_nothing_left_is_explained(caplog):
+    first, second = (isolate.DataLoader(Numbers(4), 2) for _ in "ab")
+    assert len(list(itertools.islice(first, 2))) == 2
+    second.load_state_dict(first.state_dict())
+    assert (flat(second), flat(second)) == ([], [0, 1, 2, 3])
+    assert caplog.text.count("this pass over the loader is empty") == 1
 
 
 def test_too_many_turns_with_the_trainer_are_named_on_saving_and_on_loading(caplog, monkeypatch):

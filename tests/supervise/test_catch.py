@@ -335,3 +335,25 @@ def test_run_imports_no_module_for_a_name_before_the_script_does(tmp_path):
     (tmp_path / "errors.py").write_text("import numpy\nprint('imported')\nclass Bad(Exception): pass")
     (tmp_path / "train.py").write_text("import numpy\nprint('started')\nimport errors")
     assert run_command(tmp_path, "run", "--catch", "errors.Bad", "train.py", status=0).stdout == "started\nimported\n"
+
+
+class RandomCrops:
+    """No sample is bad, but one crop in twenty fails."""
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        if torch.rand(()) < 0.05:
+            raise ValueError("the crop is empty")
+        return index
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("policy", ["replace", "drop"])
+def test_an_unlucky_draw_makes_no_sample_bad(workers, policy):
+    torch.manual_seed(0)
+    loader = isolate.DataLoader(RandomCrops(), 10, num_workers=workers, catch=ValueError, on_crash=policy, start="fork")
+    with pytest.warns(RuntimeWarning, match="the crop is empty, and then passed with other random draws"):
+        assert torch.cat(list(loader)).tolist() == list(range(200))
+    assert not isolate.failures()

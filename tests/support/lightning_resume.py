@@ -10,8 +10,9 @@ from pathlib import Path
 
 import lightning
 import torch
+from lightning.pytorch.utilities import CombinedLoader
 from loader_support import Noisy, Stream, plain
-from resume_support import generators, set_generators
+from resume_support import CountsEpochs, generators, set_generators
 from torch.utils import data
 
 import isolate
@@ -36,6 +37,10 @@ def sharded():
     return isolate.DataLoader(Noisy(12), 3, sampler=data.DistributedSampler(range(12), 1, 0), num_workers=1)
 
 
+def uneven():
+    return CombinedLoader([isolate.DataLoader(Noisy(length), 2) for length in (8, 2)], "max_size")
+
+
 def batcher():
     return isolate.Batcher(Noisy(8), fill, shape=4, dtype=torch.float64, batch_size=2, sampler="permutation")
 
@@ -56,6 +61,17 @@ SCENARIOS = {
     "stream": (
         lambda: isolate.DataLoader(Stream(8, noisy=True), 2, num_workers=2),
         ["on_train_batch_end"],
+        {"max_epochs": 2},
+    ),
+    "two loaders": (
+        lambda: [shuffled()(), shuffled()()],
+        ["on_train_batch_end"],
+        {"max_epochs": 2, "limit_train_batches": 2},
+    ),
+    "uneven loaders": (uneven, ["on_train_batch_end"], {"max_epochs": 1}),
+    "own sampler": (
+        lambda: isolate.DataLoader(Noisy(10), 2, sampler=CountsEpochs(), num_workers=1),
+        ["on_train_batch_end", "on_train_epoch_end"],
         {"max_epochs": 2},
     ),
     "batcher": (batcher, ["on_train_batch_end"], {"max_epochs": 2}),
@@ -125,10 +141,7 @@ def agreement(name):
 
 def from_second_batch(saving, loading):
     fit(saving, {"max_epochs": 1}, [Saver(["on_train_batch_end"])])
-    try:
-        seen, said = fit(loading, {"max_epochs": 1}, path="1.ckpt")
-    except ValueError as error:
-        return {"error": str(error)}
+    seen, said = fit(loading, {"max_epochs": 1}, path="1.ckpt")
     return {"steps": len(seen), "said": said}
 
 
@@ -136,7 +149,14 @@ def stream():
     return isolate.DataLoader(Unrepeatable(), 2, num_workers=1)
 
 
+def beside_torchdata(kind):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return lambda: [kind(Noisy(12), 2), StatefulDataLoader(Noisy(12), 2)]
+
+
 OTHERS = {
+    "beside torchdata": lambda: from_second_batch(*map(beside_torchdata, (data.DataLoader, isolate.DataLoader))),
     "torch's loader, then ours": lambda: from_second_batch(lambda: data.DataLoader(Noisy(12), 2), shuffled()),
     "other workers": lambda: from_second_batch(shuffled(num_workers=1), shuffled(num_workers=2)),
     "unrepeatable": lambda: from_second_batch(stream, stream),

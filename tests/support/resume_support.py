@@ -1,8 +1,10 @@
 """A training loop that saves after every batch, and samplers as people write them."""
 
 import io
+import itertools
 import os
 import random
+import types
 
 import numpy as np
 import torch
@@ -145,6 +147,25 @@ class EagerBatches:
         self.calls += 1
         order = torch.randperm(10).roll(self.calls).tolist()
         return iter([order[:1], order[1:5], order[5:7], order[7:]])
+
+
+class InChunks(Plain):
+    """Each epoch takes the next samples of one endless generator."""
+
+    def __init__(self):
+        self.endless = (index for turn in itertools.count() for index in random.Random(turn).sample(range(10), 10))
+
+    def __iter__(self):
+        return iter(list(itertools.islice(self.endless, 7)))
+
+
+class WithHelper(Plain):
+    def __init__(self):
+        self.helper = types.SimpleNamespace(epochs=0)
+
+    def __iter__(self):
+        self.helper.epochs += 1
+        yield from random.Random(self.helper.epochs).sample(range(10), 10)
 
 
 class Unrepeatable(Plain):

@@ -21,6 +21,7 @@ from isolate import _torch_internals
 from isolate._loading.batcher_source import BatcherSource
 from isolate._loading.batches import Batch, label_table, labelled
 from isolate._loading.decorated import decorator_options
+from isolate._loading.resume import lightning
 from isolate._loading.resume.checkpoints import for_pickle
 from isolate._loading.resume.for_batcher import BatcherCheckpoints
 from isolate._loading.resume.progress import Progress
@@ -140,6 +141,7 @@ class Batcher:
         return BatcherCheckpoints.of(self).iterator_of(self, self._begin_pass)  # type: ignore[no-any-return]
 
     def __len__(self) -> int:
+        lightning.fill_in_missing_states()
         return len(self.batch_sampler)
 
     def set_epoch(self, epoch: int) -> None:
@@ -269,5 +271,5 @@ class _InOrder:
                 self._progress.note_done(number, samples)
             if batch:
                 return batch
-        self._progress.has_ended = True
+        self._progress.note_end()
         raise StopIteration

@@ -12,6 +12,7 @@ from torch.utils import data
 from isolate._loading import engine, protection
 from isolate._loading.decorated import avoid_layers, decorator_options
 from isolate._loading.rebuilt import with_options, without_options
+from isolate._loading.resume import lightning
 from isolate._loading.resume.checkpoints import for_pickle
 from isolate._loading.resume.for_dataloader import DataLoaderCheckpoints
 from isolate._options import LOADER_OPTIONS, check_for_stream, read_options
@@ -89,6 +90,10 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __iter__(self) -> Any:
         return DataLoaderCheckpoints.of(self).iterator_of(self, super().__iter__)
+
+    def __len__(self) -> int:
+        lightning.fill_in_missing_states()
+        return super().__len__()
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was delivered, as plain values."""

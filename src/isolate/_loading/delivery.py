@@ -75,11 +75,16 @@ class Delivery:
             if pending.status == BATCH:
                 return pending.batch
         if self._progress:
-            self._progress.has_ended = True
+            self._progress.note_end()
         if self._closes_pool:
             self.has_closed_pool = True
             self._pool.close()
         raise StopIteration
+
+    def await_prefetched(self) -> None:
+        """It gives none of them out."""
+        while any(map(self._pool.owed_by, range(self._pool.size))):
+            self._pool.wait()
 
     def abandon(self) -> None:
         """Persistent workers finish what they were sent, as torch's do, before they start the next epoch."""

@@ -61,6 +61,7 @@ class LoaderIterator(_Base):  # type: ignore[misc, valid-type]
         self._process, self._options, self._is_stock = os.getpid(), options, is_stock
         self._is_iterable = _torch_internals.is_iterable(loader)
         self._population = None if self._is_iterable else population_of(_torch_internals.index_sampler(loader))
+        self._is_batched = _torch_internals.is_batched(loader)
         self._name = name_of(loader)
         self._as_error = functools.partial(_stopping, self._name) if is_stock and not self._is_iterable else as_error
         #: None unless the loader is isolate's own.
@@ -102,11 +103,11 @@ class LoaderIterator(_Base):  # type: ignore[misc, valid-type]
                 self._sampler_iter = iter(self._index_sampler)
             else:
                 begin_torchs()
-            batches = self._sampler_iter if self._auto_collation else ([one] for one in self._sampler_iter)
-            return drawn_from(batches, sees_form)
+            return drawn_from(self._sampler_iter, sees_form, self._is_batched)
 
         if checkpoints:
-            progress, first, batches = checkpoints.begin_pass(begin, [queue.between_passes() for queue in queues])
+            workers = [queue.between_passes() for queue in queues]
+            progress, first, batches = checkpoints.begin_pass(begin, workers, (sees_form, self._is_batched, None))
             checkpoints.seeds, self._num_yielded = (self._base_seed, self._shared_seed), progress.latest.batches
         else:
             progress, first, batches = None, 0, begin()
@@ -138,7 +139,10 @@ class WithWorkers(LoaderIterator, StoppedWhenFreed, _MultiProcessing):  # type: 
         if not loader.prefetch_factor:
             raise ValueError("prefetch_factor must be at least 1")
         super().__init__(loader, options, is_stock)
-        self._init_torchs(loader)
+        if self._checkpoints and not self._checkpoints.resume:
+            self._checkpoints.begin_unused_pass(functools.partial(self._init_torchs, loader))
+        else:
+            self._init_torchs(loader)
         self._prefetch_factor, self._in_order = loader.prefetch_factor, getattr(loader, "in_order", True)
         self._worker_init_fn = loader.worker_init_fn
         self._source = self._new_source(loader, options)
@@ -168,9 +172,9 @@ class WithWorkers(LoaderIterator, StoppedWhenFreed, _MultiProcessing):  # type: 
         limits = self._prefetch_factor, not self._persistent_workers, self._in_order, self._timeout
         self._delivery, self._shutdown = Delivery(self._pool, tasks, *limits, self._as_error, progress), False
 
-    def leave_pass(self) -> list[WorkerState]:
-        """What persistent workers will begin the next pass with."""
-        self._delivery.abandon()
+    def workers_after_prefetch(self) -> list[WorkerState]:
+        """What persistent workers would begin the next pass with."""
+        self._delivery.await_prefetched()
         return [queue.between_passes() for queue in self._queues]
 
     def _next_data(self) -> Any:

@@ -57,7 +57,7 @@ class SeededDraws:
     """The sampler finds the global generators seeded, and as it left them. The trainer's draws are not disturbed."""
 
     def __init__(self, batch_sampler: Any, seed: int, lock: AbstractContextManager[Any]) -> None:
-        self._batch_sampler, self._seed, self._lock = batch_sampler, seed, lock
+        self._batch_sampler, self.seed, self._lock = batch_sampler, seed, lock
         self.is_named = type(batch_sampler) is BatchSampler and isinstance(batch_sampler.sampler, NamedSampler)
         #: Of the global generators, after the sampler's latest turn.
         self.states: dict[str, bytes] = {}
@@ -66,10 +66,10 @@ class SeededDraws:
         """Call it, and draw from what it returns, only during a `turn()`."""
         batches = self._batch_sampler
         if self.is_named:
-            batches.sampler.generator = torch.Generator().manual_seed(self._seed)
+            batches.sampler.generator = torch.Generator().manual_seed(self.seed)
             batches = BatchSampler(iter(batches.sampler), batches.batch_size, batches.drop_last)
         else:
-            seed_globals(self._seed)
+            seed_globals(self.seed)
         return drawn_from(batches)
 
     @contextlib.contextmanager

@@ -71,8 +71,9 @@ def in_form(form: Any, indices: list[Any]) -> Any:
 _FORMS: dict[str, Any] = {"tensor": torch.stack, "array": np.array, "tuple": tuple, "whole": operator.itemgetter(0)}
 
 
-def drawn_from(batches: Iterable[Any], sees_form: bool = False) -> Iterator[Drawn]:
+def drawn_from(batches: Iterable[Any], sees_form: bool = False, is_batched: bool = True) -> Iterator[Drawn]:
     """`sees_form`: whether the dataset is passed each batch as the sampler has given it."""
+    batches = batches if is_batched else ([index] for index in batches)
     return map(_split if sees_form else lambda batch: (list(batch), None), batches)
 
 

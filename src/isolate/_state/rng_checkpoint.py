@@ -37,6 +37,9 @@ class RngCheckpoint:
                 rng.remember()
                 self._states[rng] = self._adapters[rng].get(rng.subject)
 
+    def has_drawn(self) -> bool:
+        return bool(probes.changed(self._probes))
+
     def restore(self) -> None:
         changed = dict.fromkeys(probes.changed(self._probes) or ())
         make_global(self._global_bits)

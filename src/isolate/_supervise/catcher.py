@@ -8,13 +8,22 @@ from collections.abc import Callable
 from typing import Any
 
 from isolate._diagnosis.origin import examine_exception, origin_of, take_origin
+from isolate._diagnosis.text import plain
 from isolate._errors import SandboxError
 from isolate._options import ExceptionName, Options
 from isolate._process import server
+from isolate._process.protocol import STEP
 from isolate._state.rng_checkpoint import RngCheckpoint
 from isolate._supervise.back_off import BackOff
 from isolate._supervise.retry import tells_of_fork
 from isolate._supervise.run_log import warn_once
+
+#: After its retries, a sample that has drawn random numbers is tried this often with the next ones.
+_OTHER_DRAWS = 3
+_PASSED_LATER = (
+    "{} raised {}, and then passed with other random draws. It was delivered with those, and is not counted as bad. A "
+    "random transform may fail on some of its draws."
+)
 
 
 class Catcher:
@@ -32,11 +41,11 @@ class Catcher:
     def run(self, load: Callable[..., Any], name: Callable[..., None], *args: Any, may_retry: bool = True) -> Any:
         """Returns `load(*args)`. `name(error, *args)` says in an exception whose it is.
 
-        An attempt that raises one of the exceptions to catch leaves the generators as they were. The last attempt's
-        exception is raised, with an incident in its Origin.
+        A sample that raises one of the exceptions to catch leaves the generators as they were, and each retry draws
+        the same numbers. The last attempt's exception is raised, with an incident in its Origin.
         """
         self._checkpoint.save()
-        attempt, waited = 0, 0.0
+        attempt, waited, retries = 0, 0.0, self._retries * may_retry
         while True:
             try:
                 value = load(*args)
@@ -44,19 +53,27 @@ class Catcher:
                 name(error, *args)
                 if not self._catches(error):
                     raise
-                self._undo_draws()
-                incident = examine_exception(error, self._box.note())
-                if attempt == self._retries or not may_retry:
+                incident, sample = examine_exception(error, self._box.note()), origin_of(error).sample
+                # If the draws are at fault, every later sample would get the same ones, and be blamed in turn.
+                tries_other_draws = 0 < retries <= attempt < retries + _OTHER_DRAWS and self._checkpoint.has_drawn()
+                if not tries_other_draws:
+                    self._undo_draws()
+                if attempt >= retries and not tries_other_draws:
                     self._back_off.note_wasted(incident.site, waited)
                     origin_of(error).incident = incident
                     raise
                 take_origin(error)
             else:
+                if attempt > retries:
+                    warn_once(("other draws", incident.site), plain(_PASSED_LATER.format(sample, incident.detail), 900))
                 if not self.has_passed:
                     self.has_passed = True
                     self._checkpoint.find_generators()  # Many datasets make theirs in the first sample.
                 return value
-            waited += self._back_off.wait(incident.site, attempt, self._box.progress)
+            if tries_other_draws:
+                self._box.progress[STEP] += 1  # Each attempt has its own time limit.
+            else:
+                waited += self._back_off.wait(incident.site, attempt, self._box.progress)
             attempt += 1
             self._box.clear_note()
 

@@ -7,15 +7,15 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from isolate import _torch_internals
 from isolate._loading.resume import lightning, sampler_pass, stored
 from isolate._loading.resume.identity import identity_of
 from isolate._loading.resume.progress import Position, Progress
+from isolate._loading.resume.sampler_history import Reading, SamplerHistory
 from isolate._loading.resume.sampler_pass import Begin, SamplerDiffers, SamplerPass
-from isolate._loading.resume.sampler_state import SamplerState
+from isolate._loading.resume.sampler_state import SamplerState, numbers_in
 from isolate._loading.stats import Stats
 from isolate._loading.tasks import Drawn
 from isolate._options import Options
@@ -28,6 +28,11 @@ if TYPE_CHECKING:
 
 #: The loader's attributes for its Checkpoints, and in a pickle for a state that it has loaded and not yet used.
 KEPT, _WAITING = "_isolate_checkpoints", "_isolate_loaded_state"
+
+_HIDES_STATE = (
+    "the sampler keeps more than plain data from one pass to the next, has no state_dict(), and could not be brought "
+    "through its earlier passes again. Its next epochs may differ from those of an unbroken run."
+)
 
 
 class Resume(NamedTuple):
@@ -78,9 +83,8 @@ class Checkpoints:
         if not (self._progress or self.resume) and (state := lightning.state_left_unloaded(loader)):
             self.load_state_dict(loader, state)
         if self._defers_next_pass:
-            # Lightning asks for an iterator before it has set the sampler's epoch, and may then drop it unused.
             self._defers_next_pass = False
-            return chain.from_iterable([loader])
+            return lightning.DeferredPass(loader)
         self._note_sampler(loader)
         self._before_pass(loader)
         return self.stats.waiting_for(begin)
@@ -105,12 +109,12 @@ class Checkpoints:
             stored.check_fits(state, head)
             resume = Resume({**state, "other_ranks": ()}, state["rank"] == head["rank"], is_lightning)
             self._load(loader, resume)
-        except stored.StateDoesNotFit as refusal:
-            if not is_lightning or state["is_in_pass"]:
-                raise
-            stored.warn_not_applied(refusal)
         except (KeyError, EOFError) as error:
             raise ValueError(f"the loader's state is damaged ({type(error).__name__}: {error})") from error
+        except stored.StateDoesNotFit as refusal:
+            if not is_lightning:
+                raise
+            stored.warn_not_applied(refusal)
         except (pickle.UnpicklingError, SamplerDiffers, NotResumable) as error:
             self._refuse(error, is_lightning)
         self._defers_next_pass = is_lightning and not self.resumes_pass
@@ -118,7 +122,8 @@ class Checkpoints:
     def _state(self, loader: Any, saving: lightning.Saving) -> dict[str, Any]:
         self._note_sampler(loader)
         progress = self._progress
-        is_in_pass = progress is not None and not saving.has_left_pass and (saving.held > 0 or not progress.has_ended)
+        goes_on = progress is not None and (saving.held > 0 or saving.outlasts_loaders or not progress.has_ended)
+        is_in_pass = goes_on and not saving.has_left_pass
         position = progress.position(saving.held) if progress and is_in_pass else Position()
         if is_in_pass and progress and progress.sampler:
             sampler = progress.sampler.get_state(position.first_undone)
@@ -126,6 +131,7 @@ class Checkpoints:
                 self._say_once(sampler_pass.NOT_REPEATABLE)
         else:
             sampler = sampler_pass.between_passes(self._sampler) if self._sampler else dict(sampler_pass.NO_PASS)
+        sampler["earlier"] = self._history.get_state(is_in_pass) if self._sampler else ()
         return {
             **self._head(loader),
             "is_in_pass": is_in_pass,
@@ -144,7 +150,13 @@ class Checkpoints:
         self._note_sampler(loader)
         waiting = self._take(loader, resume)
         if self._sampler and not state["is_in_pass"]:  # Now, so that a later set_epoch() counts.
+            if state["sampler"]["earlier"] and not (
+                resume.is_own and self._history.run_again(state["sampler"]["earlier"])
+            ):
+                warnings.warn(f"isolate: {_HIDES_STATE}", RuntimeWarning, stacklevel=4)
             sampler_pass.restore_between_passes(self._sampler, state["sampler"], resume.is_own)
+        elif self._sampler:  # So that a later set_epoch() shows.
+            self._sampler.put_attributes(numbers_in(state["sampler"]["start"], only_epochs=True))
         if self._known_bad:
             self._known_bad.load(state["bad_samples"])
         if not resume.is_own and (state["is_in_pass"] or waiting):
@@ -157,28 +169,32 @@ class Checkpoints:
             )
         self.resume = waiting
 
-    def _begin(
-        self, begin: Begin, workers: tuple[Any, ...], shares_globals: bool
-    ) -> tuple[Progress, int, Iterator[Drawn]]:
+    def _begin(self, begin: Begin, workers: tuple[Any, ...], reading: Reading) -> tuple[Progress, int, Iterator[Drawn]]:
         """Also returns the sampler's batches, and the number of the first of them."""
+        shares_globals = reading[2] is None
         if (resume := self.resume) and self.resumes_pass:
             state = resume.state
             position = Position(state["batches"], turn=state["turn"], workers=resume.workers or workers)
             try:
                 if self._sampler is None:
-                    return self._begun(position, None), 0, begin()
+                    return self._begun(position, None, reading), 0, begin()
                 position = position._replace(first_undone=state["first_undone"], done_early=tuple(state["done_early"]))
+                if resume.is_own:  # If that fails, the check of this pass shows whether it matters.
+                    self._history.run_again(state["sampler"]["earlier"])
                 sampler = SamplerPass(self._sampler, shares_globals)
                 first, batches = sampler.resume(state["sampler"], position.first_undone, begin, resume.is_own)
-                return self._begun(position, sampler), first, batches
+                return self._begun(position, sampler, reading), first, batches
             except (pickle.UnpicklingError, SamplerDiffers) as error:
                 self._refuse(error, resume.may_start_over)
         new = SamplerPass(self._sampler, shares_globals) if self._sampler else None
         batches = new.begin(begin) if new else begin()
-        return self._begun(Position(workers=workers), new), 0, batches
+        return self._begun(Position(workers=workers), new, reading), 0, batches
 
-    def _begun(self, position: Position, sampler: SamplerPass | None) -> Progress:
-        self.resume, self._progress = None, Progress(position, sampler, self.stats)
+    def _begun(self, position: Position, sampler: SamplerPass | None, reading: Reading) -> Progress:
+        if sampler:
+            self._history.add(sampler, reading)
+        explains_if_empty = bool(position.batches and self.resume and not self.resume.may_start_over)
+        self.resume, self._progress = None, Progress(position, sampler, self.stats, explains_if_empty)
         return self._progress
 
     def _refuse(self, reason: Exception, may_start_over: bool) -> None:
@@ -209,6 +225,7 @@ class Checkpoints:
         sampler, generator = self._sampler_of(loader), getattr(loader, "generator", None)
         if sampler is not None and not (self._sampler and self._sampler.sampler is sampler):
             self._sampler = SamplerState(sampler, loader.dataset, generator)
+            self._history = SamplerHistory(self._sampler)
 
     def _before_pass(self, loader: Any) -> None:
         """Runs at each `iter(loader)`."""

@@ -34,7 +34,7 @@ class BatcherCheckpoints(Checkpoints):
     def begin_epoch(self, epoch: int, draws: SeededDraws) -> tuple[Progress, int, Iterator[Drawn]]:
         saved = self.resume and self.resume.state["global_generators"]
         with draws.turn():
-            progress, first, batches = self._begin(draws.begin, (), shares_globals=False)
+            progress, first, batches = self._begin(draws.begin, (), (False, True, draws.seed))
         if saved and progress.sampler and progress.sampler.has_loaded_own_state:
             draws.states = plain.decode_rng_states(saved)
         self._epoch, self._draws = epoch, draws

@@ -13,7 +13,8 @@ from isolate._loading.resume import lightning, plain, stored
 from isolate._loading.resume.checkpoints import KEPT, Checkpoints, NotResumable, Resume
 from isolate._loading.resume.dataset_state import DatasetState
 from isolate._loading.resume.progress import Position, Progress
-from isolate._loading.resume.sampler_pass import Begin
+from isolate._loading.resume.sampler_history import Reading
+from isolate._loading.resume.sampler_pass import Begin, SamplerPass
 from isolate._loading.resume.sampler_state import put_states
 from isolate._loading.resume.workers import WorkerEncoder, checked_snapshot, decode_worker
 from isolate._loading.samplers import seed_for
@@ -36,24 +37,54 @@ class DataLoaderCheckpoints(Checkpoints):
         self._dataset: DatasetState | None = None
         self._attributes_at_start: dict[Any, Any] = {}
         self._passes = 0
-        self._is_untracked = False
+        #: A subclass's own `__iter__` may never come here.
+        self._is_untracked = not type(loader).__iter__.__module__.startswith("isolate.")
+        #: From a load to the next pass: the sampler's epochs after that load.
+        self._epochs_at_load: list[Any] | None = None
+
+    def load_state_dict(self, loader: Any, given: Any) -> None:
+        super().load_state_dict(loader, given)
+        if given and not given.get("is_untracked"):
+            self._epochs_at_load = self._sampler.epochs() if self._sampler else []
 
     def _before_pass(self, loader: Any) -> None:
         self._note_dataset(loader)
         if self.resume and is_off():
             self.resume = None
             stored.warn_not_applied(stored.UNTRACKED)
+        if self.resumes_pass and self._sampler and self._sampler.epochs() != self._epochs_at_load:
+            self.resume = None
+            stored.warn_not_applied("the sampler's set_epoch() has asked for another epoch than that of the state")
+        if self._epochs_at_load is not None:
+            self._epochs_at_load = self._epochs_at_load if self.resume else None
+            self._stop_workers(loader)
         if self._dataset and self.resume:
             self._dataset.restore(checked_snapshot(plain.decode(self.resume.state["dataset_state"])) or {})
         self._is_untracked = True  # until the engine begins the pass
 
-    def begin_pass(self, begin: Begin, workers: list[WorkerState]) -> tuple[Progress, int, Iterator[Drawn]]:
+    def begin_unused_pass(self, begin_torchs: Callable[[], object]) -> None:
+        """With workers, torch calls iter() on the sampler once more than it needs, which may move the sampler on."""
+        if not (self._sampler and self._sampler.may_hide_state):
+            begin_torchs()
+            return
+        unused = SamplerPass(self._sampler, shares_globals=True)
+        unused.begin(lambda: begin_torchs() or iter(()))  # type: ignore[arg-type, return-value]
+        self._history.add(unused, (False, True, None))
+
+    def begin_pass(
+        self, begin: Begin, workers: list[WorkerState], reading: Reading
+    ) -> tuple[Progress, int, Iterator[Drawn]]:
         self._is_untracked, self._passes = False, self._passes + 1
         if self._dataset and self._is_iterable:
             self._attributes_at_start = self._dataset.attributes(self._passes)
-        return self._begin(begin, tuple(workers), shares_globals=True)
+        begun = self._begin(begin, tuple(workers), reading)
+        self._epochs_at_load = None
+        return begun
 
     def next_batch(self, load: Callable[[], Any]) -> Any:
+        if self._epochs_at_load is not None:
+            self.resume, self._epochs_at_load, self._is_untracked = None, None, True
+            stored.warn_not_applied("the batches still come from an iterator that was made before load_state_dict()")
         try:
             return self.stats.waiting_for(load)
         finally:
@@ -92,9 +123,9 @@ class DataLoaderCheckpoints(Checkpoints):
     def _workers_between_passes(self, loader: Any) -> tuple[WorkerState, ...]:
         if not (_persists(loader) and self._progress):
             return ()
-        if self._progress.has_ended or not hasattr(loader._iterator, "leave_pass"):
+        if self._progress.has_ended or not hasattr(loader._iterator, "workers_after_prefetch"):
             return tuple(WorkerState(worker.snapshot) for worker in self._progress.latest.workers)
-        return tuple(loader._iterator.leave_pass())
+        return tuple(loader._iterator.workers_after_prefetch())
 
     def _take(self, loader: Any, resume: Resume) -> Resume | None:
         state = resume.state
@@ -110,7 +141,7 @@ class DataLoaderCheckpoints(Checkpoints):
             state = {**state, "seed": seed, "dataset_state": plain.encode({}), "generator": None}
             workers = (WorkerState(),) * len(workers)
         changes = checked_snapshot(plain.decode(state["dataset_state"])) or {}
-        self._stop_workers(loader)
+        state_of(loader).sandboxes = []
         self._note_dataset(loader)
         if state["generator"] and loader.generator:
             put_states(named_rngs({"loader": loader.generator}), state["generator"])
@@ -127,7 +158,6 @@ class DataLoaderCheckpoints(Checkpoints):
     def _stop_workers(self, loader: Any) -> None:
         iterator, loader._iterator = loader._iterator, None
         getattr(iterator, "_shutdown_workers", bool)()
-        state_of(loader).sandboxes = []
 
     def _note_dataset(self, loader: Any) -> None:
         root = loader.dataset, loader.collate_fn

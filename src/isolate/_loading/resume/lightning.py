@@ -6,13 +6,15 @@ end. It tells the loader none of this, so its loop is read from the stack.
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import math
 import pickle
 import sys
+import weakref
 import zlib
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from isolate import _torch_internals
 
@@ -28,6 +30,8 @@ class Saving(NamedTuple):
     held: int = 0
     #: Whether it will begin a new pass after a resume.
     has_left_pass: bool = False
+    #: Whether it goes on after a loader has ended, without starting that again.
+    outlasts_loaders: bool = False
     #: Names this state on every rank, if all ranks are saving.
     key: str | None = None
 
@@ -42,17 +46,60 @@ def saving(loader: Any) -> Saving:
         in_step = progress.current.ready - progress.current.processed
         is_last = progress.is_last_batch or progress.current.ready >= loop.max_batches
         ahead = len(getattr(fetcher, "batches", ())) if fetcher else int(loop.max_batches == math.inf and not is_last)
+        outlasts = loop._combined_loader._mode == "max_size"
         place = [one is loader for one in loop._combined_loader.flattened].index(True)
     except (AttributeError, ValueError):  # another version of Lightning, or a loader inside a wrapper
         return Saving()
     while frame and frame.f_code.co_name != "save_checkpoint":  # It ends in a barrier, so every rank calls it.
         frame = frame.f_back
     key = frame and f"isolate/{loop.epoch_progress.total.ready}/{progress.total.ready}/{place}"
-    return Saving(in_step + ahead, is_last and not in_step, key)
+    return Saving(in_step + ahead, is_last and not in_step, outlasts, key)
 
 
 def is_loading() -> bool:
     return _frame_of("setup_data") is not None
+
+
+def fill_in_missing_states() -> None:
+    """Lightning refuses a checkpoint that has states for some loaders and not for others, as one from an isolate whose
+    loaders had none may. It asks each loader for its length just before that.
+    """
+    if frame := _frame_of("setup_data"):
+        with contextlib.suppress(AttributeError):
+            loop = frame.f_locals["self"]
+            given = list(loop._combined_loader_states_to_load)
+            ours = [_is_ours(one) for one in loop._combined_loader.flattened if hasattr(one, "load_state_dict")]
+            if given and len(given) == ours.count(False):
+                loop._combined_loader_states_to_load = [{} if is_ours else given.pop(0) for is_ours in ours]
+
+
+def _is_ours(loader: Any) -> bool:
+    return str(loader.load_state_dict.__module__).startswith("isolate.")
+
+
+class DeferredPass:
+    """Lightning asks for an iterator before it has set the sampler's epoch, and may then drop it unused.
+
+    The passes of all its loaders begin together, since they draw their seeds in that order.
+    """
+
+    _waiting: ClassVar[list[weakref.ref[DeferredPass]]] = []
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._batches: Any = None
+        self._waiting.append(weakref.ref(self))
+
+    def __iter__(self) -> DeferredPass:
+        return self
+
+    def __next__(self) -> Any:
+        while self._waiting:
+            if waiting := self._waiting.pop(0)():
+                waiting._batches = iter(waiting._loader)
+        if self._batches is None:  # An earlier try has raised.
+            self._batches = iter(self._loader)
+        return next(self._batches)
 
 
 def state_left_unloaded(loader: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import logging
 from typing import Any, NamedTuple
 
 from isolate._loading.resume.sampler_pass import SamplerPass
@@ -27,9 +28,12 @@ class Position(NamedTuple):
 
 
 class Progress:
-    def __init__(self, start: Position, sampler: SamplerPass | None, stats: Stats) -> None:
+    def __init__(
+        self, start: Position, sampler: SamplerPass | None, stats: Stats, explains_if_empty: bool = False
+    ) -> None:
         self.sampler = sampler
         self.has_ended = False
+        self._explains_if_empty = explains_if_empty
         self._stats = stats
         #: After each of the latest batches.
         self._positions = collections.deque([start], _MAX_HELD + 1)
@@ -40,6 +44,14 @@ class Progress:
     def position(self, held: int = 0) -> Position:
         """As it was before the last `held` batches."""
         return self._positions[max(0, len(self._positions) - 1 - held)]
+
+    def note_end(self) -> None:
+        if self._explains_if_empty and len(self._positions) == 1 and not self.has_ended:
+            logging.getLogger("isolate").warning(
+                "isolate: this pass over the loader is empty, since its state was taken after the last batch of a "
+                "pass that had not ended. The next pass is the next epoch."
+            )
+        self.has_ended = True
 
     def note_done(self, number: int, samples: int | None, worker: int = 0, worker_state: Any = None) -> None:
         """`samples` is None unless the task has given a batch."""

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from isolate._loading.resume import plain
-from isolate._loading.resume.sampler_state import Capture, SamplerState, put_states
+from isolate._loading.resume.sampler_state import Capture, SamplerState, numbers_in, put_states, small_attributes
 from isolate._loading.samplers import seed_globals
 from isolate._loading.tasks import CANDIDATES, Drawn
 from isolate._state.rng_adapters import global_generators, preserving_global_states
@@ -35,13 +35,13 @@ NO_PASS: dict[str, Any] = {
     "generators": None,
     "start": None,
     "drawn": 0,
-    "length": None,
     "is_exhausted": False,
     "checked": None,
     "checksum": 0,
     "draws": (),
     "probe": None,
     "batches": None,
+    "earlier": (),
 }
 
 Begin = Callable[[], Iterator[Drawn]]
@@ -57,9 +57,11 @@ def between_passes(state: SamplerState) -> dict[str, Any]:
 
 
 def restore_between_passes(state: SamplerState, saved: dict[str, Any], is_own: bool) -> None:
-    state.restore(saved["now"], only_numbers=not is_own)
     if is_own:
+        state.restore(saved["now"])
         state.put_rng_states(saved["generators"])
+    else:
+        state.put_attributes(numbers_in(saved["now"]))
 
 
 class SamplerPass:
@@ -69,7 +71,6 @@ class SamplerPass:
         self._state = state
         self._shares_globals = shares_globals
         self._start: Capture | None = None
-        self._length: int | None = None
         self._drawn, self._is_exhausted = 0, False
         #: Of all the batches drawn; or of the first `_checked` of them, once `_draws` is full.
         self._checksum = 0
@@ -90,7 +91,6 @@ class SamplerPass:
 
     def begin(self, begin: Begin) -> Iterator[Drawn]:
         self._start = self._state.capture(begins_pass=True)
-        self._length = _length_of(self._state)
         self._watch_rngs()
         iterator = begin()
         self._note_draws(0)
@@ -106,31 +106,34 @@ class SamplerPass:
     def get_state(self, first_undelivered: int) -> dict[str, Any]:
         state = self._state
         own = state.own_state()
-        may_have_ended = self._is_exhausted or self._drawn == self._length or self._is_last_short()
+        may_have_ended = self._is_exhausted or self._is_last_short()
         return {
             "now": state.capture() if own is not None and may_have_ended else (own, None),
             "generators": state.rng_states(),
+            **self._counts(),
             "start": self._start,
-            "drawn": self._drawn,
-            "length": self._length,
-            "is_exhausted": self._is_exhausted,
-            "checked": self._checked,
-            "checksum": self._checksum,
-            "draws": self._draws,
             "probe": self._probe,
             "batches": None if own is None and self._checked is None else plain.encode(self._needed(first_undelivered)),
         }
+
+    def summary(self) -> dict[str, Any]:
+        """Enough for `repeats`. Large attributes are left out, as the sampler's passes make those again."""
+        assert self._start
+        return {**self._counts(), "attributes": small_attributes(self._start)}
+
+    def repeats(self, summary: dict[str, Any], begin: Begin) -> bool:
+        """Runs an earlier pass again."""
+        self._take_counts(summary)
+        self._state.put_attributes(summary["attributes"])
+        return self._checked is None and self._draw_again(self._drawn, begin, is_own=True) is not None
 
     def resume(
         self, saved: dict[str, Any], first_undelivered: int, begin: Begin, is_own: bool
     ) -> tuple[int, Iterator[Drawn]]:
         """Returns the number of the first batch that it gives, which may have been delivered. Raises SamplerDiffers."""
-        self._start, self._length, self._probe = saved["start"], saved["length"], saved["probe"]
-        self._drawn, self._is_exhausted = saved["drawn"], saved["is_exhausted"]
-        self._checksum, self._checked = saved["checksum"], saved["checked"]
-        self._draws = tuple(map(tuple, saved["draws"]))
-        self._draws_bytes = sum(len(states) for _, states in self._draws)
-        if not is_own and (saved["now"][0] is not None or any(step for step, _ in self._draws)):
+        self._start, self._probe = saved["start"], saved["probe"]
+        self._take_counts(saved)
+        if not is_own and (saved["now"][0] is not None or saved["earlier"] or any(step for step, _ in self._draws)):
             raise SamplerDiffers("it is another rank's, and the sampler has a state or draws random numbers")
         own = saved["now"][0]
         has_position = own is not None and self._own_state_has_position(begin)
@@ -147,6 +150,21 @@ class SamplerPass:
             self._state.put_rng_states(saved["generators"])
         self._watch_rngs()
         return self._drawn - len(self._latest), itertools.chain(list(self._latest), self._batches_of(rest))
+
+    def _counts(self) -> dict[str, Any]:
+        return {
+            "drawn": self._drawn,
+            "is_exhausted": self._is_exhausted,
+            "checked": self._checked,
+            "checksum": self._checksum,
+            "draws": self._draws,
+        }
+
+    def _take_counts(self, saved: dict[str, Any]) -> None:
+        self._drawn, self._is_exhausted = saved["drawn"], saved["is_exhausted"]
+        self._checksum, self._checked = saved["checksum"], saved["checked"]
+        self._draws = tuple(map(tuple, saved["draws"]))
+        self._draws_bytes = sum(len(states) for _, states in self._draws)
 
     def _batches_of(self, iterator: Iterator[Drawn]) -> Iterator[Drawn]:
         if self._state.is_stateful:  # Closing a generator may change the state, which can be asked for after a `break`.
@@ -231,26 +249,27 @@ class SamplerPass:
         self._latest = collections.deque(plain.decode(saved["batches"]))
         self.has_loaded_own_state = True
         state.restore(self._start)
-        if not (self._is_exhausted or self._is_last_short()):
-            state.load_own_state(own)
+        if attributes is not None:  # It has come to its end, so its state may already be that of the next pass.
+            state.restore((own, attributes))
+        else:
             with preserving_global_states():  # What it draws as it starts, it has drawn in the first process.
-                iterator = begin()
-                if (batch := next(iterator, None)) is None:
-                    self._is_exhausted = True
-                    return iter(())
-            if self._drawn != self._length:
-                return self._with_length_check(itertools.chain([batch], iterator))
-        # It has come to its end, where its state may already be that of the next pass.
+                length = length_of(state.sampler)
+                state.load_own_state(own)
+                batch = next(iterator := begin(), None)
+            if batch is not None and self._drawn != length:
+                return self._with_length_check(itertools.chain([batch], iterator), length)
+            if batch is not None:  # That is the first of the next pass.
+                state.restore(self._start)
+                state.load_own_state(own)
         self._is_exhausted = True
-        state.restore((own, attributes))
         return iter(())
 
-    def _with_length_check(self, batches: Iterator[Drawn]) -> Iterator[Drawn]:
+    def _with_length_check(self, batches: Iterator[Drawn], length: int | None) -> Iterator[Drawn]:
         for batch in batches:
-            if self._drawn == self._length:
+            if self._drawn == length:
                 warnings.warn(
-                    f"isolate: the resumed sampler gives more than its {self._length} batches. Its state_dict() may "
-                    "lack the number of samples that it has given.",
+                    f"isolate: the resumed sampler gives more than its {length} batches. Its state_dict() may lack "
+                    "the number of samples that it has given.",
                     RuntimeWarning,
                     stacklevel=2,
                 )
@@ -259,10 +278,22 @@ class SamplerPass:
     def _run_again(
         self, saved: dict[str, Any], first_undelivered: int, begin: Begin, is_own: bool
     ) -> Iterator[Drawn] | None:
-        """None if it gives other batches than before. Another rank's batches cannot be compared."""
+        """None if it gives other batches than before."""
         assert self._start
-        self._state.restore(self._start, only_numbers=not is_own)
-        rngs, draws = self._all_rngs(), dict(self._draws) if is_own else {}
+        if is_own:
+            self._state.restore(self._start)
+        else:
+            self._state.put_attributes(numbers_in(self._start))
+            self._draws = ()
+        iterator = self._draw_again(first_undelivered, begin, is_own)
+        if iterator and self._checked is not None:
+            self._latest = collections.deque(plain.decode(saved["batches"]))
+            warnings.warn(f"isolate: {NOT_REPEATABLE}", RuntimeWarning, stacklevel=2)
+        return iterator
+
+    def _draw_again(self, first_undelivered: int, begin: Begin, is_own: bool) -> Iterator[Drawn] | None:
+        """Another rank's batches cannot be compared."""
+        rngs, draws = self._all_rngs(), dict(self._draws)
         checksum, checked = 0, self._drawn if self._checked is None else self._checked
         latest: collections.deque[Drawn] = collections.deque(maxlen=self._drawn - first_undelivered + CANDIDATES)
 
@@ -282,12 +313,7 @@ class SamplerPass:
             rewind_to(self._drawn + 1 if self._is_exhausted else -1)
             if (is_own and checksum != self._checksum) or (self._is_exhausted and next(iterator, None) is not None):
                 return None
-        if self._checked is not None:
-            latest = collections.deque(plain.decode(saved["batches"]))
-            warnings.warn(f"isolate: {NOT_REPEATABLE}", RuntimeWarning, stacklevel=2)
         self._checksum, self._latest = checksum, collections.deque(latest)
-        if not is_own:
-            self._start, self._draws = (None, self._start[1]), ()
         return iterator
 
 
@@ -296,12 +322,6 @@ NOT_REPEATABLE = (
     "record. If the sampler remembers what it has drawn, a resumed pass may repeat or miss samples. Give the sampler a "
     "generator of its own."
 )
-
-
-def _length_of(state: SamplerState) -> int | None:
-    """Only where it is needed, since some samplers find their length by making all their batches."""
-    with preserving_global_states() if state.is_stateful else contextlib.nullcontext():
-        return length_of(state.sampler) if state.is_stateful else None
 
 
 def _checksum(batch: Drawn, before: int = 0) -> int:

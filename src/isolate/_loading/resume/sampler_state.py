@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from torch.utils import data
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 #: An attribute of more bytes is no longer compared once a whole pass has left it as it was.
 _LARGE = 4096
 _MAX_SAMPLERS = 64
+_OUTLINE_DEPTH, _OUTLINE_WIDTH = 3, 16
 _ABSENT: Any = object()
 
 #: The sampler's own state_dict(), and those of its attributes that differ from when the loader was built. Both are
@@ -53,6 +56,10 @@ class SamplerState:
             self._at_first[path] = None if is_constant or _is_rng(value) else plain.encode_if_plain(value)
             if self._at_first[path] is None:
                 self._constant[path] = value
+        #: What can be seen of the attributes that cannot be copied, and whether they may have changed.
+        self._outlines = self._outline_others()
+        self.hidden = False
+        self.may_hide_state = not (self.is_torchs or self.is_stateful)
         self._held_rngs = {path for path, value in self._constant.items() if _is_rng(value)}
 
     def capture(self, begins_pass: bool = False) -> Capture:
@@ -68,24 +75,27 @@ class SamplerState:
             elif text is None or (self._passes and len(text) > _LARGE and path not in self._has_changed):
                 self._constant[path] = value
         self._passes += begins_pass
+        if self.may_hide_state and not self.hidden:
+            self.hidden = self._outline_others() != self._outlines
         return self.own_state(), plain.encode(changed)
 
-    def restore(self, capture: Capture, only_numbers: bool = False) -> None:
+    def restore(self, capture: Capture) -> None:
         """The attributes come last. A sampler's load_state_dict() may note a position for its next pass to skip to."""
-        own, changed = capture[0], plain.decode(capture[1])
-        if not only_numbers:
-            self.load_own_state(own)
+        self.load_own_state(capture[0])
+        at_first = {path: text for path, text in self._at_first.items() if text and path not in self._constant}
+        self.put_attributes(at_first | plain.decode(capture[1]))
+
+    def put_attributes(self, texts: dict[str, str]) -> None:
         for prefix, owner in list(self._samplers()):
-            for path, text in {**({} if only_numbers else self._at_first), **changed}.items():
+            for path, text in texts.items():
                 parent, _, name = path.rpartition(".")
-                if parent != prefix or text is None or (path in self._constant and path not in changed):
-                    continue
-                now = vars(owner).get(name)
-                if plain.encode_if_plain(now) == text and not _is_epoch(owner, name):
-                    continue
-                if not only_numbers or isinstance(plain.decode(text), int | float):
+                if parent == prefix and plain.encode_if_plain(vars(owner).get(name, _ABSENT)) != text:
                     self._constant.pop(path, None)
                     _put(owner, name, plain.decode(text))
+
+    def epochs(self) -> list[Any]:
+        """What set_epoch() has set."""
+        return [value for _, owner, name, value in self._attributes() if _is_epoch(owner, name)]
 
     def own_state(self) -> str | None:
         try:
@@ -113,6 +123,16 @@ class SamplerState:
     def put_rng_states(self, text: str) -> None:
         self.drawn_from.update(put_states(self.find_rngs(), text))
 
+    def _outline_others(self) -> dict[str, Any]:
+        if self.is_torchs or self.is_stateful:
+            return {}
+        known = {id(self._dataset), *(id(part) for _, part in self._samplers())}
+        return {
+            path: _outline(value, known, _OUTLINE_DEPTH)
+            for path, _, _, value in self._attributes()
+            if path not in self._has_changed and self._at_first.get(path) is None
+        }
+
     def _samplers(self) -> Iterator[tuple[str, Any]]:
         """The sampler and those inside it, each with its path."""
         found = [("sampler", self.sampler)] if _is_sampler(self.sampler) else []
@@ -131,6 +151,31 @@ class SamplerState:
             for name, value in list(vars(owner).items()):
                 if value is not self._dataset:
                     yield f"{path}.{name}", owner, name, value
+
+
+def numbers_in(capture: Capture, only_epochs: bool = False) -> dict[str, str]:
+    """Of its attributes, those that are the same on every rank if any are."""
+    texts = small_attributes(capture)
+    wanted = {path: text for path, text in texts.items() if path.endswith(".epoch") or not only_epochs}
+    return {path: text for path, text in wanted.items() if isinstance(plain.decode(text), int | float)}
+
+
+def small_attributes(capture: Capture) -> dict[str, str]:
+    return {path: text for path, text in plain.decode(capture[1]).items() if len(text) < _LARGE}
+
+
+def _outline(value: Any, known: set[int], depth: int) -> Any:
+    """Differs once the value is replaced, or something near its top has changed. An iterator is never the same."""
+    if isinstance(value, int | float | str | None):
+        return repr(value)
+    if hasattr(type(value), "__next__"):
+        return object()
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | set) else None
+    if parts is None and not (callable(value) or hasattr(type(value), "__array__") or isinstance(value, ModuleType)):
+        parts = getattr(value, "__dict__", {}).values()
+    if not (depth and parts) or id(value) in known:
+        return id(value)
+    return id(value), len(parts), [_outline(part, known, depth - 1) for part in itertools.islice(parts, _OUTLINE_WIDTH)]
 
 
 def put_states(rngs: dict[str, Rng], text: str) -> Iterable[str]:

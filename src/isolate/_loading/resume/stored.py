@@ -30,7 +30,7 @@ def untracked_state() -> dict[str, Any]:
 
 
 def warn_not_applied(reason: object) -> None:
-    message = f"isolate: the loader's state is not applied, and the next pass starts from its beginning: {reason}"
+    message = f"isolate: the loader's state is not applied, so the pass starts from its beginning: {reason}"
     warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
