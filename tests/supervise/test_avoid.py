@@ -10,7 +10,7 @@ from run_logs import start_new_run
 
 import isolate
 from isolate._supervise.avoid_list import AvoidList
-from isolate._supervise.known_samples import state_of
+from isolate._supervise.same_record import state_of
 
 torch = pytest.importorskip("torch")
 pandas = pytest.importorskip("pandas")

@@ -24,10 +24,10 @@ from isolate._options import Options, read_options
 from isolate._supervise import recipe
 from isolate._supervise.avoid_list import AvoidList
 from isolate._supervise.fingerprint import description_of, length_of
-from isolate._supervise.known_samples import state_of
 from isolate._supervise.reproduce import WITHHELD_ARGUMENTS
 from isolate._supervise.retry import is_blameless
 from isolate._supervise.run_log import run_log
+from isolate._supervise.same_record import state_of
 from isolate._supervise.subsets import layers_of, unwrap
 
 from . import CannotRun, lines_without, printable

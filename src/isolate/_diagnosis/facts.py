@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 Cause = Literal["signal", "exit", "deadlock", "timeout", "memory", "killed", "garbled", "listed", "exception"]
@@ -42,6 +42,23 @@ class Incident:
     heap_corruption: bool = False
     #: For a stuck process, its threads other than the one in `native_stack` and `python_stack`.
     other_threads: tuple[Thread, ...] = ()
+
+
+def fields_of(incident: Incident) -> dict[str, Any]:
+    """Those that go into a Failure."""
+    return {one.name: getattr(incident, one.name) for one in fields(Incident)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Caught(Incident):
+    """An exception that `catch=` has applied to, with what `remember=` needs to know of it."""
+
+    #: The names of its class and of the bases.
+    classes: tuple[str, ...] = ()
+    #: Whether it tells of the system, such as a mount or the network, and not of what the record holds.
+    is_outage: bool = False
+    #: The file that it blames.
+    filename: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

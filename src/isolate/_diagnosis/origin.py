@@ -6,15 +6,23 @@ The process that runs a sample marks its exception with an Origin. The mark is t
 from __future__ import annotations
 
 import dataclasses
+import errno
+import os
 import traceback
 from typing import Any
 
 from isolate._diagnosis import python_stacks
-from isolate._diagnosis.facts import Incident
+from isolate._diagnosis.facts import Caught, Incident
 from isolate._diagnosis.text import plain, text_of
 from isolate._diagnosis.wording import note_text
 
 _MARK = "_isolate_origin"
+_OF_ONE_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO)
+#: Libraries' classes of these names need not derive from Python's, nor have an errno.
+_OF_THE_SYSTEM = {
+    *("ConnectionError", "TimeoutError", "FileNotFoundError", "PermissionError", "MemoryError"),
+    *("URLError", "HTTPError", "RequestException"),
+}
 
 
 @dataclasses.dataclass
@@ -71,13 +79,29 @@ def summary_of(error: BaseException) -> str:
     return plain(": ".join(filter(None, [type(error).__name__, text_of(error)])), 600)
 
 
+def _outage_behind(error: BaseException | None) -> BaseException | None:
+    """Libraries wrap the system's errors in their own."""
+    for _ in range(16):
+        if error is None or (isinstance(error, OSError) and error.errno is not None):
+            return error
+        if any(base.__name__ in _OF_THE_SYSTEM for base in type(error).__mro__):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
+
+
 def examine_exception(error: BaseException, note: dict[str, Any]) -> Incident:
     places = [
         (frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_tb(error.__traceback__)
     ]
     stack = python_stacks.from_places(places[::-1])
     library, version = python_stacks.distribution_at(stack) or (None, None)
-    return Incident(
+    outage = _outage_behind(error)
+    path = outage.filename if isinstance(outage, OSError) and outage.errno in _OF_ONE_FILE else None
+    return Caught(
+        classes=tuple(base.__name__ for base in type(error).__mro__),
+        is_outage=outage is not None,
+        filename=os.path.abspath(os.fsdecode(path)) if isinstance(path, str | bytes | os.PathLike) else None,
         cause="exception",
         detail=summary_of(error),
         library=library,

@@ -36,7 +36,8 @@ class SampleLoader:
         self._load = load
         self._options = options
         self._box = box
-        self._avoided = Avoided(options.avoid, dataset, avoid_layers) if options.avoid else None
+        avoid = options.avoid
+        self._avoided = Avoided(avoid, dataset, avoid_layers, options.describe, is_loader=True) if avoid else None
         self._known_samples = KnownSamples(target_for(dataset), options, options.describe)
         self._bad_samples: dict[int, BadSamples] = {}
         self._calls: dict[int, BoundCall] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import pickle
 import traceback
@@ -26,7 +27,7 @@ def pack(error: BaseException, side: Side, note: dict[str, Any] | None = None) -
         first = first.tb_next
     text = "".join(traceback.format_exception(type(error), error, first))
     kind = type(error)
-    builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    builtin = next(base for base in kind.__mro__ if vars(builtins).get(base.__name__) is base)
     message = text_of(error)
     encoder = Encoder(side)
     attributes = {name: value for name, value in vars(error).items() if pickles(value, encoder)}
@@ -63,13 +64,18 @@ def unpack(packed: Packed, changes: Any = None) -> Raised:
             str(rebuilt := _rebuild(*pickle.loads(way)))  # Its text may need an attribute that did not pickle.
             error = rebuilt
             break
-    error.__cause__ = SandboxTraceback(f"\n{text.rstrip()}")
+    set_field(error, "__cause__", SandboxTraceback(f"\n{text.rstrip()}"))
     add_to_traceback(error, sentence)
     return Raised(error, changes, incident)
 
 
+def set_field(error: BaseException, name: str, value: Any) -> None:
+    """A frozen dataclass refuses plain assignment, even to the fields of BaseException."""
+    vars(BaseException)[name].__set__(error, value)
+
+
 def _rebuild(source: Any, arguments: tuple[Any, ...], attributes: dict[str, Any] | None = None) -> BaseException:
     error: BaseException = source if attributes is None else source.__new__(source)
-    error.args = arguments  # A constructor that builds the message has now done so twice.
+    set_field(error, "args", arguments)  # A constructor that builds the message has now done so twice.
     vars(error).update(attributes or {})
     return error

@@ -17,7 +17,7 @@ from isolate import _torch_internals
 from isolate._state import arrays, settings, tables, targets
 from isolate._state.contents import MAX_COST, Contents
 from isolate._state.nodes import Node, is_scalar
-from isolate._state.origins import is_user_class
+from isolate._state.origins import is_user_class, package_of
 from isolate._state.walk import Function, Opaque, Tuple, Wrapper, identity, node_classes_for
 
 #: How many parts of one dataset are watched.
@@ -199,4 +199,4 @@ def _belongs_to_user(thing: Any, parent: Node) -> bool:
     kind = thing if isinstance(thing, type) else type(thing)
     if kind in (tables.Namespace, types.CellType) or is_user_class(kind):
         return True
-    return parent.writes_back and kind.__module__ in ("builtins", "collections", "types", "argparse", "functools")
+    return parent.writes_back and package_of(kind) in ("builtins", "collections", "types", "argparse", "functools")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import io
 import os
@@ -26,10 +27,16 @@ STATEFUL_PACKAGES = {"queue", "concurrent", "asyncio", "socket", "tempfile", "ct
 _PLAIN_PACKAGES = {"builtins", "collections", "types", "abc", "argparse", "random", "_random", "numpy", "torch"}
 #: The functions of `os` that give out a descriptor or move its position.
 _DESCRIPTOR_CALLS = {"open", "dup", "pipe", "memfd_create", "read", "readv", "lseek", "write"}
+#: Py_TPFLAGS_HEAPTYPE
+_MADE_AT_RUN_TIME = 1 << 9
 
 
 def package_of(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
+    """Empty if the class names none. Python then says "builtins", as it does for most of PyO3's classes."""
+    package = str(kind.__module__).partition(".")[0]
+    if package == "builtins" and kind.__flags__ & _MADE_AT_RUN_TIME and vars(builtins).get(kind.__name__) is not kind:
+        return ""
+    return package
 
 
 def method_of(kind: type, name: str) -> Any:
@@ -69,7 +76,7 @@ def is_opaque(thing: Any) -> bool:
     """Whether an object may have state beyond its entries and attributes, as a native reader has its position."""
     kind = type(thing)
     if issubclass(kind, type):
-        return not is_user_class(thing) and is_opaque_module(str(thing.__module__))
+        return not is_user_class(thing) and is_opaque_module(package_of(thing))
     if kind is types.ModuleType:
         return is_opaque_module(thing.__name__)
     if kind is types.FunctionType:

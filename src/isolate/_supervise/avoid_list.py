@@ -15,7 +15,7 @@ from isolate._diagnosis.failure import Failure
 from isolate._supervise import indices, remember_file
 from isolate._supervise.bad_entry import Entry
 from isolate._supervise.fingerprint import description_of, index_key, length_of, record_mark, sources_of
-from isolate._supervise.records import settings_of
+from isolate._supervise.records import numbers_of, record_at, settings_of
 from isolate._supervise.subsets import inner_datasets, locate
 
 FORMAT = "isolate-avoid"
@@ -179,7 +179,7 @@ class AvoidList:
             Entry.in_failure(failure)
         if failures and not any(map(_blames_sample, failures)) and (is_picked or failures[0].delivered):
             raise ValueError(f"{source} has the report on {failures[0].label}, which blames no sample of a dataset")
-        kept = ("entry", "length", "record", "paths")  # The rest of a recipe is large.
+        kept = ("entry", "length", "record", "paths", "lists", "numbers_read")  # The rest of a recipe is large.
         brief = [
             dataclasses.replace(one, recipe={name: one.recipe[name] for name in kept if name in one.recipe})
             for one in failures
@@ -190,10 +190,15 @@ class AvoidList:
     def _as_failures(self) -> list[Failure]:
         facts = {"length": self.length, "paths": self.paths}
         scanned = [(failure, {**facts, "record": mark}) for failure, mark in self.samples.values()]
-        return [*self.failures, *(dataclasses.replace(one, recipe=recipe) for one, recipe in scanned if one)]
+        return [
+            *self.failures,
+            *(dataclasses.replace(one, recipe=one.recipe | recipe) for one, recipe in scanned if one),
+        ]
 
     def add(self, dataset: Any, failure: Failure) -> None:
-        recipe = {"part": _part_at(dataset, failure.index)} if inner_datasets(dataset) else {}
+        recipe: dict[str, Any] = {"part": _part_at(dataset, failure.index)} if inner_datasets(dataset) else {}
+        part, inner = locate(dataset, failure.index)
+        recipe |= {"lists": record_at(part, index_key(inner)), "numbers_read": numbers_of(part)}
         brief = dataclasses.replace(failure, recipe=recipe, recent=(), other_threads=(), bad_so_far=0)
         self.samples[index_key(failure.index)] = brief, record_mark(dataset, failure.index)
 
@@ -208,13 +213,6 @@ class AvoidList:
             if failure
         )
         reportfile.write_atomically(path, f'{json.dumps(head)[:-1]}, "samples": [\n{samples}\n]}}\n')
-
-    def failure_at(self, dataset: Any, index: Any) -> Failure | None:
-        """For an index that is listed. None if the dataset has put another record there since, as by a shuffle."""
-        failure, mark = self.samples[index_key(index)]
-        if failure is None:
-            return Failure(cause="listed", target=type(dataset).__name__, index=index)
-        return failure if mark == record_mark(dataset, index) else None
 
     def check_belongs_to(self, dataset: Any, describe: Callable[[Any, Any], object] | None = None) -> None:
         if self.target is not None and (difference := self._difference(dataset, describe)):

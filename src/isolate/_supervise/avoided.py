@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import logging
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from isolate._diagnosis.failure import Failure
@@ -15,27 +15,37 @@ from isolate._state.targets import Target, target_for
 from isolate._supervise import records
 from isolate._supervise.avoid_list import AvoidList
 from isolate._supervise.bad_entry import Entry
-from isolate._supervise.fingerprint import description_of, index_key, length_of, record_mark, sources_of
-from isolate._supervise.known_samples import state_of
-from isolate._supervise.run_log import warn_once
-from isolate._supervise.subsets import inner_datasets, layers_of, trail, unwrap
+from isolate._supervise.fingerprint import index_key, length_of
+from isolate._supervise.run_log import run_log, warn_once
+from isolate._supervise.same_record import GIVE_DESCRIBE, Describe, View
+from isolate._supervise.subsets import inner_datasets, layers_of, locate, trail, unwrap
 
-Describe = Callable[[Any, Any], object] | None
-#: By list and layer, the failures that are of that layer, by index. A later epoch's state must not change that.
-_matched: weakref.WeakKeyDictionary[AvoidList, weakref.WeakKeyDictionary[Target, dict[Any, list[Failure]]]]
+Listed = tuple[Failure, Entry | None]
+#: By list and layer, the failures that were of that layer when it was first looked at.
+_matched: weakref.WeakKeyDictionary[AvoidList, weakref.WeakKeyDictionary[Target, list[Listed]]]
 _matched = weakref.WeakKeyDictionary()
 
 
 class Avoided:
-    """`places` are those that `layers_for` has given."""
+    """`places` are those that `layers_for` has given. Each entry is compared with its record whenever it comes up."""
 
-    def __init__(self, avoid: AvoidList, dataset: Any, places: list[int]) -> None:
+    def __init__(
+        self, avoid: AvoidList, dataset: Any, places: list[int], describe: Describe, is_loader: bool = False
+    ) -> None:
         self._avoid = avoid
-        layers = [unwrap(layer) for layer in layers_of(dataset)]
+        views = _views_of(dataset, describe, is_loader)
+        layers = [view.dataset for view in views]
         # Plain indices count in the outermost layers only. Failures that come with them may be of inner ones.
         inner = {id(unwrap(one)) for place in places for one in layers_of(layers[place])[1:]} if avoid.failures else ()
         self._listed = {id(layers[place]) for place in places if id(layers[place]) not in inner}
-        self._failures = {id(layers[place]): _failures_of(avoid, _Layer(layers[place], None)) for place in places}
+        self._describe = {id(view.dataset): view.describe for view in views}
+        #: By sample, the layer that it was first found in.
+        self._owners = {_sample_of(*one): id(layers[at]) for at in places for one in _failures_of(avoid, views[at])}
+        self._failures: dict[int, dict[Any, list[Listed]]] = {id(layers[place]): {} for place in places}
+        for place in places:
+            for failure, entry in _candidates(avoid, views[place]):
+                key = entry.index if entry else index_key(failure.index)
+                self._failures[id(layers[place])].setdefault(key, []).append((failure, entry))
         self._has_parts = len(layers) > 1
         #: The types of index that the list has been checked against.
         self._checked: set[type] = set()
@@ -53,16 +63,35 @@ class Avoided:
 
     def _in_layer(self, layer: Any, index: Any) -> Failure | None:
         avoid, key = self._avoid, index if type(index) is int else index_key(index)
+        listed = self._failures[id(layer)].get(key, [])
         if id(layer) in self._listed:
             if type(index) not in self._checked:
                 _check_kind_of_index(avoid, layer, index)
                 self._checked.add(type(index))
-            if key in avoid.samples and (failure := avoid.failure_at(layer, index)):
-                return failure
-        for failure in self._failures[id(layer)].get(key, ()):
-            if _has_record(layer, key, failure):  # A shuffle may have put another one there.
-                return dataclasses.replace(failure, target=type(layer).__name__, index=index)
+            if key in avoid.samples:
+                failure, mark = avoid.samples[key]
+                if failure is None:
+                    return Failure(cause="listed", target=type(layer).__name__, index=index)
+                listed = [(dataclasses.replace(failure, recipe={**failure.recipe, "record": mark}), None)]
+        if not listed:
+            return None
+        view, reasons = View(layer, self._describe[id(layer)]), []
+        for failure, entry in listed:
+            if not (reason := view.other_record(failure, entry)):
+                return dataclasses.replace(failure, target=view.name, index=index)
+            reasons.append(reason)
+        if not run_log().knows(*(fact := ("avoids less", view.name, avoid.source))):
+            for one, reason in zip(listed, reasons, strict=True):
+                if not self._is_elsewhere(_sample_of(*one), view):
+                    warn_once(fact, plain(f"a sample in {avoid.source} is not avoided: {reason}", 900))
         return None
+
+    def _is_elsewhere(self, sample: Any, view: View) -> bool:
+        """Whether the sample is of another layer, or another of its entries says where it is now."""
+        if self._owners.get(sample, id(view.dataset)) != id(view.dataset):
+            return True
+        listed = (one for some in self._failures[id(view.dataset)].values() for one in some)
+        return any(_sample_of(*one) == sample and not view.other_record(*one) for one in listed)
 
 
 def layers_for(
@@ -73,78 +102,46 @@ def layers_for(
     Unless it `is_strict`, the list was given to a class, and may be meant for another of its instances.
     A loader's `describe` takes the parts, and any other takes the dataset itself.
     """
-    layers = [
-        _Layer(layer, describe if (not inner_datasets(layer) if is_loader else not place) else None)
-        for place, layer in enumerate(map(unwrap, layers_of(dataset)))
-    ]
+    layers = _views_of(dataset, describe, is_loader)
     if avoid.target is not None:
-        return _scanned(avoid, layers)
+        places = _scanned(avoid, layers)
+        _say_if_on_trust(avoid, layers[places[0]])
+        return places
     if avoid.given and not avoid.given.keys:
         _check_numbers(avoid, layers[0].dataset, is_strict)
     places = _places_of_failures(avoid, layers, is_strict) if avoid.failures else []
     return sorted({0, *places}) if avoid.is_plain else places
 
 
-class _Layer:
-    def __init__(self, dataset: Any, describe: Describe) -> None:
-        self.dataset, self.describe = dataset, describe
-        self.name, self.length = type(dataset).__name__, length_of(dataset)
-        self.classes = {base.__name__ for base in type(dataset).__mro__}
-
-    @functools.cached_property
-    def settings(self) -> dict[str, str]:
-        return records.settings_of(self.dataset)
-
-    @functools.cached_property
-    def state(self) -> str | None:
-        return state_of(self.dataset)
-
-    def other_dataset(self, failure: Failure, entry: Entry | None) -> str | None:
-        """What shows that the failure is of another dataset."""
-        name, length = (entry.dataset, entry.length) if entry else (failure.target, failure.recipe.get("length"))
-        if name not in self.classes or length not in (None, self.length):
-            return f"{failure.label} is of a {name}{f' of {length}' * bool(length)}, not a {self.name} of {self.length}"
-        if entry is None:
-            paths = failure.recipe.get("paths")
-            return f"{failure.label} had other paths" if paths and paths != sources_of(self.dataset) else None
-        if setting := entry.other_setting(self.settings):
-            return f"the dataset of {failure.label} had another {setting}"
-        return None
-
-    def other_record(self, failure: Failure, entry: Entry | None) -> str | None:
-        """Why the failure's index may not mean its sample here."""
-        key = entry.index if entry else index_key(failure.index)
-        if not _has_record(self.dataset, key, failure):
-            return f"the index of {failure.label} holds another record now"
-        if self.describe and failure.description and failure.target in self.classes:
-            now = description_of(self.describe, self.dataset, failure.index)
-            return None if now == failure.description else f"{failure.label} was {failure.description!r}, not {now!r}"
-        if entry is None or entry.named or self.state == entry.state:
-            return None
-        name, holder = target_for(self.dataset).shared_name, failure.recipe["entry"].get("holder")
-        if name and str(holder).endswith(f" {name}"):
-            return None
-        return f"the dataset of {failure.label} had other attributes, and has no names to tell its samples by"
+def _views_of(dataset: Any, describe: Describe, is_loader: bool) -> list[View]:
+    return [
+        View(layer, describe if (not inner_datasets(layer) if is_loader else not place) else None)
+        for place, layer in enumerate(map(unwrap, layers_of(dataset)))
+    ]
 
 
-def _failures_of(avoid: AvoidList, layer: _Layer) -> dict[Any, list[Failure]]:
+def _sample_of(failure: Failure, entry: Entry | None) -> Any:
+    return entry.sample if entry else id(failure)
+
+
+def _candidates(avoid: AvoidList, layer: View) -> list[Listed]:
+    """The failures of datasets like this one. A later epoch may put the record of any of them at its index."""
+    return [one for group in _groups(avoid) if not layer.other_dataset(*group[0]) for one in group]
+
+
+def _failures_of(avoid: AvoidList, layer: View) -> list[Listed]:
     if not avoid.failures:
-        return {}
+        return []
     known, target = _matched.setdefault(avoid, weakref.WeakKeyDictionary()), target_for(layer.dataset)
     if target not in known:
-        found: dict[Any, list[Failure]] = {}
-        for group in _groups(avoid):
-            for failure, entry in () if layer.other_dataset(*group[0]) else group:
-                if not layer.other_record(failure, entry):
-                    found.setdefault(entry.index if entry else index_key(failure.index), []).append(failure)
-        known[target] = found
+        known[target] = [one for one in _candidates(avoid, layer) if not layer.other_record(*one)]
     return known[target]
 
 
 @functools.lru_cache(maxsize=1)
-def _groups(avoid: AvoidList) -> list[list[tuple[Failure, Entry | None]]]:
+def _groups(avoid: AvoidList) -> list[list[Listed]]:
     """The failures by dataset, since a ConcatDataset may have thousands of parts to compare them with."""
-    groups: dict[str, list[tuple[Failure, Entry | None]]] = {}
+    groups: dict[str, list[Listed]] = {}
     for failure in avoid.failures:
         entry, recipe = Entry.in_failure(failure), failure.recipe
         facts = (entry.dataset, entry.length, entry.settings) if entry else (failure.target, recipe.get("length"))
@@ -152,37 +149,29 @@ def _groups(avoid: AvoidList) -> list[list[tuple[Failure, Entry | None]]]:
     return list(groups.values())
 
 
-def _has_record(dataset: Any, key: Any, failure: Failure) -> bool:
-    if "entry" in failure.recipe:
-        return bool(failure.recipe["entry"]["record"] == records.record_at(dataset, key))
-    return "record" not in failure.recipe or failure.recipe["record"] == record_mark(dataset, key)
-
-
-def _places_of_failures(avoid: AvoidList, layers: list[_Layer], is_strict: bool) -> list[int]:
+def _places_of_failures(avoid: AvoidList, layers: list[View], is_strict: bool) -> list[int]:
     places = []
     takers: dict[Any, Any] = {}
     for place, layer in enumerate(layers):
-        found = _failures_of(avoid, layer)
-        places += [place] * bool(found)
-        for failure in (failure for some in found.values() for failure in some):
-            taker = takers.setdefault(failure.recipe.get("entry", {}).get("sample") or id(failure), layer.dataset)
-            if taker is not layer.dataset and "entry" not in failure.recipe:
+        places += [place] * bool(_candidates(avoid, layer))
+        for failure, entry in _failures_of(avoid, layer):
+            if takers.setdefault(_sample_of(failure, entry), layer.dataset) is not layer.dataset and not entry:
                 raise ValueError(f"{failure.label} in {avoid.source} {_FITS_SEVERAL}")
     # Failures of other datasets are to be expected. One that seems to be of this dataset is not left out in silence.
     reasons = []
     for group in _groups(avoid):
-        left = [(one, entry) for one, entry in group if (entry.sample if entry else id(one)) not in takers]
+        left = [one for one in group if _sample_of(*one) not in takers]
         alike = [layer for layer in layers if left and not layer.other_dataset(*group[0])]
         reasons += [alike[0].other_record(*pair) for pair in left] if alike else []
     name = layers[0].name
-    if not places:
+    if not takers:
         reason = [*reasons, layers[-1].other_dataset(*_groups(avoid)[0][0])][0]
         if avoid.is_picked and is_strict:
             raise ValueError(
                 f"{avoid.source} belongs to another dataset: {reason}. Pass indices, or scan this dataset."
             )
         warn_once(
-            ("avoids nothing", name, avoid.source), plain(f"{avoid.source} has no sample of this {name}: {reason}", 900)
+            ("avoids less", name, avoid.source), plain(f"{avoid.source} has no sample of this {name}: {reason}", 900)
         )
     elif reasons:
         text = f"{len(reasons)} of the samples in {avoid.source} are not avoided in this {name}: {reasons[0]}"
@@ -195,7 +184,7 @@ def _places_of_failures(avoid: AvoidList, layers: list[_Layer], is_strict: bool)
 _FITS_SEVERAL = "fits several parts of the dataset. Give it to the part that it is for, with isolate.sandboxed."
 
 
-def _scanned(avoid: AvoidList, layers: list[_Layer]) -> list[int]:
+def _scanned(avoid: AvoidList, layers: list[View]) -> list[int]:
     refusals, found = [], []
     for place, layer in enumerate(layers):
         try:
@@ -216,6 +205,19 @@ def _scanned(avoid: AvoidList, layers: list[_Layer]) -> list[int]:
     if len(parts) > 1 and not (records.names_in(values) and all(one.settings == parts[0].settings for one in parts)):
         raise ValueError(f"the list {avoid.source} {_FITS_SEVERAL}")
     return found
+
+
+def _say_if_on_trust(avoid: AvoidList, layer: View) -> None:
+    """A scan is applied to a dataset that has no names, since it is run for that purpose."""
+    for key, (failure, _) in list(avoid.samples.items())[:1]:
+        if not failure or "lists" not in failure.recipe or (layer.describe and failure.description):
+            return
+        part, inner = locate(layer.dataset, key)
+        if records.names_in(records.values_at(records.columns_of(part), index_key(inner)).values()):
+            return
+        if not (avoid.state and avoid.state == layer.state) and run_log().learn("on trust", layer.name, avoid.source):
+            text = f"the indices in {avoid.source} are taken on trust, so this {layer.name} must have the scan's order"
+            logging.getLogger("isolate").warning("isolate: %s. %s.", plain(text, 900), GIVE_DESCRIBE)
 
 
 def _check_numbers(avoid: AvoidList, dataset: Any, is_strict: bool) -> None:

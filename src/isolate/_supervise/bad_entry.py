@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from typing import Any
 
 from isolate._diagnosis import reportfile
@@ -23,6 +24,11 @@ _TYPES: dict[str, Any] = {
     "sample": str,
     "time": str,
     "retry": bool,
+    "numbers": dict,
+    "code": list,
+    "classes": list,
+    "outage": bool,
+    "limit": int | float | None,
 }
 
 
@@ -47,6 +53,14 @@ class Entry:
     #: Whether `isolate.refresh` has asked for another try.
     retry: bool
     failure: Failure
+    #: The dataset's numbers_of() and code_marks().
+    numbers: dict[str, str] = dataclasses.field(default_factory=dict)
+    code: list[str] = dataclasses.field(default_factory=list)
+    #: Of a caught exception: the names of its classes, and whether it tells of the system and blames no file.
+    classes: list[str] = dataclasses.field(default_factory=list)
+    outage: bool = False
+    #: The timeout or the limit on memory that the sample ran past.
+    limit: float | None = None
 
     @property
     def place(self) -> tuple[Any, ...]:
@@ -58,13 +72,17 @@ class Entry:
         description = self.failure.description
         return self.record if description is None else {**self.record, DESCRIPTION: mark_of(description)}
 
-    def other_setting(self, settings: dict[str, str]) -> str | None:
-        """The name of a setting that a dataset has with another value."""
-        return next((name for name, then in self.settings.items() if settings.get(name, then) != then), None)
+    @property
+    def is_identified(self) -> bool:
+        """Whether the user's code has said which record failed: by `describe=`, or by a note of the record's file."""
+        if self.failure.description is not None:
+            return True
+        noted = [name for name in self.failure.note.values() if isinstance(name, str) and self.files.get(name)]
+        return any(os.path.basename(name) in mark for name in noted for mark in self.record.values())
 
-    def marked(self, failure: Failure, holder: str | None = None) -> Failure:
-        """The failure, with what `avoid=` needs to find its sample. `holder` is the dataset's key in the run's log."""
-        return dataclasses.replace(failure, recipe={**failure.recipe, "entry": {**self._facts(), "holder": holder}})
+    def marked(self, failure: Failure) -> Failure:
+        """The failure, with what `avoid=` needs to find its sample."""
+        return dataclasses.replace(failure, recipe={**failure.recipe, "entry": self._facts()})
 
     @classmethod
     def in_failure(cls, failure: Failure) -> Entry | None:
@@ -91,9 +109,10 @@ class Entry:
         for name, kind in _TYPES.items():
             if not (isinstance(data, dict) and name in data and isinstance(data[name], kind)):
                 raise ValueError(f"its {name!r} is missing or not valid")
-        is_text = all(type(mark) is str for mark in (*data["record"].values(), *data["settings"].values()))
+        marks = *data["record"].values(), *data["settings"].values(), *data["code"], *data["classes"]
+        is_text = all(type(mark) is str for mark in marks)
         if not (is_text and all(isinstance(stamp, list | None) for stamp in data["files"].values())):
-            raise ValueError("its 'record', 'settings' or 'files' is not valid")
+            raise ValueError("its 'record', 'settings', 'code', 'classes' or 'files' is not valid")
         return cls(**{name: data[name] for name in _TYPES}, failure=failure)
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from isolate import _torch_internals
 from isolate._diagnosis import reportfile
+from isolate._diagnosis.facts import fields_of
 from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import plain
 from isolate._errors import SandboxError, error_for
@@ -21,13 +22,13 @@ from isolate._process.outcomes import Raised
 from isolate._startup.environment import run_options
 from isolate._startup.flags import with_flags
 from isolate._state.targets import Target
-from isolate._supervise import budget, fingerprint
+from isolate._supervise import budget, cures, fingerprint
 from isolate._supervise.avoided import Avoided, layers_for
 from isolate._supervise.bad_entry import Entry, place_of
 from isolate._supervise.failure_records import log_failure, remind_trainer
-from isolate._supervise.known_samples import KnownSamples, describes_parts, entry_for_call
+from isolate._supervise.known_samples import CHANGED, KnownSamples, describes_parts, entry_for_call, say_not_applied
 from isolate._supervise.recipe import Moment, recipe_for
-from isolate._supervise.records import record_at
+from isolate._supervise.records import first_change, numbers_of, record_at
 from isolate._supervise.reproduce import how_started, how_to_replay
 from isolate._supervise.retry import Attempt, is_blameless
 from isolate._supervise.run_log import BadInDataset, run_log
@@ -63,9 +64,8 @@ class Case(NamedTuple):
 
     def failure(self, attempt: Attempt) -> Failure:
         facts = {"target": self.target, "index": self.index, "recent": tuple(self.recent)}
-        return Failure(
-            **vars(attempt.incident), **facts, stage=attempt.stage or self.stage, remarks=tuple(self.remarks)
-        )
+        facts |= fields_of(attempt.incident)
+        return Failure(**facts, stage=attempt.stage or self.stage, remarks=tuple(self.remarks))
 
 
 class BadSamples:
@@ -87,7 +87,8 @@ class BadSamples:
         self._must_recall = is_dataset and bool(options.remember) and not whole
         self._avoided = None
         if options.avoid and is_dataset:
-            self._avoided = Avoided(options.avoid, thing, layers_for(options.avoid, thing, options.describe))
+            places = layers_for(options.avoid, thing, options.describe)
+            self._avoided = Avoided(options.avoid, thing, places, options.describe)
         budget.check_share(options, self.dataset, type(thing).__name__ if is_dataset else thing.__qualname__)
 
     @property
@@ -138,12 +139,13 @@ class BadSamples:
             with contextlib.suppress(ValueError):  # The write will tell of a file that has been replaced.
                 self._known.recall(only_new=not self._must_recall)  # Other ranks may have added to it.
             self._must_recall = False
-            entry = self._known.entry_for(part, key, failure, case.self_changing)
+            entry = self._known.entry_for(part, key, failure, last.incident, case.self_changing)
+            entry = dataclasses.replace(entry, limit=cures.limit_for(failure.cause, self._options))
         holder, log = self._known.key_of(part), run_log()
         is_new = log.learn("bad", holder, entry.sample)
         first = self._known.bad_in(part).first.get(entry.sample)
         count = sum(len(bad.first) for bad in self._counted()[0]) + (first is None)
-        failure = dataclasses.replace(failure if is_call else entry.marked(failure, holder), bad_so_far=count)
+        failure = dataclasses.replace(failure if is_call else entry.marked(failure), bad_so_far=count)
         if first and not is_new:
             failure = dataclasses.replace(failure, report=first.report, replay=first.replay)
         else:
@@ -191,11 +193,25 @@ class BadSamples:
         # A hang is too dear to try again, if describe= says that it is the same.
         if describe and is_of_this_run and latest.failure.cause == "timeout":
             return latest
-        if list(found) == [None]:
-            return latest if describe else None
-        if (now := self._known.recent_state(part)) is None:
-            return latest if describe and (is_of_this_run or None in found) else None
-        return found[now][0] if now in found else None
+        now = None if list(found) == [None] else self._known.recent_state(part)
+        if now is not None and now in found:
+            entry = found[now][0]
+        elif describe and now is None and (is_of_this_run or None in found):
+            entry = latest
+        else:
+            # A restart changes much that no sample depends on, such as the job's id.
+            earlier = [one for one, is_own in found.values() if not is_own and one.is_identified]
+            numbers = numbers_of(part) if earlier else {}
+            if not (same := [one for one in earlier if not first_change(one.numbers, numbers)]):
+                if not is_of_this_run:
+                    number = earlier and first_change(earlier[-1].numbers, numbers)
+                    say_not_applied(latest, f"{number} has changed" if number else CHANGED)
+                return None
+            entry = same[-1]
+        if not is_of_this_run and (cure := cures.cured_by_options(entry, self._options)):
+            say_not_applied(entry, cure)
+            return None
+        return entry
 
     def _counted(self) -> tuple[list[BadInDataset], list[Any]]:
         """The bad samples that share the budget, and their datasets. A share is one of all that the loader loads."""

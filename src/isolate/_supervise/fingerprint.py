@@ -96,7 +96,7 @@ def _attributes(thing: Any) -> list[tuple[str, Any]]:
     return sorted((name, value) for name, value in named if isinstance(name, str) and not name.startswith("__"))
 
 
-def _outline(value: Any, depth: int) -> Any:
+def _outline(value: Any, depth: int, shown: int = _SHOWN) -> Any:
     if isinstance(value, str | bytes):
         return value[:1000]
     if isinstance(value, numbers.Number | os.PathLike | None):
@@ -108,11 +108,11 @@ def _outline(value: Any, depth: int) -> Any:
     if isinstance(value, set | frozenset):
         return len(value), sorted(repr(_outline(part, depth - 1)) for part in value) if len(value) < 1000 else None
     if isinstance(value, dict):
-        return len(value), [_outline(pair, depth) for pair in itertools.islice(value.items(), _SHOWN)]
+        return len(value), [_outline(pair, depth) for pair in itertools.islice(value.items(), shown)]
     if isinstance(value, list | tuple):
-        return len(value), [_outline(part, depth - 1) for part in value[:_SHOWN]]
+        return len(value), [_outline(part, depth - 1) for part in value[:shown]]
     public = [(name, part) for name, part in _attributes(value) if not name.startswith("_")]
-    return type(value).__name__, [(name, _outline(part, depth - 1)) for name, part in public[: 2 * _SHOWN]]
+    return type(value).__name__, [(name, _outline(part, depth - 1)) for name, part in public[: 2 * shown]]
 
 
 def _checksum(outline: Any) -> str:

@@ -5,31 +5,36 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
-import functools
 import logging
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from isolate import _torch_internals
+from isolate._diagnosis.facts import Caught, Incident
 from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import plain
 from isolate._options import Options
+from isolate._state.sample_code import code_marks
 from isolate._state.state_digest import state_digest
 from isolate._state.targets import Target, target_for
-from isolate._supervise import fingerprint, records, remember_file
+from isolate._supervise import cures, fingerprint, records, remember_file
 from isolate._supervise.avoid_list import IGNORE_LISTS
 from isolate._supervise.bad_entry import Entry
 from isolate._supervise.run_log import BadInDataset, run_log, warn_once, write_down
+from isolate._supervise.same_record import GIVE_DESCRIBE, View, state_of
 from isolate._supervise.subsets import inner_datasets, parts_of
+
+CHANGED = f"the dataset has changed or cannot be compared. {GIVE_DESCRIBE}"
 
 
 class KnownSamples:
     """`subject` is a dataset, which may be made of parts, or a function. `describe` takes a part and an index there."""
 
     def __init__(self, subject: Target, options: Options, describe: Callable[[Any, Any], object] | None) -> None:
-        self.subject = subject
+        self.subject, self._options = subject, options
         self._path = None if os.environ.get(IGNORE_LISTS) else options.remember
         self._describe = describe
         #: By the token of each part.
@@ -74,11 +79,21 @@ class KnownSamples:
         found = [(bad.order[name], one) for bad in map(self.bad_in, self.parts) for name, one in bad.latest.items()]
         return [entry for _, entry in sorted(found, key=lambda pair: pair[0])]
 
-    def entry_for(self, part: Any, key: Any, failure: Failure, changing: Iterable[str] = ()) -> Entry:
+    def entry_for(self, part: Any, key: Any, failure: Failure, incident: Incident, changing: Iterable[str]) -> Entry:
         """For a sample that has just failed. `changing` are the attributes that the dataset's samples change."""
         columns = records.columns_of(part)
         values = records.values_at(columns, key)
         names = records.names_in(values.values())
+        caught = incident if isinstance(incident, Caught) else Caught(cause=incident.cause)
+        told = records.names_in([failure.description, failure.note, re.findall(r"'([^']+)'", failure.detail or "")])
+        # A number in the record may be the index of its name, as in files[order[index]].
+        numbers = [fingerprint.index_key(value) for value in values.values() if hasattr(value, "__index__")]
+        others = [name for at in numbers[:4] for name in records.names_in(records.values_at(columns, at).values())]
+        files = records.files_named(part, told) | records.files_named(part, names) | records.files_named(part, others)
+        files |= {caught.filename: records.stamp_of(caught.filename)} if caught.filename else {}
+        found = [path for path, stamp in files.items() if stamp]
+        is_located = names and found and failure.description
+        settings = records.settings_behind(part, found) if is_located else records.settings_of(part)
         left_out = set(changing)
         entry = Entry(
             dataset=type(part).__name__,
@@ -86,13 +101,17 @@ class KnownSamples:
             record={name: records.mark_of(value) for name, value in values.items()},
             named=bool(names) or type(key) is not int,
             length=fingerprint.length_of(part),
-            settings={name: mark for name, mark in records.settings_of(part).items() if name not in left_out},
+            settings={name: mark for name, mark in settings.items() if name not in left_out},
             state=state_of(part),
-            files=records.files_named(part, [*names, *records.names_in([failure.description, failure.note])]),
+            files=files,
             sample="",
             time=_now(),
             retry=False,
             failure=failure,
+            numbers={name: mark for name, mark in records.numbers_of(part).items() if name not in left_out},
+            code=code_marks(part),
+            classes=list(caught.classes),
+            outage=caught.is_outage and not caught.filename,
         )
         facts = entry.dataset, entry.length, entry.settings, entry.place, entry.named or entry.state
         same = self._same_sample(part, columns, entry)
@@ -107,7 +126,7 @@ class KnownSamples:
         log.add_bad([(key, entry)], self._path)
         if self._path and not is_repeat and log.learn("written", self._path, key, entry.sample, bad.refreshes):
             write_down(self._path, [entry])
-        if self._path and entry.state is None and entry.failure.description is None:
+        if self._path and entry.state is None and not entry.is_identified:
             warn_once(
                 ("cannot remember", entry.dataset),
                 f"remember= cannot show that an index of {entry.dataset} still means the same record, because the "
@@ -124,14 +143,18 @@ class KnownSamples:
         if count and entries[count - 1 : count] != [last]:  # The file has been edited.
             count, undecided = 0, []
         before = len(log.failures)
-        waiting = self.adopt(entries[count:] if only_new else [*undecided, *entries[count:]], self._path)
+        waiting = self.adopt(
+            entries[count:] if only_new else [*undecided, *entries[count:]], self._path, is_quiet=only_new
+        )
         log.recalled[topic] = entries and entries[-1], len(entries), undecided + waiting if only_new else waiting
         name, new = type(self.subject.get()).__name__, len(log.failures) - before
         if new and not only_new and log.learn("recalled", self._path, name, new):
             text = f"{new} bad sample{'s' * (new != 1)} of {name} remembered from {self._path}"
             logging.getLogger("isolate").warning("isolate: %s", plain(text, 1000))
 
-    def adopt(self, entries: Sequence[Entry], path: str | None = None, is_own: bool = False) -> list[Entry]:
+    def adopt(
+        self, entries: Sequence[Entry], path: str | None = None, is_own: bool = False, is_quiet: bool = False
+    ) -> list[Entry]:
         """Puts the entries that are of this dataset into the run's log, where they count as bad samples.
 
         Returns those that only the dataset's state could tell from another's, while that differs. An entry that
@@ -139,29 +162,44 @@ class KnownSamples:
         """
         log, adopted, undecided = run_log(), [], []
         log.refresh()
-        views: dict[tuple[str, int | None], list[_View]] = {}
+        views: dict[tuple[str, int | None], list[View]] = {}
         for part in self.parts if entries else ():
-            view = _View(part, self.key_of(part), self._describe)
-            views.setdefault((type(part).__name__, fingerprint.length_of(part)), []).append(view)
-        alike: dict[tuple[Any, ...], list[_View]] = {}
+            view = View(part, self._describe)
+            views.setdefault((view.name, view.length), []).append(view)
+        alike: dict[tuple[Any, ...], list[View]] = {}
+        left: dict[str, tuple[Entry, str]] = {}
         for entry in entries:
             kind = entry.dataset, entry.length, *entry.settings.items()
+            near = views.get((entry.dataset, entry.length), [])
             if kind not in alike:
-                alike[kind] = [
-                    one for one in views.get((entry.dataset, entry.length), ()) if not entry.other_setting(one.settings)
-                ]
-            if any(log.bad_in(view.key).has(entry) for view in alike[kind]):
+                alike[kind] = [view for view in near if not view.other_dataset(entry.failure, entry)]
+            if any(self.bad_in(view.dataset).has(entry) for view in alike[kind]):
                 continue
-            found = [view for view in alike[kind] if view.holds(entry)]
-            if len(found) > 1 or not (entry.named or entry.failure.description):
-                proved = [view for view in found if view.state == entry.state]
-                if not (proved or is_own or entry.named or entry.failure.description):
-                    undecided += [entry] * bool(found)
+            if not (found := [view for view in alike[kind] if view.holds(entry)]):
+                if near:
+                    other = not alike[kind] and near[0].other_dataset(entry.failure, entry)
+                    left[entry.sample] = entry, other or "its record is not in this dataset"
+                continue
+            is_told = entry.named or entry.failure.description
+            if len(found) > 1 or not is_told:
+                proved = [view for view in found if view.has_state_of(entry)]
+                if not (proved or is_own or is_told):
+                    undecided.append(entry)
                     continue
-                found = proved or found[:1]
-            if found and (current := _after_repairs(entry)):
-                adopted += [(view.key, current) for view in found]
+                found = proved or [view for view in found if entry.state is view.state is None] or found[:1]
+            # A loader's state also has the entries of parts that are sandboxed with options of their own.
+            cure = cures.cured_outside(entry, found[0]) or (not is_own and cures.cured_by_options(entry, self._options))
+            if cure:
+                left[entry.sample] = entry, cure
+                continue
+            if any(records.stamp_of(file) != then for file, then in entry.files.items()):  # It may have been copied.
+                entry = dataclasses.replace(entry, retry=True)
+            adopted += [(self.key_of(view.dataset), entry) for view in found]
         log.add_bad(adopted, path, is_recalled=True)
+        left |= {entry.sample: (entry, CHANGED) for entry in undecided}
+        taken = {name for some in views.values() for view in some for name in self.bad_in(view.dataset).latest}
+        for entry, reason in [pair for name, pair in left.items() if name not in taken and not is_quiet][:1]:
+            say_not_applied(entry, reason)
         return undecided
 
     def _same_sample(self, part: Any, columns: dict[str, Any], entry: Entry) -> str | None:
@@ -180,43 +218,10 @@ class KnownSamples:
             with contextlib.suppress(Exception):
                 if not records.occurs_more_often(columns[name], entry.index, len(holders), holders.values()):
                     return next(iter(holders))
+        if records.has_shuffled_labels(part):
+            here = entry.index, entry.failure.description
+            return next((sample for place, sample in bad.sample_at.items() if place[:2] == here), None)
         return None
-
-
-class _View:
-    """One part as it is now, while entries are compared with it."""
-
-    def __init__(self, part: Any, key: str, describe: Callable[[Any, Any], object] | None) -> None:
-        self.key, self._part, self._describe = key, part, describe
-        self._marks: dict[str, set[str]] = {}
-
-    @functools.cached_property
-    def settings(self) -> dict[str, str]:
-        return records.settings_of(self._part)
-
-    @functools.cached_property
-    def state(self) -> str | None:
-        return state_of(self._part)
-
-    @functools.cached_property
-    def _columns(self) -> dict[str, Any]:
-        described = {records.DESCRIPTION: records.Descriptions(self._describe, self._part)} if self._describe else {}
-        return records.columns_of(self._part) | described
-
-    def holds(self, entry: Entry) -> bool:
-        """Whether the entry's record is at its index or at any other."""
-        if type(entry.index) is not int:
-            return True
-        marks = entry.record if entry.named else entry.marks
-        columns = {name: self._columns[name] for name in marks if name in self._columns}
-        here = records.values_at(columns, entry.index)
-        for name, column in columns.items():
-            if name not in here or records.mark_of(here[name]) != marks[name]:
-                if name not in self._marks:
-                    self._marks[name] = records.marks_in(column)
-                if marks[name] not in self._marks[name]:
-                    return False
-        return True
 
 
 def known_samples(dataset: Any, options: Options) -> KnownSamples:
@@ -231,9 +236,10 @@ def describes_parts(options: Options, dataset: Any) -> Callable[[Any, Any], obje
     return None if inner_datasets(dataset) else options.describe
 
 
-def state_of(dataset: Any) -> str | None:
-    digest = state_digest(dataset)
-    return None if digest is None else f"{digest % (1 << 64):016x}"
+def say_not_applied(entry: Entry, reason: str) -> None:
+    if run_log().learn("not applied", entry.dataset):
+        text = f"{entry.failure.label} was bad in an earlier run, but is not passed over: {reason}"
+        logging.getLogger("isolate").warning("isolate: %s. This is said once.", plain(text, 1000))
 
 
 def open_remembered(path: str, only_new: bool = False) -> list[Entry]:
@@ -249,14 +255,6 @@ def open_remembered(path: str, only_new: bool = False) -> list[Entry]:
         text = f"{path} is damaged at {contents.damage[0]}. The samples of such lines are tried again."
         warn_once(("damaged", path), plain(text, 1000))
     return contents.entries
-
-
-def _after_repairs(entry: Entry) -> Entry | None:
-    """None if one of its files has another size. If only a time differs, the file may have been copied."""
-    now = {path: records.stamp_of(path) for path in entry.files}
-    if any((now[path] or [])[:1] != (then or [])[:1] for path, then in entry.files.items()):
-        return None
-    return entry if now == entry.files else dataclasses.replace(entry, retry=True)
 
 
 def entry_for_call(failure: Failure, arguments: Any) -> Entry:

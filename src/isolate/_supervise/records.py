@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import re
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from isolate._state.sample_code import names_read, numbers_read
 from isolate._supervise.fingerprint import _attributes, _checksum, _outline, description_of, length_of
 from isolate._supervise.subsets import unwrap
 
@@ -18,6 +20,9 @@ from isolate._supervise.subsets import unwrap
 DESCRIPTION = "describe="
 #: A search for equal entries reads this many, unless the list can compare them itself.
 _SEARCHED = 4096
+#: How many fields of a record are read.
+_FIELDS = 256
+_FOLDER = re.compile("root|dir|folder|path", re.IGNORECASE)
 
 
 class Descriptions:
@@ -75,7 +80,7 @@ def record_at(dataset: Any, key: Any) -> dict[str, str]:
 def mark_of(value: Any) -> str:
     """The value as text. It is a checksum if the text is long, or is a URL, which may hold a secret."""
     try:
-        outline = _outline(value.item() if isinstance(value, np.generic) else value, 2)
+        outline = _outline(value.item() if isinstance(value, np.generic) else value, 2, _FIELDS)
     except Exception:
         outline = type(value).__name__
     text = outline if type(outline) is str else ascii(outline)
@@ -106,24 +111,50 @@ def settings_of(dataset: Any) -> dict[str, str]:
     return {name: _checksum(str(value))[:8] for name, value in _members(dataset) if isinstance(value, kinds)}
 
 
+def settings_behind(dataset: Any, files: Iterable[str]) -> dict[str, str]:
+    """Of `settings_of`, those that may have led a sample to these files, which a run's name has not."""
+    read, text = names_read(dataset), "\n".join(files)
+    kept = {name for name, value in _members(dataset) if isinstance(value, str | os.PathLike) and str(value) in text}
+    return {name: mark for name, mark in settings_of(dataset).items() if name in kept or name.split(".")[0] in read}
+
+
+def numbers_of(dataset: Any) -> dict[str, str]:
+    """A checksum of each whole number that its samples' code names. Its columns are compared at an index instead."""
+    columns = columns_of(dataset)
+    return {name: _checksum(value)[:8] for name, value in numbers_read(dataset) if name not in columns}
+
+
+def first_change(then: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    return next((name for name, mark in then.items() if now.get(name, mark) != mark), None)
+
+
+def has_shuffled_labels(dataset: Any) -> bool:
+    """Whether it holds a table in which an index may mean another row as a label than as a position."""
+    tables = [value for _, value in _members(dataset) if type(value).__module__.startswith("pandas")]
+    labels = [table.index for table in tables if hasattr(table, "loc")]
+    return any(one.dtype.kind in "iu" and not one.is_monotonic_increasing for one in labels)
+
+
 def names_in(values: Iterable[Any]) -> list[str]:
     """The strings and paths among the values, or directly inside them."""
     names = []
     for value in values:
         parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-        inside = itertools.islice(value if isinstance(value, list | tuple) else parts.values(), 16)
+        inside = itertools.islice(value if isinstance(value, list | tuple) else parts.values(), _FIELDS)
         names += [str(one) for one in (value, *inside) if isinstance(one, str | os.PathLike)]
     return names
 
 
 def files_named(dataset: Any, names: Iterable[str]) -> dict[str, list[int] | None]:
     """The stamp of each file that a sample may have read, so that a repair shows. A wrong guess costs one more try."""
-    folders = [str(value) for _, value in _members(dataset) if isinstance(value, str | os.PathLike)]
+    texts = [(name, str(value)) for name, value in _members(dataset) if isinstance(value, str | os.PathLike)]
+    # A folder may be missing for now. Other strings may be secrets.
+    folders = [text for name, text in texts if os.path.isdir(text) or (_FOLDER.search(name) and "://" not in text)]
     names = [name for name in names if os.path.splitext(name)[1] and len(name) < 1000 and "://" not in name]
-    paths = [os.path.join(folder, name) for folder in [*filter(os.path.isdir, folders), ""] for name in names[:4]]
+    paths = [os.path.join(folder, name) for folder in [*folders, ""] for name in list(dict.fromkeys(names))[:8]]
     stamps = {path: stamp_of(path) for path in paths}
-    missing: dict[str, Any] = {path: None for path in paths if os.path.isdir(os.path.dirname(path))}
-    return {path: stamp for path, stamp in stamps.items() if stamp} or missing
+    found = {os.path.basename(path) for path, stamp in stamps.items() if stamp}
+    return {path: stamp for path, stamp in stamps.items() if stamp or os.path.basename(path) not in found}
 
 
 def stamp_of(path: str) -> list[int] | None:

@@ -212,7 +212,7 @@ class RunLog:
         entry = bad.take(entry, is_own=not is_recalled)
         self._bad_indices.add(entry.index)
         if entry.sample not in bad.first:
-            bad.first[entry.sample] = entry.marked(entry.failure, dataset)
+            bad.first[entry.sample] = entry.marked(entry.failure)
             bad.order[entry.sample], self.counted = self.counted, self.counted + 1
             if not (is_recalled and entry.sample in self._samples):  # Each copy of a dataset recalls it.
                 self.failures.append(bad.first[entry.sample])

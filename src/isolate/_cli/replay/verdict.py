@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
+from isolate._diagnosis.facts import fields_of
 from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.origin import summary_of
 from isolate._diagnosis.values import Unrestored
@@ -83,7 +84,7 @@ def _describe(finding: Finding, failure: Failure, subject: Subject) -> list[str]
     def failure_at(step: Step) -> Failure:
         index = failure.index if subject.call else step.index
         description = description_of(subject.options.describe if index is not None else None, subject.thing, index)
-        facts = vars(finding.death.incident)
+        facts = fields_of(finding.death.incident)
         return Failure(**facts, target=failure.target, index=index, description=description, stage=finding.death.stage)
 
     def label(step: Step) -> str:
