@@ -15,7 +15,7 @@ from isolate._state.targets import Target, target_for
 from isolate._supervise import records
 from isolate._supervise.avoid_list import AvoidList
 from isolate._supervise.bad_entry import Entry
-from isolate._supervise.fingerprint import index_key, length_of
+from isolate._supervise.fingerprint import description_of, index_key, length_of
 from isolate._supervise.run_log import run_log, warn_once
 from isolate._supervise.same_record import GIVE_DESCRIBE, Describe, View
 from isolate._supervise.subsets import inner_datasets, layers_of, locate, trail, unwrap
@@ -38,14 +38,19 @@ class Avoided:
         # Plain indices count in the outermost layers only. Failures that come with them may be of inner ones.
         inner = {id(unwrap(one)) for place in places for one in layers_of(layers[place])[1:]} if avoid.failures else ()
         self._listed = {id(layers[place]) for place in places if id(layers[place]) not in inner}
-        self._describe = {id(view.dataset): view.describe for view in views}
         #: By sample, the layer that it was first found in.
         self._owners = {_sample_of(*one): id(layers[at]) for at in places for one in _failures_of(avoid, views[at])}
         self._failures: dict[int, dict[Any, list[Listed]]] = {id(layers[place]): {} for place in places}
+        #: The same by description, for a layer that has `describe=`.
+        self._described: dict[int, dict[str | None, list[Listed]]] = {}
+        self._views = {id(view.dataset): view for view in views}
         for place in places:
             for failure, entry in _candidates(avoid, views[place]):
                 key = entry.index if entry else index_key(failure.index)
                 self._failures[id(layers[place])].setdefault(key, []).append((failure, entry))
+                if entry and views[place].describe and failure.description and failure.target == entry.dataset:
+                    described = self._described.setdefault(id(layers[place]), {})
+                    described.setdefault(failure.description, []).append((failure, entry))
         self._has_parts = len(layers) > 1
         #: The types of index that the list has been checked against.
         self._checked: set[type] = set()
@@ -73,25 +78,36 @@ class Avoided:
                 if failure is None:
                     return Failure(cause="listed", target=type(layer).__name__, index=index)
                 listed = [(dataclasses.replace(failure, recipe={**failure.recipe, "record": mark}), None)]
-        if not listed:
+        describe, doubts = self._views[id(layer)].describe, []
+        described = self._described.get(id(layer), {})
+        moved = described.get(description_of(describe, layer, index), []) if described else []
+        if not (listed or moved):
             return None
-        view, reasons = View(layer, self._describe[id(layer)]), []
+        view = View(layer, describe)
         for failure, entry in listed:
             if not (reason := view.other_record(failure, entry)):
                 return dataclasses.replace(failure, target=view.name, index=index)
-            reasons.append(reason)
-        if not run_log().knows(*(fact := ("avoids less", view.name, avoid.source))):
-            for one, reason in zip(listed, reasons, strict=True):
-                if not self._is_elsewhere(_sample_of(*one), view):
-                    warn_once(fact, plain(f"a sample in {avoid.source} is not avoided: {reason}", 900))
+            doubts.append((failure, entry, reason))
+        for failure, entry in moved:
+            if self._can_follow(entry, view):
+                return dataclasses.replace(failure, target=view.name, index=index)
+        for failure, entry, reason in doubts:
+            owner = self._owners.get(sample := _sample_of(failure, entry))
+            # If it was never found, `layers_for` may have said so already.
+            fact = "avoids no more" if owner else "avoids less", view.name, avoid.source
+            if owner in (None, id(layer)) and not run_log().knows(*fact) and not self._is_elsewhere(sample, view):
+                warn_once(fact, plain(f"a sample in {avoid.source} is not avoided: {reason}", 900))
         return None
 
+    def _can_follow(self, entry: Entry | None, view: View) -> bool:
+        """The first view keeps what it has read of all the records, which a shuffle leaves true."""
+        return entry is not None and self._views[id(view.dataset)].has_described(entry)
+
     def _is_elsewhere(self, sample: Any, view: View) -> bool:
-        """Whether the sample is of another layer, or another of its entries says where it is now."""
-        if self._owners.get(sample, id(view.dataset)) != id(view.dataset):
-            return True
+        """Whether the sample will be avoided at another index."""
         listed = (one for some in self._failures[id(view.dataset)].values() for one in some)
-        return any(_sample_of(*one) == sample and not view.other_record(*one) for one in listed)
+        same = (one for one in listed if _sample_of(*one) == sample)
+        return any(not view.other_record(*one) or self._can_follow(one[1], view) for one in same)
 
 
 def layers_for(
@@ -157,6 +173,10 @@ def _places_of_failures(avoid: AvoidList, layers: list[View], is_strict: bool) -
         for failure, entry in _failures_of(avoid, layer):
             if takers.setdefault(_sample_of(failure, entry), layer.dataset) is not layer.dataset and not entry:
                 raise ValueError(f"{failure.label} in {avoid.source} {_FITS_SEVERAL}")
+    for layer in layers:  # A described sample is followed to another index.
+        for _, entry in _candidates(avoid, layer) if layer.describe else ():
+            if entry and entry.sample not in takers and layer.has_described(entry):
+                takers[entry.sample] = layer.dataset
     # Failures of other datasets are to be expected. One that seems to be of this dataset is not left out in silence.
     reasons = []
     for group in _groups(avoid):

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import importlib.util
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from isolate import _torch_internals
@@ -84,7 +83,7 @@ class CallHandler(StateApplier):
         if not kwargs and (not args or (len(args) == 1 and type(args[0]) is int)):
             return self._call(function, given)
         may_retry = not kwargs.pop(ONCE, False)
-        with _tensors_unchanged([*args, *kwargs.values()]):
+        with _TensorsUnchanged([*args, *kwargs.values()]):
             result = self._call(functools.partial(function, **kwargs), given, may_retry)
         if len(tokens) == 2 and roots[tokens[0]].is_selection(result, *given):
             self._tokens = ()  # The caller makes the same changes, so they are not reported.
@@ -221,16 +220,22 @@ def fresh_handler(world: tuple[int, int] | None) -> CallHandler:
     return CallHandler(Graph(), {}, [])
 
 
-@contextlib.contextmanager
-def _tensors_unchanged(arguments: list[Any]) -> Iterator[None]:
-    """Arrays arrive read-only. Tensors cannot be, so a write to one is found afterwards."""
-    kind = getattr(sys.modules.get("torch"), "Tensor", ())
-    tensors = [
-        (argument, _torch_internals.version_of(argument)) for argument in arguments if isinstance(argument, kind)
-    ]
-    yield
-    if any(_torch_internals.version_of(tensor) != version for tensor, version in tensors):
-        raise ValueError(
-            "a tensor argument was changed in place, but the sandbox has only a copy of it and the caller would not "
-            "see the change. Work on tensor.clone(), and return the result."
-        )
+class _TensorsUnchanged:
+    """Arrays arrive read-only. Tensors cannot be, so a write to one is found afterwards.
+
+    It is a class because `contextmanager` assigns to an exception that passes, which a frozen dataclass refuses.
+    """
+
+    def __init__(self, arguments: list[Any]) -> None:
+        kind = getattr(sys.modules.get("torch"), "Tensor", ())
+        self._tensors = [(one, _torch_internals.version_of(one)) for one in arguments if isinstance(one, kind)]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, raised: object, *_: object) -> None:
+        if raised is None and any(_torch_internals.version_of(tensor) != version for tensor, version in self._tensors):
+            raise ValueError(
+                "a tensor argument was changed in place, but the sandbox has only a copy of it and the caller would "
+                "not see the change. Work on tensor.clone(), and return the result."
+            )

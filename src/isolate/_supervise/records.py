@@ -113,8 +113,9 @@ def settings_of(dataset: Any) -> dict[str, str]:
 
 def settings_behind(dataset: Any, files: Iterable[str]) -> dict[str, str]:
     """Of `settings_of`, those that may have led a sample to these files, which a run's name has not."""
-    read, text = names_read(dataset), "\n".join(files)
-    kept = {name for name, value in _members(dataset) if isinstance(value, str | os.PathLike) and str(value) in text}
+    read, paths = names_read(dataset), "\n".join(f"/{os.path.normpath(file)}/" for file in files)
+    texts = {name: os.path.normpath(value) for name, value in _members(dataset) if isinstance(value, str | os.PathLike)}
+    kept = {name for name, text in texts.items() if f"/{text}/" in paths}
     return {name: mark for name, mark in settings_of(dataset).items() if name in kept or name.split(".")[0] in read}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -47,6 +48,17 @@ class View:
     def columns(self) -> dict[str, Any]:
         described = {records.DESCRIPTION: records.Descriptions(self.describe, self.dataset)} if self.describe else {}
         return records.columns_of(self.dataset) | described
+
+    @functools.cached_property
+    def _descriptions(self) -> collections.Counter[int]:
+        texts = (description_of(self.describe, self.dataset, at) for at in range(self.length or 0))
+        return collections.Counter(map(hash, texts))
+
+    def has_described(self, entry: Entry) -> bool:
+        """Whether it holds the entry's record, and one sample alone has that description, as a label would not."""
+        if not (self.describe and entry.failure.description and entry.failure.target == entry.dataset):
+            return False
+        return self._descriptions[hash(entry.failure.description)] == 1 and self.holds(entry)
 
     def has_state_of(self, entry: Entry) -> bool:
         return entry.state is not None and entry.state == self.state
