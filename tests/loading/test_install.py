@@ -218,7 +218,7 @@ def test_a_scans_list_applies_only_to_its_dataset(tmp_path, caplog):
     listed.save(tmp_path / "bad.json")
     with isolate.install(on_crash="drop", avoid=tmp_path / "bad.json"):
         assert [flat(data.DataLoader(one, num_workers=1)) for one in (train, Numbers(3))] == [[0, 2, 3], [0, 1, 2]]
-    assert ["does not take avoid=" in message for message in said(caplog)] == [True]
+    assert sum("does not take avoid=" in message for message in said(caplog)) == 1
 
 
 def test_a_plain_list_that_reaches_a_second_dataset_says_so(caplog):

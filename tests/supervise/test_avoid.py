@@ -162,7 +162,8 @@ def test_failures_that_fit_no_sample_are_not_accepted_in_silence():
         avoided(failure.report, Files(9))
     dataset = isolate.sandboxed(Files(), avoid=[failure], **GIVEN)
     dataset.files.reverse()
-    assert dataset[1] == 6
+    with pytest.warns(RuntimeWarning, match="is not avoided"):
+        assert dataset[1] == 6
 
 
 def test_a_scans_list_finds_its_part():

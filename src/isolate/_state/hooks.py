@@ -92,3 +92,7 @@ class _ItemsHook(SampleHook):
 
 class _IterationHook(SampleHook):
     method = "__iter__"
+
+
+def unhooked(member: Any) -> Any:
+    return member.original if issubclass(type(member), Hook) else member

@@ -1,37 +1,23 @@
-"""The code that a dataset's samples may run, and the whole numbers that this code names."""
+"""What the code of a dataset's samples names, and the whole numbers among that."""
 
 from __future__ import annotations
 
 import contextlib
 import dis
 import functools
-import hashlib
 import inspect
 import numbers
 import types
 from collections.abc import Iterator
-from multiprocessing.sharedctypes import Synchronized
 from typing import Any
 
 import numpy as np
 
 from isolate._state import arrays
+from isolate._state.hooks import unhooked
 from isolate._state.origins import is_library_module, is_user_class
-from isolate._state.snapshot import graph_of, nodes_of
-from isolate._state.tables import _unhooked
-from isolate._state.walk import Function
 
 _MAX_NUMBERS = 4096
-
-
-def code_marks(dataset: Any) -> list[str]:
-    """A checksum of each function of the user's that it reaches. Comments and line numbers do not count."""
-    graph = graph_of(dataset, contents=False)
-    try:
-        functions = [node.subject for node in nodes_of(graph) if isinstance(node, Function) and node.subject]
-        return sorted({_mark_of(one.__code__) for one in functions if not is_library_module(one.__globals__)})
-    finally:
-        graph.release()
 
 
 def names_read(dataset: Any) -> set[str]:
@@ -49,7 +35,7 @@ def _numbers_in(members: dict[Any, Any], names: set[str], depth: int) -> Iterato
     for name in sorted(names.intersection(members)):
         value = members[name]
         with contextlib.suppress(Exception):
-            if isinstance(value, Synchronized):
+            if type(value).__module__ == "multiprocessing.sharedctypes":
                 value = value.get_obj().value
             elif arrays.is_array(type(value)) and not isinstance(value, np.memmap):
                 is_private = not arrays.is_tensor(type(value)) or value.device.type == "cpu"
@@ -100,7 +86,7 @@ def _reach(kind: type) -> tuple[set[str], dict[str, Any]]:
 
 
 def _function_in(member: Any) -> types.FunctionType | None:
-    member = _unhooked(member)
+    member = unhooked(member)
     if isinstance(member, property | functools.cached_property):
         member = member.fget if isinstance(member, property) else member.func
     for _ in range(16):  # Decorators. No __getattr__ of the user's is run.
@@ -108,7 +94,7 @@ def _function_in(member: Any) -> types.FunctionType | None:
         inner = member.__func__ if is_method else callable(member) and inspect.getattr_static(member, "__wrapped__", 0)
         if not callable(inner):
             break
-        member = _unhooked(inner)
+        member = unhooked(inner)
     return member if isinstance(member, types.FunctionType) else None
 
 
@@ -119,11 +105,3 @@ def _names_in(code: types.CodeType) -> tuple[set[str], set[str]]:
     for inner in (_names_in(one) for one in code.co_consts if isinstance(one, types.CodeType)):
         read, written = read | inner[0], written | inner[1]
     return read, written
-
-
-def _mark_of(thing: Any) -> str:
-    if isinstance(thing, types.CodeType):
-        thing = thing.co_code, thing.co_names, getattr(thing, "co_exceptiontable", b""), *map(_mark_of, thing.co_consts)
-    elif isinstance(thing, frozenset):
-        thing = sorted(map(ascii, thing))
-    return hashlib.blake2b(ascii(thing).encode(), digest_size=4).hexdigest()

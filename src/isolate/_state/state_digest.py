@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import io
 import os
 import types
@@ -15,6 +16,7 @@ from isolate._state.checksum import checksum
 from isolate._state.contents import Contents
 from isolate._state.graph import Graph
 from isolate._state.nodes import UNBOUND, Node
+from isolate._state.origins import is_library_module
 from isolate._state.snapshot import Snapshot, graph_of, nodes_of
 from isolate._state.tables import Globals, Table
 from isolate._state.walk import Function, Opaque, Tuple
@@ -46,6 +48,16 @@ def state_digest(dataset: Any, without: Container[int] = ()) -> int | None:
         graph.release()
 
 
+def code_marks(dataset: Any) -> list[str]:
+    """A checksum of each function of the user's that it reaches. Comments and line numbers do not count."""
+    graph = graph_of(dataset, contents=False)
+    try:
+        functions = [node.subject for node in nodes_of(graph) if isinstance(node, Function) and node.subject]
+        return sorted({_mark_of(one.__code__) for one in functions if not is_library_module(one.__globals__)})
+    finally:
+        graph.release()
+
+
 def _hides_data(node: Node) -> bool:
     """What a file holds is left out, whether it is open or a sample opens it."""
     thing = node.subject
@@ -71,6 +83,14 @@ def _values_of(node: Node, graph: Graph, at_start: dict[int, Any]) -> list[Any]:
         for key, value in entries
         if not (value is None or value is UNBOUND or generator_in(value) is not None)
     ]
+
+
+def _mark_of(thing: Any) -> str:
+    if isinstance(thing, types.CodeType):
+        thing = thing.co_code, thing.co_names, getattr(thing, "co_exceptiontable", b""), *map(_mark_of, thing.co_consts)
+    elif isinstance(thing, frozenset):
+        thing = sorted(map(ascii, thing))
+    return hashlib.blake2b(ascii(thing).encode(), digest_size=4).hexdigest()
 
 
 def _name_of(value: Any) -> str:

@@ -9,7 +9,7 @@ from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 from isolate._state.clear_detector import ClearDetector, clear_detector_for
-from isolate._state.hooks import Hook
+from isolate._state.hooks import unhooked
 from isolate._state.nodes import ATTRIBUTES, DICT, KEYS, LIST, UNBOUND, WHOLE, Node, is_scalar
 
 #: Larger lists and dicts are compared by a checksum.
@@ -251,10 +251,10 @@ class ClassAttributes(Globals):
             delattr(self.subject, key)
 
     def children(self) -> Iterable[tuple[Any, Any]]:
-        return [*((key, _unhooked(value)) for key, value in super().children()), *enumerate(self.subject.__bases__)]
+        return [*((key, unhooked(value)) for key, value in super().children()), *enumerate(self.subject.__bases__)]
 
     def child(self, key: Any) -> Any:
-        return self.subject.__bases__[key] if isinstance(key, int) else _unhooked(self.live[key])
+        return self.subject.__bases__[key] if isinstance(key, int) else unhooked(self.live[key])
 
 
 class Slots(Table):
@@ -288,10 +288,6 @@ class Slots(Table):
 
 
 _SAMPLE_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
-
-
-def _unhooked(member: Any) -> Any:
-    return member.original if issubclass(type(member), Hook) else member
 
 
 def slot_names(kind: type) -> list[str]:

@@ -17,8 +17,7 @@ from isolate._diagnosis.facts import Caught, Incident
 from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.text import plain
 from isolate._options import Options
-from isolate._state.sample_code import code_marks
-from isolate._state.state_digest import state_digest
+from isolate._state.state_digest import code_marks, state_digest
 from isolate._state.targets import Target, target_for
 from isolate._supervise import cures, fingerprint, records, remember_file
 from isolate._supervise.avoid_list import IGNORE_LISTS

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from isolate._diagnosis.failure import Failure
-from isolate._state.sample_code import code_marks
-from isolate._state.state_digest import state_digest
+from isolate._state.state_digest import code_marks, state_digest
 from isolate._supervise import records
 from isolate._supervise.bad_entry import Entry
 from isolate._supervise.fingerprint import description_of, index_key, length_of, record_mark, sources_of
