@@ -66,5 +66,5 @@ def _names_in(record: Any) -> list[str]:
 
 def _without_common_folder(names: list[str]) -> list[str]:
     paths = [name for name in names if "/" in name]
-    folder = os.path.commonprefix(paths).rpartition("/")[0]
+    folder = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071 (commonpath refuses URLs beside paths)
     return [name.removeprefix(folder) if "/" in name else name for name in names]
