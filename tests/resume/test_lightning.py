@@ -33,6 +33,11 @@ def test_each_of_two_ranks_goes_on_with_its_own_draws(tmp_path):
         assert not set(ranks[0]["seen"]) & set(ranks[1]["seen"])
 
 
+def test_a_loader_that_is_first_imported_in_a_hook_keeps_its_options_on_two_ranks(tmp_path):
+    run_python(tmp_path, *TORCHRUN, SCRIPT, "bad sample", status=0)
+    assert [results(tmp_path, rank)["bad sample"]["agree"] for rank in range(2)] == [[True, True]] * 2
+
+
 def test_checkpoints_that_the_loader_cannot_follow(tmp_path):
     run_python(
         tmp_path, SCRIPT, "torch's loader, then ours", "beside torchdata", "other workers", "unrepeatable", status=0

@@ -80,6 +80,7 @@ def test_batcher_resumes(name, monkeypatch):
     assert_resumes_anywhere(lambda: batcher(**{"batch_size": 3, **SAMPLERS[name]()}))
 
 
+@pytest.mark.filterwarnings("error:isolate")
 @pytest.mark.parametrize("sampler", ["permutation", "label-uniform"])
 def test_batcher_resumes_with_another_number_of_workers(sampler):
     arguments = {"batch_size": 3, "sampler": sampler, "labels": [0, 1] * 5}

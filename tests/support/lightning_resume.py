@@ -25,6 +25,13 @@ class Unrepeatable(data.IterableDataset):
         return (int.from_bytes(os.urandom(4), "little") for _ in range(8))
 
 
+class Unreadable(Noisy):
+    def __getitem__(self, index):
+        if index == 3:
+            raise OSError("cut off")
+        return super().__getitem__(index)
+
+
 def fill(record, options, out):
     out.copy_(record["noise"])
 
@@ -73,6 +80,11 @@ SCENARIOS = {
         lambda: isolate.DataLoader(Noisy(10), 2, sampler=CountsEpochs(), num_workers=1),
         ["on_train_batch_end", "on_train_epoch_end"],
         {"max_epochs": 2},
+    ),
+    "bad sample": (
+        lambda: isolate.DataLoader(Unreadable(12), 2, num_workers=1, catch=OSError, on_crash="drop"),
+        ["on_train_batch_end"],
+        {"max_epochs": 1},
     ),
     "batcher": (batcher, ["on_train_batch_end"], {"max_epochs": 2}),
 }

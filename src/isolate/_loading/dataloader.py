@@ -11,7 +11,7 @@ from torch.utils import data
 
 from isolate._loading import engine, protection
 from isolate._loading.decorated import avoid_layers, decorator_options
-from isolate._loading.rebuilt import with_options, without_options
+from isolate._loading.rebuilt import unnoted_by_lightning, with_options, without_options
 from isolate._loading.resume import lightning
 from isolate._loading.resume.checkpoints import for_pickle
 from isolate._loading.resume.for_dataloader import DataLoaderCheckpoints
@@ -68,7 +68,8 @@ class DataLoader(data.DataLoader[T_co]):
         given = {name: value for name, value in locals().items() if name in LOADER_OPTIONS}
         sampling = (batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last)
         timeout = without_options(timeout)
-        super().__init__(dataset, *sampling, timeout, worker_init_fn, multiprocessing_context, generator, **kwargs)
+        with unnoted_by_lightning(self):
+            super().__init__(dataset, *sampling, timeout, worker_init_fn, multiprocessing_context, generator, **kwargs)
         own = {name: value for name, value in given.items() if value is not _INHERITED}
         options = read_options(own, decorator_options(dataset), may_drop=True, names=LOADER_OPTIONS)
         for name, value in given.items():  # `env` and `avoid` are read into another form than they are given in.

@@ -6,7 +6,9 @@ those. It is `timeout`, which a program has no reason to copy unless it copies t
 
 from __future__ import annotations
 
+import contextlib
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 from isolate._loading import torch_hooks
@@ -46,6 +48,17 @@ def without_options(timeout: Any) -> Any:
 def options_carried_by(loader: Any) -> Options | None:
     timeout = getattr(loader, "timeout", None)
     return timeout.options if isinstance(timeout, _Carrier) else vars(loader).get("_isolate_options")
+
+
+@contextlib.contextmanager
+def unnoted_by_lightning(loader: Any) -> Iterator[None]:
+    """Lightning notes the arguments of loaders whose class was there when its hook began, and ours may be imported in
+    the hook. It would take those of torch's constructor for ours. With no notes, it rebuilds from the attributes.
+    """
+    is_noted = "__pl_saved_args" in vars(loader)
+    yield
+    for name in [name for name in vars(loader) if name.startswith("__pl_") and not is_noted]:
+        del vars(loader)[name]
 
 
 def _unpickle(timeout: Any, options: Options) -> Any:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils import data
 
 from isolate._loading.resume import plain
+from isolate._loading.samplers import NamedSampler
 from isolate._state.rng_adapters import adapter_for, state_of
 
 if sys.platform == "linux":  # Finding generators takes the C helper.
@@ -56,10 +57,10 @@ class SamplerState:
             self._at_first[path] = None if is_constant or _is_rng(value) else plain.encode_if_plain(value)
             if self._at_first[path] is None:
                 self._constant[path] = value
+        self.may_hide_state = not (self.is_torchs or self.is_stateful or isinstance(inner, NamedSampler))
         #: What can be seen of the attributes that cannot be copied, and whether they may have changed.
         self._outlines = self._outline_others()
         self.hidden = False
-        self.may_hide_state = not (self.is_torchs or self.is_stateful)
         self._held_rngs = {path for path, value in self._constant.items() if _is_rng(value)}
 
     def capture(self, begins_pass: bool = False) -> Capture:
@@ -124,7 +125,7 @@ class SamplerState:
         self.drawn_from.update(put_states(self.find_rngs(), text))
 
     def _outline_others(self) -> dict[str, Any]:
-        if self.is_torchs or self.is_stateful:
+        if not self.may_hide_state:
             return {}
         known = {id(self._dataset), *(id(part) for _, part in self._samplers())}
         return {
