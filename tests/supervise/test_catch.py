@@ -20,6 +20,8 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset  # noqa: E40
 
 CASES = [(way, kind) for way in WAYS for kind in (Files, ManyFiles) if (way, kind) != ("batcher", ManyFiles)]
 REPLACE = {"catch": OSError, "on_crash": "replace"}
+#: The further attempts at a sample that has drawn random numbers, as all of these do.
+OTHER_DRAWS = 3
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +42,7 @@ def test_it_is_a_bad_sample_that_is_loaded_no_more(tmp_path, way, kind):
         ("exception", 0, "photo0.jpg"),
         ("exception", 9, "photo9.jpg"),
     ]
-    assert dataset.loads().count(9) in ([2] if kind is Files else [3, 4])
+    assert dataset.loads().count(9) - OTHER_DRAWS in ([2] if kind is Files else [2, 3, 4])
 
 
 @pytest.mark.parametrize(("way", "kind"), CASES)
@@ -49,7 +51,7 @@ def test_it_costs_no_process_and_no_second_load(tmp_path, way, kind):
     batches_of(way, dataset, catch=OSError, on_crash=substitute)
     # Without workers, the samples of a __getitems__ are tried alone in a second sandbox, which the loader then keeps.
     assert len(dataset.processes()) == 1 + ((way, kind) == ("no workers", ManyFiles))
-    assert kind is ManyFiles or dataset.loads() == [*range(7), *range(6, 16)]
+    assert kind is ManyFiles or dataset.loads() == [*range(7), *[6] * OTHER_DRAWS, *range(6, 16)]
 
 
 @pytest.mark.parametrize("on_crash", ["replace", "drop", substitute])
@@ -81,7 +83,7 @@ def test_by_default_the_exception_itself_is_raised_after_the_retries(tmp_path, w
     with raises_printing(OSError, r"raised by (Many)?Files\[6\].*\nisolate: its report is /") as raised:
         batches_of(way, dataset, catch=OSError, retries=2)
     assert way == "stock workers" or raised.value.filename == "6.jpg"
-    assert dataset.loads().count(6) == 3 + (kind is ManyFiles)
+    assert dataset.loads().count(6) == 3 + OTHER_DRAWS + (kind is ManyFiles)
     assert [one.index for one in isolate.failures()] == [6]
 
 

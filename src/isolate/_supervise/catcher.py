@@ -42,10 +42,11 @@ class Catcher:
         """Returns `load(*args)`. `name(error, *args)` says in an exception whose it is.
 
         A sample that raises one of the exceptions to catch leaves the generators as they were, and each retry draws
-        the same numbers. The last attempt's exception is raised, with an incident in its Origin.
+        the same numbers. The last retry's exception is raised, with an incident in its Origin: a replay repeats that.
         """
         self._checkpoint.save()
         attempt, waited, retries = 0, 0.0, self._retries * may_retry
+        last_retry: list[Any] = []  # It is emptied, or the exception and its traceback would form a cycle.
         while True:
             try:
                 value = load(*args)
@@ -53,17 +54,18 @@ class Catcher:
                 name(error, *args)
                 if not self._catches(error):
                     raise
-                incident, sample = examine_exception(error, self._box.note()), origin_of(error).sample
+                if attempt <= retries:
+                    incident, sample = examine_exception(error, self._box.note()), origin_of(error).sample
+                    last_retry[:] = error, origin_of(error)
+                take_origin(error)
                 # If the draws are at fault, every later sample would get the same ones, and be blamed in turn.
                 tries_other_draws = 0 < retries <= attempt < retries + _OTHER_DRAWS and self._checkpoint.has_drawn()
                 if not tries_other_draws:
                     self._undo_draws()
                 if attempt >= retries and not tries_other_draws:
-                    self._back_off.note_wasted(incident.site, waited)
-                    origin_of(error).incident = incident
-                    raise
-                take_origin(error)
+                    break
             else:
+                last_retry.clear()
                 if attempt > retries:
                     warn_once(("other draws", incident.site), plain(_PASSED_LATER.format(sample, incident.detail), 900))
                 if not self.has_passed:
@@ -76,6 +78,9 @@ class Catcher:
                 waited += self._back_off.wait(incident.site, attempt, self._box.progress)
             attempt += 1
             self._box.clear_note()
+        self._back_off.note_wasted(incident.site, waited)
+        vars(origin_of(last_retry[0])).update(vars(last_retry.pop()), incident=incident)
+        raise last_retry.pop()
 
     def _undo_draws(self) -> None:
         self._checkpoint.restore()

@@ -188,7 +188,7 @@ def record_caught(bad_samples: BadSamples, case: Case, attempt: Attempt, options
     assert isinstance(attempt.outcome, Raised)
     if case.stage:  # No sample is to blame.
         return attempt.outcome
-    remarks = [*case.remarks, *[f"it raised in each of {options.retries + 1} attempts"] * bool(options.retries)]
+    remarks = [*case.remarks, *["it raised again when it was retried"] * bool(options.retries)]
     ending = bad_samples.record_bad(case._replace(recent=(), remarks=remarks), [attempt])
     if isinstance(ending, Raised) or options.on_crash != "raise":
         return ending
