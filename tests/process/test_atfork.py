@@ -76,3 +76,62 @@ def test_ctrl_c_during_a_fork_does_not_keep_the_descriptors_lock_held():
     """
     done = run_code(code)
     assert "KeyboardInterrupt" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("lock", ["run_log()._lock", "change_log.lock"])
+def test_a_fork_that_frees_another_threads_dataset_and_sandbox_waits_for_no_lock(lock):
+    code = f"""
+        import os, signal, threading, time
+        import isolate
+        from isolate._state import change_log
+        from isolate._supervise.run_log import run_log
+
+        class Rows:
+            def __init__(self): self.rows = list(range(2_000_000))
+            def __getitem__(self, index): return self.rows[index]
+
+        own, is_idle, is_held = threading.local(), threading.Event(), threading.Event()
+        shared = isolate.sandboxed(Rows(), start="fork")
+
+        def load():
+            own.dataset = isolate.sandboxed(Rows(), start="fork")
+            for index in range(50):
+                own.dataset[index], shared[index]
+            shared.rows[1_000_003] = -1  # Closing the sandbox would warn of this.
+            is_idle.set()
+            time.sleep(60)
+
+        def hold():
+            is_idle.wait()
+            with {lock}:
+                is_held.set()
+                time.sleep(60)
+
+        for work in load, hold:
+            threading.Thread(target=work, daemon=True).start()
+        is_held.wait()
+        if not (child := os.fork()):
+            os._exit(0)
+        threading.Timer(10, os.kill, (child, signal.SIGKILL)).start()
+        os._exit(bool(os.waitpid(child, 0)[1]))
+    """
+    run_code(code)
+
+
+@pytest.mark.parametrize(("start", "printed"), [("fork", "True"), ("auto", "0")])
+def test_no_sample_is_blamed_for_a_fork_that_hangs_in_a_hook(start, printed):
+    code = f"""
+        import os, threading
+        import isolate
+
+        class Numbers:
+            def __getitem__(self, index): return index
+
+        (held := threading.Lock()).acquire()
+        os.register_at_fork(after_in_child=held.acquire)
+        try:
+            print(isolate.sandboxed(Numbers(), start={start!r}, on_crash=lambda failure: "bad")[0])
+        except isolate.HangError as error:
+            print("while its sandbox was starting" in str(error))
+    """
+    assert run_code(code).stdout.split() == [printed]

@@ -8,6 +8,7 @@ it goes back to the caller's own values. Random generators are kept either way.
 
 from __future__ import annotations
 
+import os
 import pickle
 import threading
 import weakref
@@ -34,6 +35,7 @@ Place = tuple[int, Any]
 
 #: Guards all logs, and the values that they show.
 lock = threading.RLock()
+_lock_made_by = os.getpid()
 all_logs: weakref.WeakSet[ChangeLog] = weakref.WeakSet()
 #: The logs that hold anything, oldest first. They outlast their slots.
 kept: dict[ChangeLog, None] = {}
@@ -190,6 +192,7 @@ class ChangeLog:
 
     def forget(self, token: int) -> None:
         """The dataset is gone. Its entries go too, once no dataset in it is left."""
+        renew_lock_after_fork()  # A fork frees the other threads' objects before its hooks have run.
         with lock:
             self.inner_tokens.setdefault(token, set())
             for outer, alive in list(self.inner_tokens.items()):
@@ -351,6 +354,12 @@ class ChangeLog:
         (pending.add if self._unsettled or self._resets else pending.discard)(self)
         if not (self.entries or self._resets or self._cached):
             kept.pop(self, None)
+
+
+def renew_lock_after_fork() -> None:
+    global lock, _lock_made_by
+    if _lock_made_by != os.getpid():
+        lock, _lock_made_by = threading.RLock(), os.getpid()
 
 
 def forget_oldest() -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -97,7 +96,7 @@ def _before_sample(instance: Any) -> None:
 
 def _after_fork_in_child() -> None:
     """The child has none of the sandboxes. It may never use the datasets, so the warnings wait until it does."""
-    change_log.lock = threading.RLock()
+    change_log.renew_lock_after_fork()
     for log in list(all_logs):
         with contextlib.suppress(Exception):
             log.settle_all()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import pickle
 import sys
 import threading
@@ -13,7 +14,7 @@ from isolate import _torch_internals
 from isolate._errors import SandboxError
 from isolate._options import Options
 from isolate._process.child import reap_the_dying
-from isolate._process.outcomes import Outcome, Raised, RequestUnreadable, Returned, Stalled
+from isolate._process.outcomes import Died, Outcome, Raised, RequestUnreadable, Returned, Stalled
 from isolate._state.carrying import PROVEN
 from isolate._state.change_log import ChangeLog, forget_oldest
 from isolate._state.contents import CannotTransfer
@@ -131,11 +132,13 @@ class CallSlot(SandboxSlot):
     def close(self) -> None:
         """Also lets go of the datasets' parts."""
         self.stop()
-        reap_the_dying()
+        # A fork frees the other threads' slots before its hooks have run, while lost threads still hold locks.
+        if is_own := self._started_by == os.getpid():
+            reap_the_dying()
         tracker, self._tracker = self._tracker, None
         if tracker:
             try:
-                if _EVERYTHING not in self._gone:
+                if is_own and _EVERYTHING not in self._gone:
                     tracker.check_last_calls()
             finally:
                 tracker.graph.release()
@@ -174,7 +177,8 @@ class CallSlot(SandboxSlot):
             if not isinstance(outcome, _ANSWERS):
                 if isinstance(outcome, RequestUnreadable):
                     return outcome
-                return self._failed(outcome, None, f"the result of {request.name()}")  # type: ignore[arg-type]
+                stage = "start" if isinstance(outcome, Died) and not (outcome.began or self._served) else None
+                return self._failed(outcome, stage, f"the result of {request.name()}")  # type: ignore[arg-type]
             if self.successor:
                 return outcome  # type: ignore[return-value]
             if self.suspicion:

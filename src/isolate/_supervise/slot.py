@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -59,6 +60,8 @@ class SandboxSlot(StoppedWhenFreed):
         self._options = options
         #: Counts the requests for samples that the present sandbox has answered.
         self._served = 0
+        #: The process that has started the latest sandbox.
+        self._started_by = 0
 
     @property
     def is_running(self) -> bool:
@@ -91,6 +94,7 @@ class SandboxSlot(StoppedWhenFreed):
         """Raises SandboxError if a limit is reached, or the interpreter cannot run."""
         self.stop()
         self._served, self._has_passed, self.could_rebuild = 0, False, False
+        self._started_by = os.getpid()
         lent = Loans(() if self.is_fresh else start_method.borrowed, self._takes_turns)
         if self.suspicion:
             make_handler = functools.partial(_on_trial, make_handler)
