@@ -42,7 +42,9 @@ def test_it_is_a_bad_sample_that_is_loaded_no_more(tmp_path, way, kind):
         ("exception", 0, "photo0.jpg"),
         ("exception", 9, "photo9.jpg"),
     ]
-    assert dataset.loads().count(9) - OTHER_DRAWS in ([2] if kind is Files else [2, 3, 4])
+    # isolate's loaders meet 9 alone, as a candidate to replace 0. The decorator first meets it in its batch.
+    in_batch = kind is ManyFiles and way in ("decorator", "stock workers")
+    assert dataset.loads().count(9) == in_batch + 2 + OTHER_DRAWS
 
 
 @pytest.mark.parametrize(("way", "kind"), CASES)
