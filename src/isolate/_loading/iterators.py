@@ -25,6 +25,7 @@ from isolate._loading.pending import WorkerQueue, WorkerState
 from isolate._loading.pool import Pool
 from isolate._loading.resume.for_dataloader import checkpoints_of
 from isolate._loading.resume.progress import Position, Progress
+from isolate._loading.resume.sampler_history import Reading
 from isolate._loading.source import as_error
 from isolate._loading.tasks import Drawn, Task, Tasks, drawn_from, population_of
 from isolate._loading.tracked_slot import OPENING, TrackedSandbox, TrackedSlot
@@ -107,7 +108,7 @@ class LoaderIterator(_Base):  # type: ignore[misc, valid-type]
 
         if checkpoints:
             workers = [queue.between_passes() for queue in queues]
-            progress, first, batches = checkpoints.begin_pass(begin, workers, (sees_form, self._is_batched, None))
+            progress, first, batches = checkpoints.begin_pass(begin, workers, Reading(sees_form, self._is_batched))
             checkpoints.seeds, self._num_yielded = (self._base_seed, self._shared_seed), progress.latest.batches
         else:
             progress, first, batches = None, 0, begin()

@@ -57,8 +57,9 @@ def unnoted_by_lightning(loader: Any) -> Iterator[None]:
     """
     is_noted = "__pl_saved_args" in vars(loader)
     yield
-    for name in [name for name in vars(loader) if name.startswith("__pl_") and not is_noted]:
-        del vars(loader)[name]
+    if not is_noted:
+        for name in [name for name in vars(loader) if name.startswith("__pl_")]:
+            del vars(loader)[name]
 
 
 def _unpickle(timeout: Any, options: Options) -> Any:

@@ -171,7 +171,7 @@ class Checkpoints:
 
     def _begin(self, begin: Begin, workers: tuple[Any, ...], reading: Reading) -> tuple[Progress, int, Iterator[Drawn]]:
         """Also returns the sampler's batches, and the number of the first of them."""
-        shares_globals = reading[2] is None
+        shares_globals = reading.seed is None
         if (resume := self.resume) and self.resumes_pass:
             state = resume.state
             position = Position(state["batches"], turn=state["turn"], workers=resume.workers or workers)

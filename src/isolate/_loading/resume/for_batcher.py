@@ -8,6 +8,7 @@ from typing import Any
 from isolate._loading.resume import lightning, plain
 from isolate._loading.resume.checkpoints import Checkpoints, Resume
 from isolate._loading.resume.progress import Position, Progress
+from isolate._loading.resume.sampler_history import Reading
 from isolate._loading.samplers import SeededDraws
 from isolate._loading.tasks import Drawn
 
@@ -34,7 +35,7 @@ class BatcherCheckpoints(Checkpoints):
     def begin_epoch(self, epoch: int, draws: SeededDraws) -> tuple[Progress, int, Iterator[Drawn]]:
         saved = self.resume and self.resume.state["global_generators"]
         with draws.turn():
-            progress, first, batches = self._begin(draws.begin, (), (False, True, draws.seed))
+            progress, first, batches = self._begin(draws.begin, (), Reading(seed=draws.seed))
         if saved and progress.sampler and progress.sampler.has_loaded_own_state:
             draws.states = plain.decode_rng_states(saved)
         self._epoch, self._draws = epoch, draws

@@ -69,7 +69,7 @@ class DataLoaderCheckpoints(Checkpoints):
             return
         unused = SamplerPass(self._sampler, shares_globals=True)
         unused.begin(lambda: begin_torchs() or iter(()))  # type: ignore[arg-type, return-value]
-        self._history.add(unused, (False, True, None))
+        self._history.add(unused, Reading())
 
     def begin_pass(
         self, begin: Begin, workers: list[WorkerState], reading: Reading

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from isolate._loading.resume import plain
 from isolate._loading.resume.sampler_pass import SamplerPass
@@ -14,8 +14,14 @@ from isolate._state.rng_adapters import preserving_global_states
 
 _MAX_BYTES = 16 << 20
 
-#: How a pass has read the sampler: the further arguments of `drawn_from`, and Batcher's seed for the global generators.
-Reading = tuple[bool, bool, int | None]
+
+class Reading(NamedTuple):
+    """How a pass has read the sampler. The first two are arguments of `drawn_from`."""
+
+    sees_form: bool = False
+    is_batched: bool = True
+    #: Batcher's, for the global generators. Without one, the sampler shares those with the trainer.
+    seed: int | None = None
 
 
 class SamplerHistory:
@@ -45,9 +51,9 @@ class SamplerHistory:
         if self._latest is None or self._earlier[-1:] == (None,):
             return self._earlier
         latest, reading = self._latest
-        return *self._earlier, plain.encode((latest.summary(), reading)) if self._bytes < _MAX_BYTES else None
+        return *self._earlier, plain.encode((latest.summary(), tuple(reading))) if self._bytes < _MAX_BYTES else None
 
-    def _repeats(self, summary: dict[str, Any], reading: Reading) -> bool:
+    def _repeats(self, summary: dict[str, Any], reading: tuple[Any, ...]) -> bool:
         sees_form, is_batched, seed = reading
 
         def begin() -> Iterator[Drawn]:
