@@ -4,10 +4,13 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 #include "pages.h"
 
 #define HUGE_PAGE ((size_t)2 << 20)
+#define SLOW_MILLISECONDS 30
+#define PAGES_IN_PAUSE 64
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25
 #endif
@@ -49,8 +52,23 @@ intptr_t isolate_map(int descriptor, size_t size, int shared) {
     return (intptr_t)address;
 }
 
-void isolate_use_huge_pages(uintptr_t address, size_t size) {
-    if (size >= HUGE_PAGE) madvise((void *)address, size - size % HUGE_PAGE, MADV_COLLAPSE);
+size_t isolate_use_huge_pages(uintptr_t address, size_t done, size_t wanted, size_t size) {
+    /* With no huge page free, the kernel compacts memory first, which can take longer than small pages would. */
+    static int pause;
+    for (; done < wanted && done + HUGE_PAGE <= size; done += HUGE_PAGE) {
+        if (pause > 0) {
+            pause--;
+            continue;
+        }
+        struct timespec start, end;
+        clock_gettime(CLOCK_MONOTONIC, &start);
+        (void)*(volatile char *)(address + done); /* The kernel leaves a range alone that has no page at all. */
+        int failed = madvise((void *)(address + done), HUGE_PAGE, MADV_COLLAPSE);
+        clock_gettime(CLOCK_MONOTONIC, &end);
+        long milliseconds = (end.tv_sec - start.tv_sec) * 1000 + (end.tv_nsec - start.tv_nsec) / 1000000;
+        if ((failed && errno != EAGAIN) || milliseconds > SLOW_MILLISECONDS) pause = PAGES_IN_PAUSE;
+    }
+    return done;
 }
 
 int isolate_unmap(uintptr_t address, size_t size) { return munmap((void *)address, size) ? -errno : 0; }

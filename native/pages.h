@@ -2,8 +2,9 @@
 intptr_t isolate_map(int descriptor, size_t size, int shared);
 int isolate_unmap(uintptr_t address, size_t size);
 int isolate_protect(uintptr_t address, size_t size, int writable);
-/* Moves a block into huge pages where the kernel can (Linux 6.1), and does nothing elsewhere. */
-void isolate_use_huge_pages(uintptr_t address, size_t size);
+/* Gives the first `wanted` bytes of a new block huge pages where the kernel can (Linux 6.1). The first `done` bytes have
+   been seen to already. Returns the next `done`. */
+size_t isolate_use_huge_pages(uintptr_t address, size_t done, size_t wanted, size_t size);
 /* Puts a private mapping in the place of a shared one of the same file, in one step. Locked memory stays locked. */
 int isolate_move_over(uintptr_t from, uintptr_t to, size_t size);
 /* Puts a copy of `from` in the place of `to`, and unmaps `from`. Another thread would see zeros meanwhile. */

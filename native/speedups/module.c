@@ -15,7 +15,7 @@ static int execute(PyObject *module) {
                  add_namespace(module, "constructors", constructors_methods) ||
                  add_namespace(module, "packets", packets_methods) || add_namespace(module, "probes", probes_methods) ||
                  add_namespace(module, "simple", simple_methods) || PyModule_AddType(module, &probes_unbound) ||
-                 PyModule_AddIntMacro(module, MAX_INLINE_BYTES);
+                 PyModule_AddIntMacro(module, MAX_INLINE_BYTES) || PyModule_AddIntMacro(module, MAX_BUFFERS);
     return failed ? -1 : 0;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <stdbool.h>
 
 #ifndef Py_BEGIN_CRITICAL_SECTION
 #define Py_BEGIN_CRITICAL_SECTION(object) {
@@ -10,11 +11,17 @@
 
 /* The largest message that simple.c writes, and the size from which a buffer travels in shared memory. */
 #define MAX_INLINE_BYTES (48 << 10)
+/* The most such buffers in one message. */
+#define MAX_BUFFERS 32
 
 #define FAST_METHOD(name) {#name, (PyCFunction)(void (*)(void))name##_method, METH_FASTCALL, NULL}
 
 extern PyMethodDef checksums_methods[], constructors_methods[], packets_methods[], probes_methods[], simple_methods[];
 extern PyTypeObject probes_unbound;
+
+/* These are the functions of the same names in Python. */
+PyObject *simple_pack(PyObject *value, PyObject *types, bool with_arrays, PyObject *scratch, PyObject *buffers);
+PyObject *simple_unpack(PyObject *body, PyObject *types, PyObject *buffers);
 
 static inline int check_argument_count(Py_ssize_t given, Py_ssize_t wanted) {
     if (given != wanted) PyErr_Format(PyExc_TypeError, "takes %zd arguments, got %zd", wanted, given);

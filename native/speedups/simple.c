@@ -1,21 +1,22 @@
-/* A fast encoding for small messages of built-in values, arrays and tensors, on which pickle would spend more time than
+/* A fast encoding for messages of a few built-in values, arrays and tensors, on which pickle would spend more time than
    the rest of a call. A value that it cannot keep exactly is left to pickle. _transport/simple.py supplies the types.
 
-   A value is a tag byte and a 64-bit word, which is its content, its length or the number of its dtype. */
+   A value is a tag byte and a 64-bit word, which is its content, its length or the number of its dtype. The elements of
+   a large array or tensor are left out, and travel as a buffer beside the message. */
 #include "module.h"
-#include <stdbool.h>
 
 #define MAX_VALUES 256
 #define MAX_DEPTH 8
 #define MAX_AXES 8
 
 /* Every tag differs from the byte with which a pickle begins, so the first byte tells the two encodings apart. */
-enum tag { NONE, BOOL, INT, FLOAT, TEXT, BYTES, TUPLE, LIST, DICT, SCALAR, ARRAY, TENSOR };
+enum tag { NONE, BOOL, INT, FLOAT, TEXT, BYTES, TUPLE, LIST, DICT, SCALAR, ARRAY, TENSOR, IN_BUFFER = 32 };
 enum type { NDARRAY, DTYPES, SCALAR_TYPES, DTYPE_NAME, DESCRIBE_TENSOR, MAKE_TENSOR, TYPES };
 
 struct writer {
     PyObject *const *types;
     bool with_arrays;
+    PyObject *buffers; /* a list, or NULL */
     char *bytes;
     size_t size;
     int values, mutables;
@@ -25,6 +26,8 @@ struct writer {
 struct reader {
     PyObject *const *types;
     const char *at, *end;
+    PyObject *buffers; /* a list, or NULL */
+    Py_ssize_t buffers_used;
 };
 
 static bool put(struct writer *writer, const void *bytes, size_t size) {
@@ -53,17 +56,26 @@ static Py_ssize_t index_in(PyObject *table, void *thing) {
     return -1;
 }
 
-static bool put_elements(struct writer *writer, char tag, Py_ssize_t dtype, const Py_buffer *view) {
+static bool put_aside(struct writer *writer, PyObject *owner, const Py_buffer *view) {
+    if (!writer->buffers || PyList_GET_SIZE(writer->buffers) >= MAX_BUFFERS) return false;
+    PyObject *entry = Py_BuildValue("Onn", owner, (Py_ssize_t)view->buf, view->len);
+    bool done = entry && PyList_Append(writer->buffers, entry) == 0;
+    Py_XDECREF(entry);
+    return done;
+}
+
+static bool put_elements(struct writer *writer, char tag, Py_ssize_t dtype, PyObject *owner, const Py_buffer *view) {
     char axes = (char)view->ndim;
-    return view->ndim <= MAX_AXES && put_head(writer, tag, dtype) && put(writer, &axes, 1) &&
-           put(writer, view->shape, (size_t)view->ndim * sizeof *view->shape) &&
-           put(writer, view->buf, (size_t)view->len);
+    bool is_large = view->len >= MAX_INLINE_BYTES;
+    return view->ndim <= MAX_AXES && put_head(writer, is_large ? tag | IN_BUFFER : tag, dtype) &&
+           put(writer, &axes, 1) && put(writer, view->shape, (size_t)view->ndim * sizeof *view->shape) &&
+           (is_large ? put_aside(writer, owner, view) : put(writer, view->buf, (size_t)view->len));
 }
 
 static bool put_buffer(struct writer *writer, char tag, Py_ssize_t dtype, PyObject *thing) {
     Py_buffer view;
     if (dtype < 0 || PyObject_GetBuffer(thing, &view, PyBUF_STRIDES)) return false;
-    bool done = PyBuffer_IsContiguous(&view, 'C') && put_elements(writer, tag, dtype, &view);
+    bool done = PyBuffer_IsContiguous(&view, 'C') && put_elements(writer, tag, dtype, thing, &view);
     PyBuffer_Release(&view);
     return done;
 }
@@ -86,7 +98,7 @@ static bool put_tensor(struct writer *writer, PyObject *tensor) {
         view.buf = (void *)address;
         for (; view.ndim < PyTuple_GET_SIZE(shape); view.ndim++)
             lengths[view.ndim] = PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, view.ndim));
-        done = !PyErr_Occurred() && put_elements(writer, TENSOR, number, &view);
+        done = !PyErr_Occurred() && put_elements(writer, TENSOR, number, tensor, &view);
     }
     Py_XDECREF(description);
     return done;
@@ -150,19 +162,26 @@ static PyObject *const *types_in(PyObject *tuple) {
     return NULL;
 }
 
-/* pack(value, types, with_arrays, scratch) -> bytes, or None if it is not simple */
-static PyObject *pack_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+PyObject *simple_pack(PyObject *value, PyObject *types, bool with_arrays, PyObject *scratch, PyObject *buffers) {
     struct writer writer;
-    if (!check_argument_count(count, 4) || !(writer.types = types_in(args[1]))) return NULL;
-    if (!PyByteArray_Check(args[3]) || PyByteArray_GET_SIZE(args[3]) < MAX_INLINE_BYTES)
+    if (!(writer.types = types_in(types))) return NULL;
+    if (!PyByteArray_Check(scratch) || PyByteArray_GET_SIZE(scratch) < MAX_INLINE_BYTES)
         return PyErr_Format(PyExc_TypeError, "takes a bytearray of at least %d bytes", MAX_INLINE_BYTES);
-    writer.with_arrays = args[2] == Py_True;
-    writer.bytes = PyByteArray_AS_STRING(args[3]);
+    writer.with_arrays = with_arrays;
+    writer.buffers = PyList_Check(buffers) ? buffers : NULL;
+    writer.bytes = PyByteArray_AS_STRING(scratch);
     writer.size = writer.values = writer.mutables = 0;
-    if (put_value(&writer, args[0], 0)) return PyBytes_FromStringAndSize(writer.bytes, (Py_ssize_t)writer.size);
+    if (put_value(&writer, value, 0)) return PyBytes_FromStringAndSize(writer.bytes, (Py_ssize_t)writer.size);
     /* Text with a lone surrogate is for pickle. Any other error may be a signal handler's, and must not be lost. */
     if (PyErr_ExceptionMatches(PyExc_UnicodeEncodeError)) PyErr_Clear();
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    if (PyErr_Occurred() || (writer.buffers && PyList_SetSlice(buffers, 0, PY_SSIZE_T_MAX, NULL))) return NULL;
+    Py_RETURN_NONE;
+}
+
+/* pack(value, types, with_arrays, scratch, buffers) -> bytes, or None if it is not simple
+   `buffers` is an empty list, which gets the (owner, address, size) of each large buffer, or None to allow none. */
+static PyObject *pack_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    return check_argument_count(count, 5) ? simple_pack(args[0], args[1], args[2] == Py_True, args[3], args[4]) : NULL;
 }
 
 static PyObject *malformed(void) { return PyErr_Format(PyExc_ValueError, "the message is cut off or makes no sense"); }
@@ -179,14 +198,14 @@ static bool take_into(struct reader *reader, void *target, size_t size) {
     return bytes;
 }
 
-static PyObject *take_shape(struct reader *reader) {
+static PyObject *take_shape(struct reader *reader, bool in_buffer) {
     Py_ssize_t lengths[MAX_AXES];
     unsigned char axes;
     if (!take_into(reader, &axes, 1) || axes > MAX_AXES || !take_into(reader, lengths, axes * sizeof *lengths))
         return malformed();
     double elements = 1;
     for (int at = 0; at < axes; at++) elements *= (double)lengths[at];
-    PyObject *shape = elements <= MAX_INLINE_BYTES ? PyTuple_New(axes) : malformed();
+    PyObject *shape = in_buffer || elements <= MAX_INLINE_BYTES ? PyTuple_New(axes) : malformed();
     for (int at = 0; shape && at < axes; at++) {
         PyObject *length = PyLong_FromSsize_t(lengths[at]);
         if (length) PyTuple_SET_ITEM(shape, at, length);
@@ -195,13 +214,17 @@ static PyObject *take_shape(struct reader *reader) {
     return shape;
 }
 
-static PyObject *take_array(struct reader *reader, int64_t dtype) {
-    PyObject *dtypes = reader->types[DTYPES];
-    PyObject *shape = dtype >= 0 && dtype < PyTuple_GET_SIZE(dtypes) ? take_shape(reader) : malformed();
+static PyObject *take_array(struct reader *reader, int64_t dtype, bool in_buffer) {
+    PyObject *dtypes = reader->types[DTYPES], *buffer = NULL;
+    if (in_buffer && !(reader->buffers && (buffer = PyList_GetItem(reader->buffers, reader->buffers_used++))))
+        return malformed();
+    PyObject *shape = dtype >= 0 && dtype < PyTuple_GET_SIZE(dtypes) ? take_shape(reader, in_buffer) : malformed();
     if (!shape) return NULL;
+    /* NumPy checks that a buffer is large enough. */
     PyObject *array =
-        PyObject_CallFunctionObjArgs(reader->types[NDARRAY], shape, PyTuple_GET_ITEM(dtypes, dtype), NULL);
+        PyObject_CallFunctionObjArgs(reader->types[NDARRAY], shape, PyTuple_GET_ITEM(dtypes, dtype), buffer, NULL);
     Py_DECREF(shape);
+    if (in_buffer) return array;
     Py_buffer view;
     bool filled = false;
     if (array && PyObject_GetBuffer(array, &view, PyBUF_WRITABLE) == 0) {
@@ -253,14 +276,16 @@ static PyObject *take_value(struct reader *reader, int depth) {
     case DICT:
         return take_items(reader, *tag, head.word, depth);
     case ARRAY:
-        return take_array(reader, head.word);
+    case ARRAY | IN_BUFFER:
+        return take_array(reader, head.word, *tag & IN_BUFFER);
     case SCALAR:
         if (!(no_axes = PyTuple_New(0))) return NULL;
-        if ((array = take_array(reader, head.word))) Py_SETREF(array, PyObject_GetItem(array, no_axes));
+        if ((array = take_array(reader, head.word, false))) Py_SETREF(array, PyObject_GetItem(array, no_axes));
         Py_DECREF(no_axes);
         return array;
     case TENSOR:
-        if ((array = take_array(reader, head.word)))
+    case TENSOR | IN_BUFFER:
+        if ((array = take_array(reader, head.word, *tag & IN_BUFFER)))
             Py_SETREF(array, PyObject_CallOneArg(reader->types[MAKE_TENSOR], array));
         return array;
     default:
@@ -268,17 +293,21 @@ static PyObject *take_value(struct reader *reader, int depth) {
     }
 }
 
-/* unpack(body, types) -> the value that pack() encoded */
-static PyObject *unpack_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    struct reader reader;
-    if (!check_argument_count(count, 2) || !(reader.types = types_in(args[1]))) return NULL;
-    if (!PyBytes_Check(args[0])) return PyErr_Format(PyExc_TypeError, "takes bytes");
-    reader.at = PyBytes_AS_STRING(args[0]);
-    reader.end = reader.at + PyBytes_GET_SIZE(args[0]);
+PyObject *simple_unpack(PyObject *body, PyObject *types, PyObject *buffers) {
+    struct reader reader = {.buffers = PyList_Check(buffers) ? buffers : NULL};
+    if (!(reader.types = types_in(types))) return NULL;
+    if (!PyBytes_Check(body)) return PyErr_Format(PyExc_TypeError, "takes bytes");
+    reader.at = PyBytes_AS_STRING(body);
+    reader.end = reader.at + PyBytes_GET_SIZE(body);
     PyObject *value = take_value(&reader, 0);
     if (!value || reader.at == reader.end) return value;
     Py_DECREF(value);
     return malformed();
+}
+
+/* unpack(body, types, a list of the buffers or None) -> the value that pack() encoded */
+static PyObject *unpack_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    return check_argument_count(count, 3) ? simple_unpack(args[0], args[1], args[2]) : NULL;
 }
 
 PyMethodDef simple_methods[] = {FAST_METHOD(pack), FAST_METHOD(unpack), {NULL, NULL, 0, NULL}};

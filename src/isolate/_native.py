@@ -25,6 +25,7 @@ probes: Any = _speedups.probes
 simple: Any = _speedups.simple
 Unbound: type = _speedups.Unbound
 MAX_INLINE_BYTES: int = _speedups.MAX_INLINE_BYTES
+MAX_BUFFERS: int = _speedups.MAX_BUFFERS
 
 
 def checked(code: int) -> int:

@@ -203,6 +203,16 @@ def sampler_being_served(frame: FrameType, dataset: Any) -> Any:
     return getattr(iterator, "_index_sampler", None) if dataset_of(iterator) is dataset else None
 
 
+def fetch_loop() -> tuple[Any, list[Any]] | None:
+    """The method that loads a batch, and those through which Subset and ConcatDataset pass its indices on.
+
+    None if the program has replaced any of them.
+    """
+    data, fetch = sys.modules["torch.utils.data"], sys.modules["torch.utils.data._utils.fetch"]._MapDatasetFetcher.fetch
+    methods = [data.Subset.__getitem__, data.Subset.__getitems__, data.ConcatDataset.__getitem__]
+    return (fetch, methods) if all(map(is_torchs, [fetch, *methods])) else None
+
+
 def batch_being_fetched(frame: FrameType) -> tuple[Any, list[Any]] | None:
     """If the frame is the stock loader's, the dataset and the indices of the batch that it is loading."""
     if frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":

@@ -17,8 +17,8 @@ from isolate._files import memory_file
 from isolate._native import packets
 from isolate._process import server
 from isolate._transport.blocks import Garbled
-from isolate._transport.channel import ENVELOPE, EVENT, PLAIN, Channel, Unreadable, socket_pair
-from isolate._transport.codec import Side
+from isolate._transport.channel import ENVELOPE, EVENT, PLAIN, Channel, socket_pair
+from isolate._transport.codec import Side, Unreadable
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 
@@ -88,8 +88,8 @@ NONSENSE = {
     "all closed": lambda: os.closerange(0, 10_000),
     "unknown kind": lambda: send(9, None),
     "no reply": lambda: send(PLAIN, "text"),
-    "unknown status": lambda: send(PLAIN, (9, None, None, 0, False)),
-    "no exception": lambda: send(PLAIN, (1, 5, None, 0, False)),
+    "unknown status": lambda: send(PLAIN, (9, None, None, 0, False, server.current.box.progress[0])),
+    "no exception": lambda: send(PLAIN, (1, 5, None, 0, False, server.current.box.progress[0])),
     "unknown block": lambda: send(ENVELOPE, (([], [], []), [(99, 0, 8)], b"")),
     "no event": lambda: send(EVENT, 5),
     "unknown event": lambda: send(EVENT, ("other", 1)),

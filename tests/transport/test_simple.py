@@ -42,7 +42,7 @@ class Colour(enum.IntEnum):
 
 
 def pack(value, with_arrays=True):
-    return simple.pack(value, TYPES, with_arrays, bytearray(BLOCK_THRESHOLD))
+    return simple.pack(value, TYPES, with_arrays, bytearray(BLOCK_THRESHOLD), None)
 
 
 def exactly(value):
@@ -61,7 +61,7 @@ def nested(depth):
 @seeded
 @given(values)
 def test_a_simple_value_comes_back_exactly(value):
-    assert exactly(simple.unpack(pack(value), TYPES)) == exactly(value)
+    assert exactly(simple.unpack(pack(value), TYPES, None)) == exactly(value)
 
 
 SHARED = np.zeros(3)
@@ -91,7 +91,7 @@ def test_what_it_would_alter_is_left_to_pickle(name):
 
 def test_the_limits_of_writer_and_reader_agree():
     for value in (tuple(range(255)), nested(7), np.zeros((1,) * 8), np.zeros(BLOCK_THRESHOLD - 18, np.uint8)):
-        assert exactly(simple.unpack(pack(value), TYPES)) == exactly(value)
+        assert exactly(simple.unpack(pack(value), TYPES, None)) == exactly(value)
 
 
 def test_one_object_in_two_places_arrives_as_one():
@@ -107,7 +107,7 @@ def test_arrays_among_arguments_are_left_to_pickle_which_makes_them_read_only():
 def test_only_plain_tensors_are_simple():
     torch = pytest.importorskip("torch")
     for tensor in (torch.arange(12.0).view(3, 4)[1:], torch.tensor(True), torch.tensor([1j])):
-        got, label = simple.unpack(pack((tensor, 7)), TYPES)
+        got, label = simple.unpack(pack((tensor, 7)), TYPES, None)
         assert (type(got), got.dtype, label) == (torch.Tensor, tensor.dtype, 7)
         assert torch.equal(got, tensor)
     marked = torch.ones(2)
@@ -134,10 +134,10 @@ def test_a_damaged_message_is_refused_or_read_within_its_bounds(value, data):
     at = data.draw(st.integers(0, len(body) - 1))
     for wrong_length in (body[:at], body + b"\0"):
         with pytest.raises(ValueError):
-            simple.unpack(wrong_length, TYPES)
+            simple.unpack(wrong_length, TYPES, None)
     noise = data.draw(st.binary(min_size=1, max_size=9))
     with contextlib.suppress(ValueError, TypeError):  # An overrun would show under the sanitizers.
-        simple.unpack(body[:at] + noise + body[at + len(noise) :], TYPES)
+        simple.unpack(body[:at] + noise + body[at + len(noise) :], TYPES, None)
 
 
 def test_no_reference_is_kept_or_lost():
@@ -146,9 +146,9 @@ def test_no_reference_is_kept_or_lost():
     before = [sys.getrefcount(part) for part in parts], sys.getallocatedblocks()
     for _ in range(5000):
         body = pack(value)
-        simple.unpack(body, TYPES)
+        simple.unpack(body, TYPES, None)
         pack((value, object()))
         with contextlib.suppress(ValueError):
-            simple.unpack(body[:-3], TYPES)
+            simple.unpack(body[:-3], TYPES, None)
     assert [sys.getrefcount(part) for part in parts] == before[0]
     assert sys.getallocatedblocks() - before[1] < 1000

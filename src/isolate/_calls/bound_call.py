@@ -10,15 +10,17 @@ from typing import Any
 from isolate._calls.datasets import is_dataset, is_sandboxed, selects_many
 from isolate._options import Options
 from isolate._process.outcomes import Raised, Returned
+from isolate._process.watchdog import TICK
 from isolate._state.rng_adapters import global_states
 from isolate._state.targets import Target
+from isolate._state.tracker import is_only_thread
 from isolate._supervise.bad_samples import Bad, BadSamples, Case
 from isolate._supervise.call_handler import CALL, ONCE, OPEN, STATE, Selection
 from isolate._supervise.call_slot import CallSlot
 from isolate._supervise.naming import call_label, index_among
 from isolate._supervise.recipe import Moment
 from isolate._supervise.recovery import Recovery, Split
-from isolate._supervise.request import FirstItem, Request
+from isolate._supervise.request import FirstItem, Request, Series
 from isolate._supervise.retry import Attempt
 from isolate._supervise.run_log import join_trainer, warn_once
 from isolate._supervise.start_method import StartMethod
@@ -49,7 +51,7 @@ class BoundCall:
         self._targets = targets
         self._method: str = targets[0].get().name
         self._is_indexed = len(targets) == 2 and self._method == "__getitem__"
-        self._may_know = self._is_indexed and (options.on_crash != "raise" or options.avoid is not None)
+        self.may_know = self._is_indexed and (options.on_crash != "raise" or options.avoid is not None)
         self._is_private = is_private
         self._slot: CallSlot | None = None
         self._renewed_with: Sequence[Target] = ()
@@ -57,9 +59,12 @@ class BoundCall:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns the result, or Bad. Raises the code's own exception, or SandboxError."""
-        if self._may_know and args and (known := self.bad_samples.known(args[0])):
+        if self.may_know and args and (known := self.bad_samples.known(args[0])):
             return Bad(known)
-        result = self.try_once(CALL, args, kwargs)
+        return self.finish(self.try_once(CALL, args, kwargs), args, kwargs)
+
+    def finish(self, result: Returned | Attempt, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As `call`, from its first attempt on."""
         value = result.value if type(result) is Returned else self.call_again(result, args, kwargs)
         if self._is_indexed and args and type(value) is not Bad:
             if type(args[0]) is not int and selects_many(args[0]):
@@ -159,7 +164,13 @@ class BoundCall:
         return self.try_once(CALL, args, {})
 
     def try_once(
-        self, action: int, args: tuple[Any, ...], kwargs: Any, timeout: Any = None, may_try: bool | FirstItem = False
+        self,
+        action: int,
+        args: tuple[Any, ...],
+        kwargs: Any,
+        timeout: Any = None,
+        may_try: bool | FirstItem = False,
+        series: Series | None = None,
     ) -> Returned | Attempt:
         slot = self._slot
         if slot is None or slot.sandbox is None or slot.is_fresh is not self.start_method.is_fresh:
@@ -169,13 +180,30 @@ class BoundCall:
             slot.busy.acquire()
         timeout, may_try = timeout or self._options.timeout, may_try or action == CALL
         try:
-            fields = action, self.tokens, args, kwargs, timeout, self.name, self._trials, may_try
+            fields = action, self.tokens, args, kwargs, timeout, self.name, self._trials, may_try, series
             return slot.call(tuple.__new__(Request, fields))  # without the frame of its constructor
         finally:
             if slot.successor:
                 self._slot, slot.successor = slot.successor, None
                 self._enlist(self._slot)
             slot.busy.release()
+
+    def request_for(self, index: Any) -> Request:
+        return Request(CALL, self.tokens, (index,), {}, self._options.timeout, self.name, self._trials, True)
+
+    def can_follow(self, first: BoundCall) -> bool:
+        """Whether its calls can go in a series that begins with one of `first`."""
+        slot, timeout = self._slot, self._options.timeout
+        if not (slot and slot is first._slot and self.is_running and slot.is_warm_for(self.tokens)):
+            return False
+        # The caller sees how far a series has come only at each tick.
+        return self._trials.has_passed and (self is first or is_only_thread()) and not (timeout and timeout < 2 * TICK)
+
+    def count_unknown(self, indices: list[Any]) -> int:
+        """How many of them come before the first sample that is known to be bad."""
+        known = self.bad_samples.known
+        may_know = self.may_know
+        return next((at for at, index in enumerate(indices) if known(index)), len(indices)) if may_know else len(indices)
 
     @property
     def is_running(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from isolate._calls.bound_call import BoundCall
 from isolate._calls.datasets import DATASET_METHODS, is_dataset, is_like, selects_many
 from isolate._calls.derived import is_view
+from isolate._calls.look_ahead import look_ahead_for
 from isolate._calls.replacement import Replacements
 from isolate._calls.state_methods import forward_state_methods
 from isolate._calls.streams import Stream
@@ -102,7 +104,8 @@ class Sandboxed:
             call = self._bind(owner)
         if self.name == "__getitems__" and len(args) == 1:
             return self._load_batch(call, instance, args[0])
-        result = call.call(args, kwargs)
+        ahead = self.name == "__getitem__" and len(args) == 1 and not kwargs and look_ahead_for(sys._getframe())
+        result = ahead.call(call, args[0]) if ahead else call.call(args, kwargs)
         if type(result) is not Bad:
             return result
         replacements = Replacements(instance, call.history)
@@ -135,6 +138,11 @@ class Sandboxed:
         """In a sandbox. A function with `catch=` keeps a sandbox of its own, or a stream could not go on after it."""
         keeps_sandbox = self.options.catch and self.name not in DATASET_METHODS and self is not call_handler.running
         return not keeps_sandbox and is_covered(self.options)
+
+    def bound_to(self, dataset: Any) -> BoundCall | None:
+        """This thread's BoundCall, if the method has been called on that dataset."""
+        owner = by_address.get(id(dataset))
+        return owner and this_thread.calls.get((self._token, owner.token))  # type: ignore[return-value]
 
     def _check(self, named: bool = False) -> None:
         function = inspect.unwrap(self.function)

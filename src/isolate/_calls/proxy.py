@@ -16,6 +16,7 @@ from typing import Any, SupportsIndex
 from isolate._calls.datasets import map_datasets, methods_to_sandbox, selects_many
 from isolate._calls.derived import options_for_derived
 from isolate._calls.function import Sandboxed
+from isolate._calls.look_ahead import passes_index_on
 from isolate._calls.state_methods import call_state_method
 from isolate._options import Options, for_stream
 from isolate._state.origins import method_of
@@ -195,6 +196,12 @@ _FORWARDERS: dict[str, Any] = {
 }
 
 
+@passes_index_on
+def _get_item(self: Proxy, index: Any) -> Any:
+    result = self._isolate_methods["__getitem__"](self.__wrapped__, index)
+    return _derived(self, result) if type(index) is not int and selects_many(index) else result
+
+
 @functools.lru_cache(maxsize=256)
 def _proxy_class(kind: type, names: tuple[str, ...]) -> type:
     """Python looks special methods up on the class, so the proxy's class has just those that the original's has."""
@@ -205,10 +212,6 @@ def _proxy_class(kind: type, names: tuple[str, ...]) -> type:
     def passed_on(name: str) -> Any:
         return lambda self, /, *args, **kwargs: getattr(self.__wrapped__, name)(*args, **kwargs)
 
-    def __getitem__(self: Proxy, index: Any) -> Any:
-        result = self._isolate_methods["__getitem__"](self.__wrapped__, index)
-        return _derived(self, result) if type(index) is not int and selects_many(index) else result
-
     def operator(method: Any) -> Any:
         if getattr(method, "__module__", None) == "torch.utils.data.dataset":  # Its result must hold the proxy.
             return method
@@ -216,7 +219,7 @@ def _proxy_class(kind: type, names: tuple[str, ...]) -> type:
 
     plain = ("__len__", "__bool__", "__contains__", "__setitem__", "__delitem__", "__call__", "__enter__", "__exit__")
     body: dict[str, Any] = {name: passed_on(name) for name in plain if method_of(kind, name)}
-    body.update({name: __getitem__ if name == "__getitem__" else sandboxed(name) for name in names})
+    body.update({name: _get_item if name == "__getitem__" else sandboxed(name) for name in names})
     body.update({name: operator(method) for name in _OPERATORS if (method := _own_method(kind, name))})
     body.update({name: passed_on(name) for name in ("__hash__", "__str__", "__init__") if _own_method(kind, name)})
     body.setdefault("__hash__", object.__hash__)

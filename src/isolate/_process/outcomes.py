@@ -16,6 +16,10 @@ class Returned(NamedTuple):
     changes: Any = None
 
 
+class Logged(Returned):
+    """Some calls of a series have returned, and the next is under way. Each field is a tuple, with one entry for each."""
+
+
 class Raised:
     """An exception of the code in the sandbox, or isolate's own reason for not running that code."""
 

@@ -6,7 +6,8 @@ import signal
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-# A reply is (status, value, the handler's changes, the mark of its output and events, whether it needs renewal).
+# A reply is (status, value, the handler's changes, the mark of its output and events, whether it needs renewal, the
+# request's number). One that goes into the reply log is only (value, changes).
 RETURNED, RAISED, UNREADABLE = range(3)
 
 # Slots of the black box's `progress`. A sandbox can scribble on them, so nothing that bounds a wait depends on them.

@@ -32,6 +32,7 @@ from isolate._process.inheritance import Inheritance
 from isolate._process.outcomes import (
     Died,
     Ending,
+    Logged,
     Outcome,
     Raised,
     ReplyUnreadable,
@@ -59,9 +60,10 @@ from isolate._process.server import Ends, dumps_core, serve_fork, survived_signa
 from isolate._process.template import Template
 from isolate._process.watchdog import TICK, Limits, Watchdog
 from isolate._transport.blocks import Garbled
-from isolate._transport.channel import EVENT, Channel, Unreadable, has_data, socket_pair
-from isolate._transport.codec import Side
+from isolate._transport.channel import EVENT, LOG, Channel, Packet, has_data, socket_pair
+from isolate._transport.codec import Side, Unreadable
 from isolate._transport.limits import limit_behind
+from isolate._transport.reply_log import LogReader
 
 
 class Sandbox(OwnedProcess):
@@ -101,6 +103,8 @@ class Sandbox(OwnedProcess):
         self._thread = threading.get_ident()
         self._stopping = threading.Lock()
         self._output_mark = 0
+        #: That of the series under way.
+        self._log: LogReader | None = None
         self._exit_stack: tuple[str, ...] = ()
         self._thread_error: Raised | None = None
         self._thread_died_after = -1
@@ -174,11 +178,17 @@ class Sandbox(OwnedProcess):
         """The black box's counters, which the sandbox writes as it works."""
         return self._box.progress
 
-    def exchange(self, limits: Callable[[], Limits]) -> Outcome:
-        """Sends the staged request, and waits for what comes of it. A quick call never asks for its limits."""
+    def exchange(self, limits: Callable[[], Limits], is_sent: bool = False) -> Outcome:
+        """Sends the staged request, and waits for what comes of it. A quick call never asks for its limits.
+
+        The next call of a series `is_sent` already, and has begun when the one before it ended.
+        """
         self.watchdog = None
-        self.send()
+        if not is_sent:
+            self.send()
         began = time.monotonic()
+        if is_sent and self._log and began - TICK < self._log.time < began:
+            began = self._log.time
         if outcome := self.receive():
             return outcome
         self.watchdog = Watchdog(self.progress, limits(), waited=time.monotonic() - began)
@@ -224,21 +234,37 @@ class Sandbox(OwnedProcess):
 
     def receive(self) -> Outcome | None:
         """Takes in one packet, waiting a tick at most. None if there was none, or if it only told of an event."""
+        try:
+            packet = self._channel.receive()
+        except EOFError:
+            return self._take_in(None) or self._examine_death()
+        return self._take_in(packet)
+
+    def _take_in(self, packet: Packet | None) -> Outcome | None:
+        """What is in the log has come before the packet."""
         channel = self._channel
         try:
-            packet = channel.receive()
-        except EOFError:
-            return self._examine_death()
-        if packet is None:
-            return None
-        try:
+            if self._log:
+                channel.unread, packet = packet or channel.unread, None
+                if replies := self._log.take(self._answered + 1):
+                    self._sent += len(replies)
+                    self._answered += len(replies)
+                    return Logged(*zip(*replies, strict=True))
+                packet, channel.unread = channel.unread, None
+            if packet is None:
+                return None
             message = channel.open(packet)
             if packet[0] == EVENT:
                 self._on_event(message)
                 return None
-            if type(message) is not tuple or len(message) != 5 or self._answered == self._sent:
+            if packet[0] == LOG:
+                self._log = message
+                return self.receive()
+            self._log = None
+            is_reply = type(message) is tuple and len(message) == 6 and self._answered != self._sent
+            if not (is_reply and type(message[5]) is int and message[5] == self._answered + 1):
                 raise Garbled("it sent something that is no reply")
-            status, value, changes, output_mark, self.needs_renewal = message
+            status, value, changes, output_mark, self.needs_renewal, _ = message
             if status != RETURNED and not _is_refusal(status, value):
                 raise Garbled("its reply made no sense")
             if output_mark != self._output_mark:
@@ -247,7 +273,7 @@ class Sandbox(OwnedProcess):
         except Garbled as error:
             return self._kill("garbled", str(error))
         except Unreadable as error:
-            if packet[0] == EVENT:
+            if packet and packet[0] == EVENT:
                 return None
             self._answered += 1
             return ReplyUnreadable(str(error), Raised(error.__cause__) if error.__cause__ else None)
@@ -257,12 +283,12 @@ class Sandbox(OwnedProcess):
             return tuple.__new__(Returned, (value, changes))  # without the frame of its constructor
         return exceptions.unpack(value, changes) if status == RAISED else RequestUnreadable(value)
 
-    def check(self, watchdog: Watchdog) -> Died | Stalled | None:
+    def check(self, watchdog: Watchdog) -> Outcome | None:
         """Call it while waiting, to learn whether the sandbox has ended, or had to be ended or suspended."""
         if death := self.show_output():
             return death
         if self._child.has_ended():  # A child of the sandbox may hold the channel open.
-            return None if self.is_readable() else self._examine_death()
+            return None if self.is_readable() else self._take_in(None) or self._examine_death()
         verdict = watchdog.verdict(self._child.server, self._is_ready, self._bystanders)
         self.longest_seconds = max(self.longest_seconds, watchdog.work_seconds)
         if isinstance(verdict, Stalled):
@@ -372,7 +398,7 @@ class Sandbox(OwnedProcess):
         return Died(incident, began, self._thread_error if explains else None, progress, shared)
 
     def _release(self, ending: Ending) -> None:
-        self.is_open = False
+        self.is_open, self._log = False, None
         self._on_end(ending)
         close_private(self._channel.descriptor, *self._lifeline)
         self._output.close()

@@ -38,11 +38,14 @@ from isolate._process.spool import SpoolEnds
 from isolate._standard import resource
 from isolate._transport import classes
 from isolate._transport.blocks import Garbled
-from isolate._transport.channel import Channel, Unreadable
-from isolate._transport.codec import Encoder, Side, explain
+from isolate._transport.channel import Channel
+from isolate._transport.codec import Encoder, Side, Unreadable, explain
+from isolate._transport.reply_log import LogWriter
 
 #: After so many first requests, and after an exception, every inherited connection is looked at.
 _THOROUGH_CHECKS = 64
+#: The status of a reply that goes into the log.
+_LOGGED = -1
 
 #: Set in a sandbox.
 current: Server | None = None
@@ -100,13 +103,17 @@ class Server:
         self.calls = 0
         #: Whether the caller may send a gradient back through the present request's result.
         self.gives_sample = False
+        #: The rest of a series of requests, last first. The series ends early at any reply that the caller must act on.
+        self.following: list[Any] = []
         self._launch = launch
+        self._mark = 0
         self._memory_at_start: int | None = None
         open_private(lambda: ends)
         _die_with(ends.lifeline)
         # A child that returns instead of leaving would answer too, and its reply would pass for the next sample.
         checked(lib.isolate_withhold_from_forks(ends.channel, ends.lifeline))
         self.channel = Channel(ends.channel, side)
+        self._log = LogWriter(side, self.channel.outbox, self.channel.announce_log)
         self._events = EventWriter(ends.events, (ends.stdout, ends.stderr), side)
         output.divert(SpoolEnds(*ends[2:5]), SpoolEnds(*ends[5:8]), self._events)
         classes.forget_caller()
@@ -124,12 +131,12 @@ class Server:
 
     def serve(self, handler: Handler, inheritance: Inheritance | None = None) -> NoReturn:
         watched = inheritance if inheritance and inheritance.needs_checks else None
-        channel, progress = self.channel, self.box.progress
+        channel, progress, following = self.channel, self.box.progress, self.following
         output.divert_logging(self._events)
         if not channel.side.forked:  # It has imported the caller's script, which may have set the same handlers.
             _reset_signals(self._survived)
         limited = self._launch.max_calls is not None or self._launch.max_memory is not None
-        modules = 0
+        modules = number = 0
         if watched:
             files.begin_watch(self.inherited_files)
         try:
@@ -138,15 +145,20 @@ class Server:
                 if modules != len(sys.modules):  # A library may have brought handlers of its own.
                     modules = len(sys.modules)
                     self.box.arm()
-                if packet := channel.receive():
-                    progress[REQUESTS] += 1
+                if following or (packet := channel.receive()):
+                    progress[REQUESTS] = number = number + 1
                     if watched:
                         watched.before_call()
-                    status = self._stage_reply(handler, packet, limited)
+                    status = self._stage_reply(handler, packet, limited, number)
                     if watched:
-                        watched.after_call(status != RETURNED or progress[REQUESTS] <= _THOROUGH_CHECKS)
+                        watched.after_call(status > RETURNED or number <= _THOROUGH_CHECKS)
                     # The result's native objects are gone by now. If freeing them crashes, this sample is the one.
-                    channel.send()
+                    if status == _LOGGED:
+                        self._log.commit(number)
+                    else:
+                        following.clear()
+                        self._log.end_series()
+                        channel.send()
                 elif inheritance:
                     inheritance.follow_the_caller()
         except EOFError:
@@ -170,10 +182,11 @@ class Server:
             return False
         return bool(lib.isolate_private_memory() - self._memory_at_start > max_memory)
 
-    def _stage_reply(self, handler: Handler, packet: Any, limited: bool) -> int:
-        channel = self.channel
+    def _stage_reply(self, handler: Handler, packet: Any, limited: bool, number: int) -> int:
+        channel, following = self.channel, self.following
         try:
-            request = channel.open(packet)  # It is held to the end, as the caller holds its arguments.
+            # It is held to the end, as the caller holds its arguments.
+            request = following.pop() if following else channel.open(packet)
             status, value = RETURNED, handler.answer(request)
         except (Unreadable, Garbled) as error:
             status, value = UNREADABLE, str(error)
@@ -181,7 +194,11 @@ class Server:
             self._exit_as_asked(error)
         except BaseException as error:
             status, value = RAISED, exceptions.pack(error, channel.side, self.box.note())
-        rest = handler.changes(), self._events.mark(), limited and self.needs_renewal()
+        changes, mark, needs_renewal = handler.changes(), self._events.mark(), limited and self.needs_renewal()
+        is_uneventful = following and status == RETURNED and mark == self._mark and not needs_renewal
+        if is_uneventful and self._log.stage((value, changes), len(following)):
+            return _LOGGED
+        rest, self._mark = (changes, mark, needs_renewal, number), mark
         refusal: Exception | None = None
         try:
             channel.stage((status, value, *rest))

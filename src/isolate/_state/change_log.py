@@ -93,8 +93,8 @@ class ChangeLog:
     def __init__(self) -> None:
         #: Whether the sandbox that made the entries is running.
         self.is_open = False
-        #: The token of the dataset whose call is under way.
-        self.in_flight: int | None = None
+        #: The tokens of the datasets whose calls are under way.
+        self.in_flight: tuple[int, ...] = ()
         #: The parts that have taken on a sandbox's changes, which this log's sandbox must be sent.
         self.adopted: set[Any] = set()
         self.entries: dict[Place, Entry] = {}
@@ -120,9 +120,9 @@ class ChangeLog:
 
     def note_overlap(self) -> None:
         for other in list(all_logs):
-            if other is not self and other.in_flight == self.in_flight is not None:
-                self._overlapped.add(self.in_flight)
-                other._overlapped.add(self.in_flight)
+            if other is not self and (shared := set(self.in_flight).intersection(other.in_flight)):
+                self._overlapped |= shared
+                other._overlapped |= shared
 
     def record(self, changes: dict[Node, dict[Any, Change]], token: int, root: type | None, is_proven: bool) -> None:
         """`root` is the dataset's class, or None if the entries will be settled at once."""
@@ -145,7 +145,7 @@ class ChangeLog:
     def settle_all(self) -> None:
         """For a sandbox that has ended."""
         with lock:
-            self.is_open, self.in_flight = False, None
+            self.is_open, self.in_flight = False, ()
             self._settle(list(self.entries.values()))
             self._unproven.clear()
             self._overlapped.clear()

@@ -151,6 +151,11 @@ class Rng(Node):
         if "seed_seq" in changed and self._views and self._parts[-1]:
             self._state_probes()[-1][3] = changed["seed_seq"]  # The sandbox has yet to get it.
 
+    @staticmethod
+    def is_only_state(report: bytes) -> bool:
+        """Whether a later report makes this one needless."""
+        return b"replaced" not in report
+
     def summary(self) -> Any:
         return state_of(self.subject)
 

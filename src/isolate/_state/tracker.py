@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from isolate import _atfork
@@ -59,18 +59,18 @@ class View:
         if self._seen_indices is not None and before._seen_indices:
             self._seen_indices = before._seen_indices
 
-    def changed(self, index: Any, is_new: bool) -> list[Node] | None:
+    def changed(self, indices: Sequence[Any], is_new: bool) -> list[Node] | None:
         """The periodic checks may run ahead of their share of the time when an index repeats, which is a new epoch,
         after a pause between calls, and when another node has changed.
         """
         nodes: list[Node] | None = _changed(self._frequent)
         now, schedule, seen, urgency = _clock(), self._schedule, self._seen_indices, ROUTINE
-        if seen is not None and type(index) is int:
-            if index in seen:
+        if seen is not None and (indices := [index for index in indices if type(index) is int]):
+            if not seen.isdisjoint(indices):
                 seen.clear()
                 urgency = NEW_EPOCH
             if len(seen) < 16384:
-                seen.add(index)
+                seen.update(indices)
         if nodes and not all(isinstance(node, Rng) for node in nodes):
             urgency = urgency or LIKELY
             self.late = _maybe_late(nodes, self._budget)
@@ -188,20 +188,20 @@ class StateTracker:
         """A fresh interpreter inherits neither the caller's settings nor the states of its global generators."""
         self.updates.append(("apply", self.graph.settings()))
 
-    def begin(self, tokens: tuple[int, ...], index: Any, is_new: bool) -> View:
-        """Adds the updates for a call. It must be followed by `end()`."""
+    def begin(self, tokens: tuple[int, ...], indices: Sequence[Any], is_new: bool) -> View:
+        """Adds the updates for a call, or for one with each of the indices. It must be followed by `end()`."""
         view = self.views.get(tokens) or self._new_view(tokens)
         # The generators are claimed before their states are read, or another thread's draw could land in between.
         contested = self._claim_rngs(view) if view.uses_rngs is not False or len(_threads) > 1 else ()
         log = self._log
         with change_log.lock:
-            log.in_flight = view.token
+            log.in_flight += (view.token,)
             if len(_threads) > 1:
                 log.note_overlap()
             self.may_owe_warnings = bool(change_log.pending) and (change_log.pending != {log} or log.has_resets)
             if self.may_owe_warnings:
                 handover.settle(view.parts, log)
-            nodes = view.changed(index, is_new)
+            nodes = view.changed(indices, is_new)
             if log.adopted:
                 nodes = self._with_adopted(nodes, view)
             taken = self._take_deltas(nodes, view) if nodes else None
@@ -228,10 +228,30 @@ class StateTracker:
             self._warn_of_unwatched(view, tokens)
         return view
 
+    def begin_series(self, tokens: list[tuple[int, ...]], indices: list[Any]) -> dict[tuple[int, ...], View]:
+        """As `begin`, for calls that follow each other. They may be of several datasets, if `is_only_thread()`."""
+        if tokens.count(tokens[0]) == len(tokens):
+            return {tokens[0]: self.begin(tokens[0], indices, False)}
+        groups: dict[tuple[int, ...], list[Any]] = {}
+        for one, index in zip(tokens, indices, strict=True):
+            groups.setdefault(one, []).append(index)
+        views: dict[tuple[int, ...], View] = {}
+        owes_warnings = False
+        # A change to one dataset may drop the view of another.
+        while stale := [one for one in groups if one not in views or views[one] is not self.views.get(one)]:
+            for one in stale:
+                views[one] = self.begin(one, groups[one], False)
+                owes_warnings |= self.may_owe_warnings
+        self.may_owe_warnings = owes_warnings
+        if drawing := [view for view in views.values() if view.uses_rngs is not False]:
+            _claims[self] = {key: node for view in drawing for key, node in view.rngs.items()}
+            self.expects_no_draws = False
+        return views
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """While this thread makes the call in flight in another sandbox, which then draws the same numbers."""
-        in_flight, self._log.in_flight, self._paused_by = self._log.in_flight, None, threading.get_ident()
+        in_flight, self._log.in_flight, self._paused_by = self._log.in_flight, (), threading.get_ident()
         try:
             yield
         finally:
@@ -244,13 +264,26 @@ class StateTracker:
     def end(self, view: View | None, reports: dict[Any, Any] | None) -> None:
         try:
             if view:
-                if reports:
-                    self._apply_reports(view, reports)
-                view.uses_rngs = view.uses_rngs or False
-                view.last_call = _clock()
+                self.take_on(view, reports)
         finally:
-            self._log.in_flight = None
+            self._log.in_flight = ()
             _claims.pop(self, None)
+
+    def take_on(self, view: View, reports: dict[Any, Any] | None) -> None:
+        """What one call has changed."""
+        if reports:
+            self._apply_reports(view, reports)
+        view.uses_rngs = view.uses_rngs or False
+        view.last_call = _clock()
+
+    def drop_superseded(self, views: list[View], reports: Sequence[dict[Any, Any] | None]) -> None:
+        """Of the states that a generator has gone through in a series, the caller needs only the last."""
+        later = set()
+        for view, report in zip(reversed(views), reversed(reports), strict=True):
+            for number in [number for number in report or () if isinstance(self.graph.nodes.get(number), Rng)]:
+                if (view, number) in later and Rng.is_only_state(report[number]):  # type: ignore[index]
+                    del report[number]  # type: ignore[union-attr]
+                later.add((view, number))
 
     def _apply_reports(self, view: View, reports: dict[Any, Any]) -> None:
         changes = {}
@@ -381,6 +414,11 @@ class StateTracker:
         ]
         if nodes:
             self.updates.append(("apply", {node.number: node.delta() for node in nodes}))
+
+
+def is_only_thread() -> bool:
+    """Whether no other thread has had a sandbox."""
+    return len(_threads) <= 1
 
 
 def _changes_in(nodes: Iterable[Node]) -> list[Node]:

@@ -23,10 +23,11 @@ from isolate._supervise.catcher import Catcher
 from isolate._supervise.naming import call_label, name_batch, name_call, name_sample
 from isolate._supervise.recorder import STATE_METHODS, NotResumed, Recorder, Replay, has_method
 from isolate._supervise.rewind import hiding_resume, set_by_resume
-from isolate._transport.channel import Unreadable
+from isolate._transport.codec import Unreadable
 
 # The actions after OPEN need the sandbox that the stream is open in. STATE and STREAM_STATE call a state method.
-CALL, PREPARE, STATE, OPEN, SEND, THROW, CLOSE, STREAM_STATE = range(8)
+# SERIES stands for one CALL after another. Its arguments are the tokens of each, and the index of each.
+CALL, SERIES, PREPARE, STATE, OPEN, SEND, THROW, CLOSE, STREAM_STATE = range(9)
 #: A keyword of OPEN that has the stream recorded. Its value is a Replay, or None.
 RECORDED = "isolate replay"
 #: A keyword of CALL for a batch whose samples will be tried alone if it raises what `catch=` names, so it has no retry.
@@ -64,8 +65,11 @@ class CallHandler(StateApplier):
             self._apply_update(name, arguments, action)
         if action == PREPARE:
             return self._prepare(tokens, *args) if tokens else None
-        self._tokens = tokens
         server, roots = self._server, self.roots
+        if action == SERIES:
+            server.following += [(CALL, one, (index,), {}, ()) for one, index in zip(*args, strict=True)][::-1]
+            action, tokens, args, kwargs, _ = server.following.pop()
+        self._tokens = tokens
         server.box.clear_note()
         server.gives_sample = action not in (STATE, STREAM_STATE)
         if not server.gives_sample:

@@ -14,7 +14,7 @@ from isolate import _torch_internals
 from isolate._errors import SandboxError
 from isolate._options import Options
 from isolate._process.child import reap_the_dying
-from isolate._process.outcomes import Died, Outcome, Raised, RequestUnreadable, Returned, Stalled
+from isolate._process.outcomes import Died, Logged, Outcome, Raised, RequestUnreadable, Returned, Stalled
 from isolate._state.carrying import PROVEN
 from isolate._state.change_log import ChangeLog, forget_oldest
 from isolate._state.contents import CannotTransfer
@@ -24,8 +24,8 @@ from isolate._state.rng_adapters import global_states
 from isolate._state.targets import Target
 from isolate._state.tracker import StateTracker, View
 from isolate._supervise import hazards, restarts
-from isolate._supervise.call_handler import CALL, OPEN, PREPARE, SEND, CallHandler, fresh_handler
-from isolate._supervise.request import FirstItem, Request
+from isolate._supervise.call_handler import CALL, OPEN, PREPARE, SEND, SERIES, CallHandler, fresh_handler
+from isolate._supervise.request import FirstItem, Request, Series
 from isolate._supervise.retry import Attempt
 from isolate._supervise.slot import SandboxSlot, Suspicion
 from isolate._supervise.start_method import StartMethod
@@ -66,7 +66,7 @@ class CallSlot(SandboxSlot):
         self._admit(targets)
 
     def call(self, request: Request) -> Returned | Attempt:
-        """One attempt."""
+        """One attempt. Of a series, it gives what has come of the last call that was made."""
         try:
             result = self._try(request)
             if type(result) is not RequestUnreadable:
@@ -84,6 +84,10 @@ class CallSlot(SandboxSlot):
         except BaseException:  # A signal handler may raise at any line, and leave a change unsent.
             self.stop()
             raise
+
+    def is_warm_for(self, tokens: tuple[int, ...]) -> bool:
+        """Whether its sandbox has given a sample, and needs no preparation for such a call."""
+        return self._has_passed and tokens in self._prepared
 
     def takes(self, options: Options, is_fresh: bool, targets: list[Target]) -> bool:
         """Whether this slot can serve the targets too."""
@@ -150,14 +154,14 @@ class CallSlot(SandboxSlot):
             target.add_slot(self.change_log)
 
     def _try(self, request: Request) -> Returned | Attempt | RequestUnreadable:
-        action, tokens, args, kwargs, _, _, trials, _ = request
+        action, tokens, args, kwargs, _, _, _, _, series = request
         sandbox, is_new = self.sandbox, False
         if action == OPEN:
             self.change_log.begin_pass()
         is_ready = sandbox and sandbox.is_open and tokens in self._prepared
         if not is_ready or self._gone or ("torch" in sys.modules) != self._has_torch:
             self._catch_up(may_restart=action <= OPEN)
-            is_new = not self.is_running
+            is_new, series = not self.is_running, None
             if ending := self._prepare(request):
                 return ending
         sandbox, tracker = self.sandbox, self._tracker
@@ -165,7 +169,11 @@ class CallSlot(SandboxSlot):
         view = changes = None
         try:
             try:
-                begun = tracker.begin(tokens, args[0] if args else None, is_new)
+                if series:
+                    views = tracker.begin_series(series.tokens, series.indices)
+                    begun, action, args = views[tokens], SERIES, (series.tokens, series.indices)
+                else:
+                    begun = tracker.begin(tokens, args[:1], is_new)
             except CannotTransfer as error:
                 return RequestUnreadable(str(error))
             try:
@@ -174,6 +182,10 @@ class CallSlot(SandboxSlot):
                 return self._failed(_not_sent(error, args, kwargs, sandbox.side, request.name()), None)
             tracker.updates = []
             outcome = self._exchange(request, "sample" if self._has_passed else "first sample")
+            while series and type(outcome) is Logged:
+                self._take_logged(series, views, outcome)
+                request = series.request_at(len(series.values))
+                begun, outcome = views[request.tokens], self._exchange(request, "sample", is_sent=True)
             if not isinstance(outcome, _ANSWERS):
                 if isinstance(outcome, RequestUnreadable):
                     return outcome
@@ -188,8 +200,9 @@ class CallSlot(SandboxSlot):
         finally:
             tracker.end(view, changes)
         self._served += 1
+        action, trials = request.action, request.trials
         if view and (changes or tracker.may_owe_warnings):
-            self._act_on_changes(request, view, outcome)
+            self._act_on_changes(action, request.tokens, view, outcome)
         if isinstance(outcome, Returned) and not (self._has_passed and trials.has_passed) and action in (CALL, SEND):
             self._note_pass(trials)
         if action == CALL and sandbox.needs_renewal and not self.suspicion:
@@ -197,28 +210,47 @@ class CallSlot(SandboxSlot):
             self.stop()
         return outcome if isinstance(outcome, Returned) else self._failed(outcome, None)
 
+    def _take_logged(self, series: Series, views: dict[tuple[int, ...], View], logged: Logged) -> None:
+        tracker, first = self._tracker, len(series.values)
+        assert tracker
+        called = series.tokens[first : first + len(logged.value)]
+        if any(logged.changes):
+            tracker.drop_superseded([views[tokens] for tokens in called], logged.changes)
+            for tokens, changes in zip(called, logged.changes, strict=True):
+                if changes:
+                    tracker.take_on(views[tokens], changes)
+                    self._act_on_changes(CALL, tokens, views[tokens], Returned(None, changes))
+        for tokens in set(called):
+            tracker.take_on(views[tokens], None)
+            if tracker.may_owe_warnings:
+                tracker.warn_of_resets(views[tokens])
+        series.values.extend(logged.value)
+        self._served += len(called)
+
     def _note_pass(self, trials: Trials) -> None:
         if self.sandbox and not self.suspicion:
             if not self._has_passed:
                 trials.note_first_pass(self.sandbox.watchdog.clock.seconds if self.sandbox.watchdog else 0.0)
             self._has_passed = trials.has_passed = True
 
-    def _act_on_changes(self, request: Request, view: View, outcome: Returned | Raised) -> None:
-        tracker, tokens = self._tracker, request.tokens
+    def _act_on_changes(self, action: int, tokens: tuple[int, ...], view: View, outcome: Returned | Raised) -> None:
+        tracker = self._tracker
         assert tracker
-        if tracker.may_owe_warnings and (request.action != OPEN or isinstance(outcome, Returned)):
+        if tracker.may_owe_warnings and (action != OPEN or isinstance(outcome, Returned)):
             tracker.warn_of_resets(view)
         if changes := outcome.changes:
             hazards.warn_of_copied_generators(tracker.graph, changes)
             if PROVEN in changes and self._targets[tokens[0]].get().is_of_proxy:
                 before_direct_use(parts_of(self._targets[tokens[-1]].get()), self.change_log, tokens[-1])
 
-    def _exchange(self, request: Request, phase: str) -> Outcome:
+    def _exchange(self, request: Request, phase: str, is_sent: bool = False) -> Outcome:
         """If a successor has done the whole request instead, this is its result."""
         sandbox, trials, timeout = self.sandbox, request.trials, request.timeout if phase.endswith("sample") else None
         assert sandbox
         self._was_tried = False
-        outcome = sandbox.exchange(lambda: trials.limits(self, phase, request.name, timeout, bool(request.may_try)))
+        outcome = sandbox.exchange(
+            lambda: trials.limits(self, phase, request.name, timeout, bool(request.may_try)), is_sent
+        )
         while type(outcome) is not Returned and trials.suspects(self, outcome, bool(request.may_try)):
             assert isinstance(outcome, Stalled | Raised)
             if better := self._try_fresh(
@@ -236,6 +268,7 @@ class CallSlot(SandboxSlot):
         self._late.append(outcome)
 
     def _try_fresh(self, request: Request, suspicion: Suspicion) -> Returned | None:
+        request = request._replace(series=None)
         first_item, targets = request.may_try, [self._targets[token] for token in request.tokens]
 
         def attempt(slot: CallSlot) -> Returned | Attempt | None:
@@ -263,7 +296,7 @@ class CallSlot(SandboxSlot):
         for _, view, outcome in self._held:
             self._tracker.end(view, outcome.changes)
         for request, view, outcome in self._held:
-            self._act_on_changes(request, view, outcome)
+            self._act_on_changes(request.action, request.tokens, view, outcome)
         self._held.clear()
 
     def _catch_up(self, may_restart: bool) -> None:

@@ -17,6 +17,16 @@ class FirstItem(NamedTuple):
     is_item: Callable[[Any], object]
 
 
+class Series(NamedTuple):
+    """Calls of `__getitem__` that go in one round trip. The sandbox may stop after any of them."""
+
+    tokens: list[tuple[int, ...]]
+    indices: list[Any]
+    request_at: Callable[[int], Request]
+    #: Gets the results of all calls that were made, apart from the last.
+    values: list[Any]
+
+
 class Request(NamedTuple):
     action: int
     #: Of the function, and then of its dataset if it is a method.
@@ -28,6 +38,8 @@ class Request(NamedTuple):
     trials: Trials
     #: Whether another sandbox could do it while this one lives. Items that were made again might be taken from a queue.
     may_try: bool | FirstItem
+    #: The series that it is the first of.
+    series: Series | None = None
 
     def name(self) -> str:
         return self.name_for(self.args)

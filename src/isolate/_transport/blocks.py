@@ -29,8 +29,8 @@ Bytes = NDArray[np.uint8]
 #: Once results hold this many blocks, further results are copied: each block takes two of a process's 65,530 mappings.
 MAX_HELD = 8192
 _MAX_IDLE_BYTES = 1 << 30
-#: Protecting and refilling a block in huge pages is three times as quick, but the move pays only after 16 uses.
-_USES_BEFORE_HUGE_PAGES = 16
+#: How many blocks keep a descriptor to be written through.
+_MAX_FILES = 4
 _MAPPING_LIMITS = {
     errno.ENOMEM: "address space (ulimit -v) or on mappings (vm.max_map_count)",
     errno.EAGAIN: "locked memory (ulimit -l), which covers all memory after mlockall,",
@@ -58,18 +58,17 @@ class Block:
         self.base: _BaseReference | None = None
         self.protected = False
         self.idle_since = 0
-        self.uses = 0
+        self._prepared = 0
 
     def __del__(self, unmap: Any = lib.isolate_unmap) -> None:
         for address in (self.address, self.private_address):
             if address:
                 unmap(address, self.size)
 
-    def reuse(self) -> None:
-        self.protect(False)
-        self.uses += 1
-        if self.uses == _USES_BEFORE_HUGE_PAGES:
-            lib.isolate_use_huge_pages(self.address, self.size)
+    def prepare(self, size: int) -> None:
+        """Before its first `size` bytes are written. Huge pages are several times quicker to get, fill and protect."""
+        if size > self._prepared:
+            self._prepared = max(size, lib.isolate_use_huge_pages(self.address, self._prepared, size, self.size))
 
     def protect(self, protected: bool) -> None:
         if protected != self.protected:
@@ -149,14 +148,34 @@ class Outbox:
         self._sent: set[int] = set()
         self._idle: dict[int, list[Block]] = {}
         self._idle_bytes = 0
+        self._files: dict[Block, int] = {}
         self._count = 0
         self._clock = 0
 
     def allocate(self, size: int) -> Bytes:
         """Returns uninitialised memory, which is sent without a copy if this process keeps no view of it."""
         block = self._take(size)
+        block.prepare(size)
         self.filling[block.address] = block
         return np.asarray(_ViewBase(block, size, self._released))
+
+    def take_file(self, size: int) -> tuple[Block, int]:
+        """A read-only block that counts as sent, and a descriptor to write it through until the next is taken."""
+        block = next((one for one in self._files if one.size >= size and one in self._idle.get(one.size, ())), None)
+        if block:
+            self._idle[block.size].remove(block)
+            self._idle_bytes -= block.size
+        else:
+            block = self._create(_size_class(size + size // 4))  # The next series may need a little more.
+            if len(self._files) == _MAX_FILES:
+                os.close(self._files.pop(next(iter(self._files))))
+            self._make_idle(block)  # in case there is no descriptor left
+            self._files[block] = os.dup(self.opened[block.number])
+            os.lseek(self._files[block], 0, os.SEEK_END)  # A stray write then changes nothing.
+            return self.take_file(size)
+        block.protect(True)
+        self._sent.add(block.number)
+        return block, self._files[block]
 
     def find(self, address: int) -> Block | None:
         """The block that is being filled at this address."""
@@ -209,12 +228,12 @@ class Outbox:
         if reusable:
             self._make_idle(self.blocks[number])
         else:
-            del self.blocks[number]
+            self._forget(self.blocks[number])
 
     def close(self) -> None:
-        for descriptor in self.opened.values():
+        for descriptor in (*self.opened.values(), *self._files.values()):
             os.close(descriptor)
-        for container in (self.opened, self.blocks, self.filling, self._idle, self._released):
+        for container in (self.opened, self._files, self.blocks, self.filling, self._idle, self._released):
             container.clear()
 
     def _take(self, size: int) -> Block:
@@ -224,7 +243,7 @@ class Outbox:
         while fitting <= wanted + wanted // 2:
             if stack := self._idle.get(fitting):
                 self._idle_bytes -= fitting
-                stack[-1].reuse()
+                stack[-1].protect(False)
                 return stack.pop()
             fitting = _size_class(fitting + 1)
         try:
@@ -250,8 +269,13 @@ class Outbox:
         self._idle.setdefault(block.size, []).append(block)
         self._idle_bytes += block.size
 
-    def _drop(self, block: Block) -> None:
+    def _forget(self, block: Block) -> None:
         del self.blocks[block.number]
+        if block in self._files:
+            os.close(self._files.pop(block))
+
+    def _drop(self, block: Block) -> None:
+        self._forget(block)
         if block.number in self.opened:
             os.close(self.opened.pop(block.number))
         else:
@@ -276,6 +300,11 @@ class Inbox:
 
     def view(self, number: int) -> Bytes:
         """The content of a block. Its writer may not reuse the block until the view is gone."""
+        view, may_be_held = self.borrow(number)
+        return view if may_be_held else view.copy()
+
+    def borrow(self, number: int) -> tuple[Bytes, bool]:
+        """The block itself, and whether results may refer to it."""
         block = self.blocks.get(number)
         if block is None or block.base is not None:
             raise Garbled("it named a block that is unknown or in use")
@@ -283,8 +312,8 @@ class Inbox:
         with _lock:
             if len(_held) < MAX_HELD and not _forking_threads:
                 _held.add(block)
-                return view
-        return view.copy()
+                return view, True
+        return view, False
 
     def take_released(self, limit: int) -> list[tuple[int, bool]]:
         """The blocks to give back, and whether each may be written again."""

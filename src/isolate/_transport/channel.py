@@ -16,17 +16,18 @@ from typing import Any
 import numpy as np
 
 from isolate import _atfork
-from isolate._native import MAX_INLINE_BYTES, address_of, packets, simple
+from isolate._native import MAX_BUFFERS, MAX_INLINE_BYTES, address_of, memory_at, packets, simple
 from isolate._standard import resource
 from isolate._transport.blocks import Block, Bytes, Garbled, Inbox, Outbox
-from isolate._transport.codec import Encoder, Side
+from isolate._transport.codec import Encoder, Side, Unreadable
 from isolate._transport.limits import limit_behind
-from isolate._transport.simple import TYPES
+from isolate._transport.reply_log import LogReader
+from isolate._transport.simple import TYPES, decode
 
 #: Buffers from this size on get a block of their own; smaller ones are quicker to copy through the socket.
 BLOCK_THRESHOLD = MAX_INLINE_BYTES
 #: One message uses this many blocks at most. Further buffers travel inside its pickle.
-MAX_BLOCKS = 32
+MAX_BLOCKS = MAX_BUFFERS
 _MAX_BODY = 96 << 10
 _MAX_PACKET = 160 << 10
 #: A body up to this size takes hardly more of the socket's room than the envelope that would replace it.
@@ -34,19 +35,14 @@ _SMALL_BODY = 512
 #: How many returned blocks, and how many dropped ones, one message reports.
 _MAX_UPDATES = 2048
 _IDLE_MICROSECONDS = 250_000
-_PICKLE_START = pickle.PROTO[0]
 
 # The kinds of packet. A PLAIN one is only a message. An ENVELOPE also lists the blocks that the message uses, and those
-# that were opened, dropped or returned. An EVENT may come at any time. NO_ROOM stands for a packet whose descriptors
-# the receiver had no room for.
-NO_ROOM, PLAIN, ENVELOPE, EVENT = -1, 1, 2, 3
+# that were opened, dropped or returned. An EVENT may come at any time. LOG names a block in which replies
+# will appear. NO_ROOM stands for a packet whose descriptors the receiver had no room for.
+NO_ROOM, PLAIN, ENVELOPE, EVENT, LOG = -1, 1, 2, 3, 4
 
 Packet = tuple[int, bytes, tuple[int, ...]]
 _Part = tuple[Block, int, int]
-
-
-class Unreadable(Exception):
-    """A message came whole, but could not be unpickled here. The cause says why."""
 
 
 def socket_pair(tick: float) -> tuple[int, int]:
@@ -84,7 +80,10 @@ class Channel:
         self._packing = bytearray(MAX_INLINE_BYTES)
         # Arrays among the arguments must arrive read-only, which the simple encoding cannot express.
         self._with_arrays = not side.is_caller
+        self._large: list[tuple[Any, int, int]] | None = None if side.is_caller else []
         self._inbox = Inbox()
+        #: A packet that has been put back.
+        self.unread: Packet | None = None
         self._body: bytes | _Part = b""
         self._parts: list[_Part] = []
         #: Views of the staged blocks. Without a view, the outbox would recycle a block before it is sent.
@@ -95,21 +94,23 @@ class Channel:
             shared = size >= BLOCK_THRESHOLD and len(outbox.filling) < MAX_BLOCKS
             return outbox.allocate(size) if shared else np.empty(size, np.uint8)
 
+        def add_part(owner: Any, address: int, size: int) -> None:
+            block = outbox.find(address)
+            if block is None:
+                owner = outbox.allocate(size)
+                owner[:] = np.frombuffer(memory_at(address, size), np.uint8)  # NumPy copies without the GIL.
+                block = outbox.filling[address := address_of(owner)]
+            views.append(owner)
+            parts.append((block, address - block.address, size))
+
         def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
             raw: Any = buffer.raw()
             if raw.nbytes < BLOCK_THRESHOLD or len(parts) >= MAX_BLOCKS:
                 return True
-            address = address_of(raw)
-            block = outbox.find(address)
-            if block is None:
-                source, raw = raw, outbox.allocate(raw.nbytes)
-                raw[:] = np.frombuffer(source, np.uint8)  # NumPy copies without the GIL.
-                address = address_of(raw)
-                block = outbox.filling[address]
-            views.append(raw)
-            parts.append((block, address - block.address, raw.nbytes))
+            add_part(raw, address_of(raw), raw.nbytes)
             return False
 
+        self._add_part = add_part
         self.allocate: Callable[[int], Bytes] = allocate
         self._encoder = Encoder(side, allocate, stays_in_band, read_only=side.is_caller)
         #: Weak references to the staged tensors that require a gradient, for a sandbox to check and empty.
@@ -118,12 +119,17 @@ class Channel:
 
     def stage(self, value: Any) -> None:
         """Encodes the next message. If that raises, the channel is as it was."""
-        if body := simple.pack(value, TYPES, self._with_arrays, self._packing):
+        large, encoder = self._large, self._encoder
+        if (body := simple.pack(value, TYPES, self._with_arrays, self._packing, large)) and not large:
             self._body = body
             return
-        encoder = self._encoder
         chunks = encoder.chunks
         try:
+            if large:
+                self._body = body
+                for buffer in large:
+                    self._add_part(*buffer)
+                return
             encoder.dump(value)
             if len(chunks) == 1 and len(chunks[0]) <= _MAX_BODY:
                 self._body = chunks[0]
@@ -133,7 +139,7 @@ class Channel:
             self.unstage()
             raise
         finally:
-            encoder.reset()
+            large.clear() if large else encoder.reset()
 
     def unstage(self) -> None:
         self._parts.clear()
@@ -149,6 +155,10 @@ class Channel:
             self.post(self._seal(), tick)
         elif not packets.send(self.descriptor, PLAIN, self._body, ()):  # A quick call skips the frame of post().
             self.post((PLAIN, self._body, ()), tick)  # type: ignore[arg-type]
+
+    def announce_log(self, block: Block) -> None:
+        descriptor = self.outbox.opened.pop(block.number, None)
+        self.post((LOG, b"%d" % block.number, () if descriptor is None else (descriptor,)))
 
     def _seal(self) -> Packet:
         """Makes the staged message final. A block that this process still has a view of is copied first."""
@@ -170,7 +180,7 @@ class Channel:
         self._body = b""
         updates = (self._inbox.take_released(_MAX_UPDATES), list(opened), closed)
         envelope = (updates, spans, body if isinstance(body, bytes) else None)
-        payload = simple.pack(envelope, TYPES, False, self._packing) or pickle.dumps(envelope, 5)
+        payload = simple.pack(envelope, TYPES, False, self._packing, None) or pickle.dumps(envelope, 5)
         return ENVELOPE, payload, tuple(opened.values())
 
     def post(self, packet: Packet, tick: Callable[[], None] | None = None) -> None:
@@ -199,11 +209,11 @@ class Channel:
 
     def receive(self) -> Packet | None:
         """The next packet, or None when the socket's wait ends. EOFError if the peer is gone."""
-        packet: Packet | None = packets.receive(self.descriptor, self.scratch)
-        return packet
+        packet, self.unread = self.unread, None
+        return packet or packets.receive(self.descriptor, self.scratch)  # type: ignore[no-any-return]
 
     def is_readable(self) -> bool:
-        return has_data(self.descriptor)
+        return bool(self.unread) or has_data(self.descriptor)
 
     def open(self, packet: Packet) -> Any:
         kind, body, descriptors = packet
@@ -211,9 +221,9 @@ class Channel:
         if kind not in (PLAIN, EVENT) or descriptors:
             body, buffers = self._unwrap(packet)
         try:
-            return _decode(body, buffers)
+            return body if kind == LOG else decode(body, buffers)
         except Exception as error:
-            raise Unreadable(f"{type(error).__name__}: {error}") from error
+            raise Unreadable.because_of(error) from error
 
     def close(self) -> None:
         """Unmaps every block that no result refers to, and forgets the descriptor."""
@@ -221,6 +231,9 @@ class Channel:
         self._inbox.close()
         self.unstage()
         self.descriptor = -1
+        unread, self.unread = self.unread, None
+        for descriptor in unread[2] if unread else ():
+            os.close(descriptor)
 
     def _gather(self, chunks: list[memoryview]) -> bytes | _Part:
         return b"".join(chunks) if sum(map(len, chunks)) <= _MAX_BODY else self._in_block(chunks)
@@ -240,10 +253,14 @@ class Channel:
         try:
             if kind == NO_ROOM:
                 raise Unreadable("the limit on open files (ulimit -n) leaves no room to receive shared memory")
-            if kind != ENVELOPE:
+            if kind not in (ENVELOPE, LOG):
                 raise Garbled("it wrote something that is no message")
             try:
-                (returned, opened, closed), spans, body = _decode(payload)
+                if kind == LOG:
+                    for descriptor in descriptors:
+                        self._inbox.open(int(payload), descriptor)
+                    return LogReader(*self._inbox.borrow(int(payload))), []
+                (returned, opened, closed), spans, body = decode(payload)
                 for number, reusable in returned:
                     self.outbox.take_back(number, reusable)
                 for number, descriptor in zip(opened, descriptors, strict=True):
@@ -272,10 +289,6 @@ class Channel:
                 raise Garbled("it named bytes outside a block")
             buffers.append(views[number][offset : offset + size])
         return buffers
-
-
-def _decode(body: Any, buffers: list[Bytes] | None = None) -> Any:
-    return pickle.loads(body, buffers=buffers) if body[0] == _PICKLE_START else simple.unpack(bytes(body), TYPES)
 
 
 @contextlib.contextmanager

@@ -29,6 +29,16 @@ class Side:
     main_names: frozenset[str] = frozenset()
 
 
+class Unreadable(Exception):
+    """A message came whole, but could not be unpickled here. The cause says why."""
+
+    @classmethod
+    def because_of(cls, error: Exception) -> Unreadable:
+        unreadable = cls(f"{type(error).__name__}: {error}")
+        unreadable.__cause__ = error
+        return unreadable
+
+
 def plain_memory(size: int) -> Any:
     return np.empty(size, np.uint8)
 
