@@ -17,6 +17,7 @@ static struct {
     int64_t size;
     pthread_mutex_t mutex;
 } relay;
+static _Atomic int64_t events;
 
 static void move(int pipe, int file) {
     static char chunk[65536];
@@ -53,6 +54,7 @@ static void *keep_moving(void *unused) {
 
 int isolate_start_relay(int first_pipe, int first_file, int second_pipe, int second_file) {
     relay = (typeof(relay)){0, {first_pipe, second_pipe}, {first_file, second_file}, 0, PTHREAD_MUTEX_INITIALIZER};
+    events = 0;
     int error = isolate_start_own_thread(keep_moving);
     if (!error) relay.process = getpid();
     return error;
@@ -63,4 +65,11 @@ int64_t isolate_relay_now(void) {
     if (relay.process != getpid()) return --unknown;
     struct pollfd pipes[] = {{relay.pipes[0], POLLIN, 0}, {relay.pipes[1], POLLIN, 0}};
     return move_what_is_ready(pipes, 0);
+}
+
+void isolate_count_event(void) { events++; }
+
+int64_t isolate_output_mark(void) {
+    int64_t printed = isolate_relay_now();
+    return printed < 0 ? printed : printed + events;
 }

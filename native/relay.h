@@ -5,3 +5,7 @@ int isolate_start_relay(int first_pipe, int first_file, int second_pipe, int sec
 /* Moves what the pipes hold now. Returns how many bytes the files have got in all. Without the thread, it returns a
    new negative number each time. */
 int64_t isolate_relay_now(void);
+
+/* The mark is a number that changes whenever the caller has something new to show: output, or an event. */
+int64_t isolate_output_mark(void);
+void isolate_count_event(void);

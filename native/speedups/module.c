@@ -14,8 +14,10 @@ static int execute(PyObject *module) {
     int failed = add_namespace(module, "checksums", checksums_methods) ||
                  add_namespace(module, "constructors", constructors_methods) ||
                  add_namespace(module, "packets", packets_methods) || add_namespace(module, "probes", probes_methods) ||
-                 add_namespace(module, "simple", simple_methods) || PyModule_AddType(module, &probes_unbound) ||
-                 PyModule_AddIntMacro(module, MAX_INLINE_BYTES) || PyModule_AddIntMacro(module, MAX_BUFFERS);
+                 add_namespace(module, "records", records_methods) || add_namespace(module, "series", series_methods) ||
+                 add_namespace(module, "simple", simple_methods) ||
+                 PyModule_AddType(module, &probes_unbound) || PyModule_AddIntMacro(module, MAX_INLINE_BYTES) ||
+                 PyModule_AddIntMacro(module, MAX_BUFFERS) || PyModule_AddIntMacro(module, RECORD_HEADER_BYTES);
     return failed ? -1 : 0;
 }
 

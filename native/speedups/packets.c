@@ -5,7 +5,6 @@
 #include <errno.h>
 #include <sched.h>
 #include <sys/socket.h>
-#include <time.h>
 #include <unistd.h>
 
 #define MAX_DESCRIPTORS 64
@@ -62,12 +61,6 @@ static PyObject *send_method(PyObject *Py_UNUSED(module), PyObject *const *args,
     sent = sendmsg(socket, &message, MSG_NOSIGNAL);
     Py_END_ALLOW_THREADS
     return sent < 0 ? failed(Py_False) : Py_NewRef(Py_True);
-}
-
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
 /* Waking an idle core can take longer than a quick call does, above all in a virtual machine. So after a short wait,

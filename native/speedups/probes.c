@@ -131,6 +131,16 @@ static int check_probe(PyObject *probe, PyObject **owners) {
     return result;
 }
 
+int probes_differ(PyObject *probes) {
+    PyObject *owners = NULL;
+    int result = 0;
+    for (Py_ssize_t at = 0; !result && !owners && at < PyTuple_GET_SIZE(probes); at++)
+        result = check_probe(PyTuple_GET_ITEM(probes, at), &owners);
+    result = result ? -1 : owners != NULL;
+    Py_XDECREF(owners);
+    return result;
+}
+
 /* changed(probes) -> the owners of the probes that differ, or None */
 static PyObject *changed_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     if (!check_argument_count(count, 1)) return NULL;

@@ -162,26 +162,29 @@ static PyObject *const *types_in(PyObject *tuple) {
     return NULL;
 }
 
-PyObject *simple_pack(PyObject *value, PyObject *types, bool with_arrays, PyObject *scratch, PyObject *buffers) {
+Py_ssize_t simple_write(PyObject *value, PyObject *types, bool with_arrays, PyObject *scratch, PyObject *buffers) {
     struct writer writer;
-    if (!(writer.types = types_in(types))) return NULL;
-    if (!PyByteArray_Check(scratch) || PyByteArray_GET_SIZE(scratch) < MAX_INLINE_BYTES)
-        return PyErr_Format(PyExc_TypeError, "takes a bytearray of at least %d bytes", MAX_INLINE_BYTES);
+    if (!(writer.types = types_in(types))) return -1;
+    if (!PyByteArray_Check(scratch) || PyByteArray_GET_SIZE(scratch) < MAX_INLINE_BYTES) {
+        PyErr_Format(PyExc_TypeError, "takes a bytearray of at least %d bytes", MAX_INLINE_BYTES);
+        return -1;
+    }
     writer.with_arrays = with_arrays;
     writer.buffers = PyList_Check(buffers) ? buffers : NULL;
     writer.bytes = PyByteArray_AS_STRING(scratch);
     writer.size = writer.values = writer.mutables = 0;
-    if (put_value(&writer, value, 0)) return PyBytes_FromStringAndSize(writer.bytes, (Py_ssize_t)writer.size);
+    if (put_value(&writer, value, 0)) return (Py_ssize_t)writer.size;
     /* Text with a lone surrogate is for pickle. Any other error may be a signal handler's, and must not be lost. */
     if (PyErr_ExceptionMatches(PyExc_UnicodeEncodeError)) PyErr_Clear();
-    if (PyErr_Occurred() || (writer.buffers && PyList_SetSlice(buffers, 0, PY_SSIZE_T_MAX, NULL))) return NULL;
-    Py_RETURN_NONE;
+    return PyErr_Occurred() || (writer.buffers && PyList_SetSlice(buffers, 0, PY_SSIZE_T_MAX, NULL)) ? -1 : 0;
 }
 
 /* pack(value, types, with_arrays, scratch, buffers) -> bytes, or None if it is not simple
    `buffers` is an empty list, which gets the (owner, address, size) of each large buffer, or None to allow none. */
 static PyObject *pack_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    return check_argument_count(count, 5) ? simple_pack(args[0], args[1], args[2] == Py_True, args[3], args[4]) : NULL;
+    if (!check_argument_count(count, 5)) return NULL;
+    Py_ssize_t size = simple_write(args[0], args[1], args[2] == Py_True, args[3], args[4]);
+    return size > 0 ? PyBytes_FromStringAndSize(PyByteArray_AS_STRING(args[3]), size) : size ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *malformed(void) { return PyErr_Format(PyExc_ValueError, "the message is cut off or makes no sense"); }
@@ -293,12 +296,9 @@ static PyObject *take_value(struct reader *reader, int depth) {
     }
 }
 
-PyObject *simple_unpack(PyObject *body, PyObject *types, PyObject *buffers) {
-    struct reader reader = {.buffers = PyList_Check(buffers) ? buffers : NULL};
-    if (!(reader.types = types_in(types))) return NULL;
-    if (!PyBytes_Check(body)) return PyErr_Format(PyExc_TypeError, "takes bytes");
-    reader.at = PyBytes_AS_STRING(body);
-    reader.end = reader.at + PyBytes_GET_SIZE(body);
+PyObject *simple_read(const char *bytes, Py_ssize_t size, PyObject *types, PyObject *buffers) {
+    struct reader reader = {types_in(types), bytes, bytes + size, PyList_Check(buffers) ? buffers : NULL, 0};
+    if (!reader.types) return NULL;
     PyObject *value = take_value(&reader, 0);
     if (!value || reader.at == reader.end) return value;
     Py_DECREF(value);
@@ -307,7 +307,10 @@ PyObject *simple_unpack(PyObject *body, PyObject *types, PyObject *buffers) {
 
 /* unpack(body, types, a list of the buffers or None) -> the value that pack() encoded */
 static PyObject *unpack_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    return check_argument_count(count, 3) ? simple_unpack(args[0], args[1], args[2]) : NULL;
+    char *bytes;
+    Py_ssize_t size;
+    if (!check_argument_count(count, 3) || PyBytes_AsStringAndSize(args[0], &bytes, &size)) return NULL;
+    return simple_read(bytes, size, args[1], args[2]);
 }
 
 PyMethodDef simple_methods[] = {FAST_METHOD(pack), FAST_METHOD(unpack), {NULL, NULL, 0, NULL}};

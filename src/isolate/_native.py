@@ -22,10 +22,13 @@ checksums: Any = _speedups.checksums
 constructors: Any = _speedups.constructors
 packets: Any = _speedups.packets
 probes: Any = _speedups.probes
+records: Any = _speedups.records
+series: Any = _speedups.series
 simple: Any = _speedups.simple
 Unbound: type = _speedups.Unbound
 MAX_INLINE_BYTES: int = _speedups.MAX_INLINE_BYTES
 MAX_BUFFERS: int = _speedups.MAX_BUFFERS
+RECORD_HEADER_BYTES: int = _speedups.RECORD_HEADER_BYTES
 
 
 def checked(code: int) -> int:
@@ -37,6 +40,11 @@ def checked(code: int) -> int:
 
 def address_of(buffer: Any) -> int:
     return int(_ffi.cast("uintptr_t", _ffi.from_buffer(buffer)))
+
+
+def function_address(name: str) -> int:
+    """Of one of the helper's functions, for the speed-ups to call."""
+    return int(_ffi.cast("uintptr_t", _ffi.addressof(lib, name)))
 
 
 def memory_at(address: int, size: int) -> memoryview:

@@ -206,6 +206,10 @@ class BoundCall:
         return next((at for at, index in enumerate(indices) if known(index)), len(indices)) if may_know else len(indices)
 
     @property
+    def function_and_dataset(self) -> tuple[Any, Any]:
+        return self._targets[0].get(), self._targets[-1].get()
+
+    @property
     def is_running(self) -> bool:
         """Whether the next attempt goes to the sandbox that the last one went to."""
         slot = self._slot

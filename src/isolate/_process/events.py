@@ -38,7 +38,6 @@ class EventWriter:
         self.side = side
         self._file, self._printed = file, printed
         self._process = os.getpid()
-        self._count = 0
         self._is_full = False
 
     def send(self, event: tuple[Any, ...]) -> bool:
@@ -57,13 +56,8 @@ class EventWriter:
                 self._is_full = True
         except Exception:
             return False
-        self._count += 1
+        lib.isolate_count_event()
         return not self._is_full
-
-    def mark(self) -> int:
-        """A number that changes whenever there is something new for the caller to show."""
-        printed: int = lib.isolate_relay_now()
-        return printed if printed < 0 else printed + self._count
 
 
 class EventReader:

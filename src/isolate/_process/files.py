@@ -22,7 +22,7 @@ from typing import Any
 from isolate._diagnosis import procfs
 from isolate._native import lib
 from isolate._process.connections import room_for
-from isolate._transport import reply_log
+from isolate._transport.reply_log import bytes_logged
 
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT | os.O_NOATIME | os.O_PATH
 
@@ -137,7 +137,7 @@ def _has_written() -> bool:
     """Whether this process and its children have written anything since this was last asked, or may have."""
     global _bytes_written
     count = procfs.fields("/proc/self/io").get("wchar")
-    before, _bytes_written = _bytes_written, int(count or 0) - reply_log.bytes_written
+    before, _bytes_written = _bytes_written, int(count or 0) - bytes_logged()
     return not count or _bytes_written > before
 
 

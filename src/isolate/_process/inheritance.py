@@ -16,6 +16,8 @@ from isolate._files import is_nameless_file
 from isolate._native import lib
 from isolate._process import connections, files
 
+#: After so many first requests, and after an exception, every inherited connection is looked at.
+THOROUGH_CHECKS = 64
 #: The inodes that have been lent to this sandbox. It waits while a sandbox of its own works, so that has them too.
 _lent: set[int] = set()
 
@@ -26,8 +28,8 @@ class Inheritance:
     The caller keeps the descriptor `witness` open, which proves later that /proc shows the caller.
     """
 
-    #: Whether `before_call()` or `after_call()` has anything to do.
-    needs_checks = False
+    #: Whether `before_call()` or `after_call()` has anything to do for either.
+    has_files = has_connections = False
 
     def __init__(self, witness: int) -> None:
         self._caller = os.getpid()
@@ -39,7 +41,6 @@ class Inheritance:
                 with contextlib.suppress(OSError):
                     self._offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
         self._written_pipes: dict[int, str] = {}
-        self._has_connections = False
 
     def take_over(self, own: Collection[int], lent: Collection[int], report: int) -> None:
         """In a sandbox, whose `own` descriptors are left alone. `report` is as for isolate_watch_connections."""
@@ -61,8 +62,8 @@ class Inheritance:
                     name in callers or name == procfs.descriptor_name(self._caller, descriptor)
                 ):
                     modes[descriptor] = mode
-        self._has_connections = connections.guard(modes, _lent, report)
-        self.needs_checks = files.give_own_offsets(offsets, _lent) or self._has_connections
+        self.has_connections = connections.guard(modes, _lent, report)
+        self.has_files = files.give_own_offsets(offsets, _lent)
         for descriptor in (descriptor for descriptor, name in names.items() if name == "anon_inode:[eventpoll]"):
             connections.give_own_epoll(descriptor)
 
@@ -72,7 +73,7 @@ class Inheritance:
     def after_call(self, is_thorough: bool) -> None:
         """Call it before the reply. It ends the process if the call has used what cannot be shared."""
         files.after_call()
-        if self._has_connections:
+        if self.has_connections:
             lib.isolate_check_connections(is_thorough)
 
     def find_pipes(self) -> dict[int, str]:

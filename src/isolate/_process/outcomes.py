@@ -17,7 +17,7 @@ class Returned(NamedTuple):
 
 
 class Logged(Returned):
-    """Some calls of a series have returned, and the next is under way. Each field is a tuple, with one entry for each."""
+    """Some calls of a series have returned, and the next is under way. It has their values, and `changes` by place."""
 
 
 class Raised:

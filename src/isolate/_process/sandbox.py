@@ -103,7 +103,6 @@ class Sandbox(OwnedProcess):
         self._thread = threading.get_ident()
         self._stopping = threading.Lock()
         self._output_mark = 0
-        #: That of the series under way.
         self._log: LogReader | None = None
         self._exit_stack: tuple[str, ...] = ()
         self._thread_error: Raised | None = None
@@ -245,11 +244,11 @@ class Sandbox(OwnedProcess):
         channel = self._channel
         try:
             if self._log:
-                channel.unread, packet = packet or channel.unread, None
-                if replies := self._log.take(self._answered + 1):
-                    self._sent += len(replies)
-                    self._answered += len(replies)
-                    return Logged(*zip(*replies, strict=True))
+                channel.unread, packet = packet, None
+                if taken := self._log.take(self._answered + 1):
+                    self._sent += len(taken[0])
+                    self._answered += len(taken[0])
+                    return tuple.__new__(Logged, taken)
                 packet, channel.unread = channel.unread, None
             if packet is None:
                 return None
@@ -260,7 +259,7 @@ class Sandbox(OwnedProcess):
             if packet[0] == LOG:
                 self._log = message
                 return self.receive()
-            self._log = None
+            self._log = self._log and self._log.for_next_series()
             is_reply = type(message) is tuple and len(message) == 6 and self._answered != self._sent
             if not (is_reply and type(message[5]) is int and message[5] == self._answered + 1):
                 raise Garbled("it sent something that is no reply")

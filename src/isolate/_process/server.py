@@ -20,7 +20,7 @@ from isolate._process import exceptions, files, gradients, leaving, output
 from isolate._process.descriptors import open_private
 from isolate._process.events import EventWriter
 from isolate._process.forking import JOB_SIGNALS
-from isolate._process.inheritance import Inheritance
+from isolate._process.inheritance import THOROUGH_CHECKS, Inheritance
 from isolate._process.protocol import (
     ANSWER,
     ORPHANED,
@@ -34,6 +34,7 @@ from isolate._process.protocol import (
     Handler,
     Launch,
 )
+from isolate._process.series import QuickLoop
 from isolate._process.spool import SpoolEnds
 from isolate._standard import resource
 from isolate._transport import classes
@@ -42,8 +43,6 @@ from isolate._transport.channel import Channel
 from isolate._transport.codec import Encoder, Side, Unreadable, explain
 from isolate._transport.reply_log import LogWriter
 
-#: After so many first requests, and after an exception, every inherited connection is looked at.
-_THOROUGH_CHECKS = 64
 #: The status of a reply that goes into the log.
 _LOGGED = -1
 
@@ -103,10 +102,11 @@ class Server:
         self.calls = 0
         #: Whether the caller may send a gradient back through the present request's result.
         self.gives_sample = False
-        #: The rest of a series of requests, last first. The series ends early at any reply that the caller must act on.
+        #: The rest of a series, last first, for the handler's `answer_next`. A reply that the caller must act on ends it.
         self.following: list[Any] = []
         self._launch = launch
-        self._mark = 0
+        #: The number of the latest request, and the mark of the output and events in the latest reply.
+        self._number = self._mark = 0
         self._memory_at_start: int | None = None
         open_private(lambda: ends)
         _die_with(ends.lifeline)
@@ -130,13 +130,16 @@ class Server:
         checked(lib.isolate_answer_questions(QUESTION, address_of(box.progress) + 8 * ANSWER))
 
     def serve(self, handler: Handler, inheritance: Inheritance | None = None) -> NoReturn:
-        watched = inheritance if inheritance and inheritance.needs_checks else None
+        watched = inheritance if inheritance and (inheritance.has_files or inheritance.has_connections) else None
         channel, progress, following = self.channel, self.box.progress, self.following
         output.divert_logging(self._events)
         if not channel.side.forked:  # It has imported the caller's script, which may have set the same handlers.
             _reset_signals(self._survived)
         limited = self._launch.max_calls is not None or self._launch.max_memory is not None
-        modules = number = 0
+        self._quick_loop = QuickLoop(self.box, self._log, watched)
+        #: Whether a call that has changed nothing needs only what the quick loop does.
+        self.may_hurry = not (limited or (watched and watched.has_files))
+        modules = 0
         if watched:
             files.begin_watch(self.inherited_files)
         try:
@@ -146,23 +149,31 @@ class Server:
                     modules = len(sys.modules)
                     self.box.arm()
                 if following or (packet := channel.receive()):
-                    progress[REQUESTS] = number = number + 1
+                    progress[REQUESTS] = self._number = self._number + 1
                     if watched:
                         watched.before_call()
-                    status = self._stage_reply(handler, packet, limited, number)
+                    status = self._stage_reply(handler, packet, limited)
                     if watched:
-                        watched.after_call(status > RETURNED or number <= _THOROUGH_CHECKS)
+                        watched.after_call(status > RETURNED or self._number <= THOROUGH_CHECKS)
                     # The result's native objects are gone by now. If freeing them crashes, this sample is the one.
                     if status == _LOGGED:
-                        self._log.commit(number)
+                        self._log.commit(self._number)
                     else:
+                        channel.send()
                         following.clear()
                         self._log.end_series()
-                        channel.send()
                 elif inheritance:
                     inheritance.follow_the_caller()
         except EOFError:
             leaving.leave_when_done(self.inherited_files)
+
+    def run_following(self, plan_for: Callable[[Any], Any]) -> Any:
+        """Makes one call of the series or more. It returns or raises for the last of those, which it leaves listed."""
+        left = len(self.following)
+        try:
+            return self._quick_loop.run(self.following, plan_for, self._number, self._mark)
+        finally:
+            self._number += left - len(self.following)
 
     def start_counting_memory(self) -> None:
         """Call it when start-up is over."""
@@ -182,23 +193,25 @@ class Server:
             return False
         return bool(lib.isolate_private_memory() - self._memory_at_start > max_memory)
 
-    def _stage_reply(self, handler: Handler, packet: Any, limited: bool, number: int) -> int:
+    def _stage_reply(self, handler: Handler, packet: Any, limited: bool) -> int:
         channel, following = self.channel, self.following
         try:
-            # It is held to the end, as the caller holds its arguments.
-            request = following.pop() if following else channel.open(packet)
-            status, value = RETURNED, handler.answer(request)
+            if following:
+                status, value = RETURNED, handler.answer_next()  # type: ignore[attr-defined]
+            else:
+                request = channel.open(packet)  # It is held to the end, as the caller holds its arguments.
+                status, value = RETURNED, handler.answer(request)
         except (Unreadable, Garbled) as error:
             status, value = UNREADABLE, str(error)
         except SystemExit as error:
             self._exit_as_asked(error)
         except BaseException as error:
             status, value = RAISED, exceptions.pack(error, channel.side, self.box.note())
-        changes, mark, needs_renewal = handler.changes(), self._events.mark(), limited and self.needs_renewal()
+        changes, mark, needs_renewal = handler.changes(), lib.isolate_output_mark(), limited and self.needs_renewal()
         is_uneventful = following and status == RETURNED and mark == self._mark and not needs_renewal
         if is_uneventful and self._log.stage((value, changes), len(following)):
             return _LOGGED
-        rest, self._mark = (changes, mark, needs_renewal, number), mark
+        rest, self._mark = (changes, mark, needs_renewal, self._number), mark
         refusal: Exception | None = None
         try:
             channel.stage((status, value, *rest))

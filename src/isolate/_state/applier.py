@@ -19,6 +19,7 @@ class StateApplier:
         self._unpickle_deltas = unpickle_deltas
         self._reporter = reporter = Reporter(graph)
         self.set_view, self.report, self.disown_changes = reporter.set_view, reporter.report, reporter.disown_changes
+        self.unchanged_while = reporter.unchanged_while
 
     def apply(self, deltas: dict[Any, Any]) -> None:
         for number, delta in deltas.items():

@@ -159,6 +159,13 @@ class Reporter:
             view.is_in_doubt = could_prove and not schedule.is_current
         return {**states, **changes} or None
 
+    def unchanged_while(self, tokens: tuple[int, ...]) -> tuple[tuple[Any, ...], float]:
+        """Probes, and a time. Until then, and while none of them differs, there is nothing to report."""
+        view = self._views.get(tokens)
+        if view is None or view.schedule is None or view.is_in_doubt or view.cursors:
+            return (), 0.0
+        return view.schedule.frequent, view.schedule.due_at
+
     def _plan(self, tokens: tuple[int, ...], view: _View) -> Schedule:
         nodes = [node for node in view.nodes if node not in self._given_up]
         always = dict.fromkeys(node for node in nodes if node in self._active)

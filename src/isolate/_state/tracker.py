@@ -276,14 +276,14 @@ class StateTracker:
         view.uses_rngs = view.uses_rngs or False
         view.last_call = _clock()
 
-    def drop_superseded(self, views: list[View], reports: Sequence[dict[Any, Any] | None]) -> None:
+    def drop_superseded(self, reports: list[tuple[tuple[int, ...], dict[Any, Any]]]) -> None:
         """Of the states that a generator has gone through in a series, the caller needs only the last."""
         later = set()
-        for view, report in zip(reversed(views), reversed(reports), strict=True):
-            for number in [number for number in report or () if isinstance(self.graph.nodes.get(number), Rng)]:
-                if (view, number) in later and Rng.is_only_state(report[number]):  # type: ignore[index]
-                    del report[number]  # type: ignore[union-attr]
-                later.add((view, number))
+        for tokens, report in reversed(reports):
+            for number in [number for number in report if isinstance(self.graph.nodes.get(number), Rng)]:
+                if (tokens, number) in later and Rng.is_only_state(report[number]):
+                    del report[number]
+                later.add((tokens, number))
 
     def _apply_reports(self, view: View, reports: dict[Any, Any]) -> None:
         changes = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import itertools
 import pickle
 import sys
 from collections.abc import Callable
@@ -26,7 +27,7 @@ from isolate._supervise.rewind import hiding_resume, set_by_resume
 from isolate._transport.codec import Unreadable
 
 # The actions after OPEN need the sandbox that the stream is open in. STATE and STREAM_STATE call a state method.
-# SERIES stands for one CALL after another. Its arguments are the tokens of each, and the index of each.
+# SERIES stands for one CALL after another. Its arguments are the indices, and if they differ, the tokens of each.
 CALL, SERIES, PREPARE, STATE, OPEN, SEND, THROW, CLOSE, STREAM_STATE = range(9)
 #: A keyword of OPEN that has the stream recorded. Its value is a Replay, or None.
 RECORDED = "isolate replay"
@@ -57,6 +58,7 @@ class CallHandler(StateApplier):
         #: Of a recorded stream: the arguments that it was opened with, and the number of items that it has given.
         self._stream_args: tuple[Any, ...] = ()
         self._items_given = 0
+        self._has_plain_indices = False
 
     def answer(self, request: Any) -> Any:
         action, tokens, args, kwargs, updates = request
@@ -67,8 +69,10 @@ class CallHandler(StateApplier):
             return self._prepare(tokens, *args) if tokens else None
         server, roots = self._server, self.roots
         if action == SERIES:
-            server.following += [(CALL, one, (index,), {}, ()) for one, index in zip(*args, strict=True)][::-1]
-            action, tokens, args, kwargs, _ = server.following.pop()
+            indices, each = args
+            server.following += reversed(list(zip(each or itertools.repeat(tokens), indices, strict=False)))
+            self._has_plain_indices = {*map(type, indices)} == {int}
+            return self.answer_next()
         self._tokens = tokens
         server.box.clear_note()
         server.gives_sample = action not in (STATE, STREAM_STATE)
@@ -94,11 +98,34 @@ class CallHandler(StateApplier):
             return Selection
         return result
 
+    def answer_next(self) -> Any:
+        """Goes on with a series."""
+        following = self._server.following
+        try:
+            return self._server.run_following(self._plan_for)
+        except Exception as error:
+            self._tokens, index = following[-1]
+            self._name(error, self.roots[self._tokens[1]], index)
+            raise
+        finally:
+            self._tokens = following.pop()[0]
+
     def changes(self) -> Any:
         return hiding_resume(lambda: self.report(self._tokens)) if set_by_resume else self.report(self._tokens)
 
     def adopt(self, token: int, blob: bytes) -> None:
         self.roots[token] = transfer.unpack(blob, self._find)
+
+    def _plan_for(self, tokens: tuple[int, ...]) -> tuple[Any, ...]:
+        """As `struct plan` in native/speedups/series.c."""
+        global running
+        server, running = self._server, self.roots[tokens[0]]
+        server.gives_sample = True
+        function = running.function
+        if running.options.catch or not (server.may_hurry and self._has_plain_indices):
+            function = lambda _, index: self.answer((CALL, tokens, (index,), {}, ()))  # noqa: E731
+        probes, due_at = self.unchanged_while(tokens) if server.may_hurry and not set_by_resume else ((), 0.0)
+        return function, self.roots[tokens[1]], probes, due_at
 
     def _call(self, function: Callable[..., Any], given: tuple[Any, ...], may_retry: bool = True) -> Any:
         tokens = self._tokens

@@ -171,7 +171,8 @@ class CallSlot(SandboxSlot):
             try:
                 if series:
                     views = tracker.begin_series(series.tokens, series.indices)
-                    begun, action, args = views[tokens], SERIES, (series.tokens, series.indices)
+                    begun, action = views[tokens], SERIES
+                    args = series.indices, series.tokens if len(views) > 1 else None
                 else:
                     begun = tracker.begin(tokens, args[:1], is_new)
             except CannotTransfer as error:
@@ -214,13 +215,12 @@ class CallSlot(SandboxSlot):
         tracker, first = self._tracker, len(series.values)
         assert tracker
         called = series.tokens[first : first + len(logged.value)]
-        if any(logged.changes):
-            tracker.drop_superseded([views[tokens] for tokens in called], logged.changes)
-            for tokens, changes in zip(called, logged.changes, strict=True):
-                if changes:
-                    tracker.take_on(views[tokens], changes)
-                    self._act_on_changes(CALL, tokens, views[tokens], Returned(None, changes))
-        for tokens in set(called):
+        tracker.drop_superseded(reports := [(called[at], changes) for at, changes in logged.changes.items()])
+        for tokens, changes in reports:
+            if changes:
+                tracker.take_on(views[tokens], changes)
+                self._act_on_changes(CALL, tokens, views[tokens], Returned(None, changes))
+        for tokens in set(called) if len(views) > 1 else views:
             tracker.take_on(views[tokens], None)
             if tracker.may_owe_warnings:
                 tracker.warn_of_resets(views[tokens])

@@ -1,7 +1,8 @@
 """The replies to a series of calls, in one shared block. The caller is not woken for them, and they outlast a crash.
 
 The sandbox writes through a descriptor and has no writable mapping, so a sample cannot scribble on those before it.
-A record is a header, the places of its large buffers, and its body. The buffers follow it.
+A record is a header, the places of its large buffers, and its body. The buffers follow it. Results refer to those, so
+both ends leave a block after a series that had any. Otherwise the next series starts again at the block's beginning.
 """
 
 from __future__ import annotations
@@ -9,25 +10,33 @@ from __future__ import annotations
 import os
 import pickle
 import struct
-import time
 from collections.abc import Callable
 from typing import Any
 
-from isolate._native import MAX_INLINE_BYTES, checksums, memory_at, simple
-from isolate._transport.blocks import Block, Bytes, Garbled, Outbox
+from isolate._native import MAX_INLINE_BYTES, RECORD_HEADER_BYTES, memory_at, records, simple
+from isolate._transport.blocks import Block, Bytes, Outbox
 from isolate._transport.codec import Encoder, Side, Unreadable
 from isolate._transport.simple import TYPES, decode
 
-#: The request's number, when it was answered, where the next record begins, the number of buffers, and the size and
-#: checksum of the rest. A block is used again without being cleared, so only the number tells that a record is new.
-_HEADER = struct.Struct("qdqqqQ")
 _SPAN = struct.Struct("qq")
 _ALIGNMENT = 64
 #: Unless one reply needs more. A result that is kept holds on to its whole block.
 _MAX_BLOCK = 64 << 20
 
-#: What this process has written to its logs, and not to any file of the user's.
-bytes_written = 0
+# The fields of `struct cursor`. A process has one writer, and its WRITTEN counts the bytes of all its logs.
+DESCRIPTOR, AT, END, WRITTEN, NANOSECONDS = range(5)
+
+
+def _new_cursor() -> memoryview:
+    return memoryview(bytearray(40)).cast("q")
+
+
+_writing = _new_cursor()
+
+
+def bytes_logged() -> int:
+    """What this process has written to its logs, and not to any file of the user's."""
+    return _writing[WRITTEN]
 
 
 class LogWriter:
@@ -35,7 +44,9 @@ class LogWriter:
 
     def __init__(self, side: Side, outbox: Outbox, announce: Callable[[Block], None]) -> None:
         self._outbox, self._announce = outbox, announce
-        self._packing = bytearray(MAX_INLINE_BYTES)
+        self.packing = bytearray(MAX_INLINE_BYTES)
+        self.cursor = _writing
+        self.cursor[AT] = self.cursor[END] = self.cursor[WRITTEN] = 0
         self._buffers: list[Any] = []
         buffers = self._buffers
 
@@ -45,65 +56,56 @@ class LogWriter:
             return raw.nbytes < MAX_INLINE_BYTES
 
         self._encoder = Encoder(side, on_buffer=stays_in_band)
-        self._descriptor = -1
         self._block: Block | None = None
-        #: Where the next record begins, and where the one behind it will.
-        self._at = self._next = 0
-        self._content, self._span_count = b"", 0
+        self._has_buffers = False
+        #: The staged record: its content, the number of its buffers, and the bytes that those take.
+        self._staged = b"", 0, 0
 
     def stage(self, reply: Any, remaining: int) -> bool:
         """Copies its buffers, and leaves room for that many more like it. False if it must go as a packet instead."""
-        buffers = self._buffers
+        buffers, leaves = self._buffers, self._encoder.leaves
         try:
-            if body := simple.pack(reply, TYPES, True, self._packing, buffers):
-                sources = buffers and [memory_at(address, size) for _, address, size in buffers]
-            else:
-                body, sources = self._encoder.encode(reply), buffers
-                if self._encoder.leaves:
-                    self._encoder.leaves.clear()
-                    return False
-            end = size = _aligned(_HEADER.size + len(body) + _SPAN.size * len(sources))
-            for source in sources:
-                size += _aligned(len(source))
-            if self._block is None or self._at + size > self._block.size:
-                self._open(max(size, min(size * remaining, _MAX_BLOCK)))
-            self._content = self._write_buffers(sources, self._at + end, size) + body if sources else body
-            self._span_count, self._next = len(sources), self._at + size
+            if body := simple.pack(reply, TYPES, True, self.packing, buffers):
+                self._stage(body, [memory_at(address, size) for _, address, size in buffers], remaining)
+            elif (body := self._encoder.encode(reply)) and not leaves:
+                self._stage(body, buffers, remaining)
+            return not leaves
         except Exception:  # The packet meets the same error, and explains it.
             return False
         finally:
             buffers.clear()
-        return True
+            leaves.clear()
 
     def commit(self, number: int) -> None:
-        content = self._content
-        facts = self._next, self._span_count, len(content), checksums.of_buffer(content, 0)
-        self._write(_HEADER.pack(number, time.monotonic(), *facts) + content, self._at)
-        self._at = self._next
+        records.write(self.cursor.obj, number, *self._staged)
 
     def end_series(self) -> None:
-        self._block, self._content = None, b""
+        self.cursor[AT], self._staged = 0, (b"", 0, 0)
+        if self._has_buffers:
+            self._block, self._has_buffers, self.cursor[END] = None, False, 0
 
-    def _open(self, size: int) -> None:
-        self._block, self._descriptor = self._outbox.take_file(size)
-        self._at = 0
-        self._announce(self._block)
-
-    def _write_buffers(self, sources: list[Any], at: int, size: int) -> bytes:
-        assert self._block
-        self._block.prepare(self._at + size)
-        spans = b""
+    def _stage(self, body: bytes, sources: list[Any], remaining: int) -> None:
+        cursor, head = self.cursor, RECORD_HEADER_BYTES + _SPAN.size * len(sources) + len(body)
+        size = head + sum(len(source) + _ALIGNMENT for source in sources)
+        if self._block is None or cursor[AT] + size > cursor[END]:
+            block, descriptor = self._outbox.take_file(max(size, min(size * remaining, _MAX_BLOCK)))
+            self._announce(block)
+            self._block, self._has_buffers = block, False
+            cursor[DESCRIPTOR], cursor[AT], cursor[END] = descriptor, 0, block.size
+        self._block.prepare(cursor[AT] + size)
+        at, spans = cursor[AT] + head, b""
         for source in sources:
+            at += -at % _ALIGNMENT
             self._write(source, at)
             spans += _SPAN.pack(at, len(source))
-            at += _aligned(len(source))
-        return spans
+            at += len(source)
+        self._has_buffers |= bool(sources)
+        self._staged = spans + body, len(sources), size - head
 
-    def _write(self, data: Any, at: int) -> None:
-        global bytes_written
-        bytes_written += len(data)
-        while (written := os.pwrite(self._descriptor, data, at)) < len(data):
-            data, at = memoryview(data)[written:], at + written
+    def _write(self, data: memoryview, at: int) -> None:
+        while data:
+            self.cursor[WRITTEN] += (written := os.pwrite(self.cursor[DESCRIPTOR], data, at))
+            data, at = data[written:], at + written
 
 
 class LogReader:
@@ -111,34 +113,42 @@ class LogReader:
 
     def __init__(self, view: Bytes, may_be_held: bool) -> None:
         self._view, self._memory, self._may_be_held = view, view.data, may_be_held
-        self._at = 0
+        self._cursor = _new_cursor()
+        self._has_buffers = False
+        self._values: list[Any] = []
+        self._changes: dict[int, Any] = {}
         self._unreadable: list[Exception] = []
-        #: When the latest of the replies was written, as the sandbox says.
-        self.time = 0.0
 
-    def take(self, number: int) -> list[Any]:
-        """The replies that are whole, from that request's on. Raises Unreadable if that is true of the first."""
-        memory, replies = self._memory, []
-        while not self._unreadable and (start := self._at + _HEADER.size) <= len(memory):
-            found, when, following, spans, size, checksum = _HEADER.unpack_from(memory, self._at)
-            if found != number or checksums.of_buffer(content := bytes(memory[start : start + size]), 0) != checksum:
-                break
-            if not start <= following <= len(memory):
-                raise Garbled("it named bytes outside a block")
-            self._at, self.time, number = following, when, number + 1
-            try:
-                replies.append(self._with_buffers(content, spans) if spans else decode(content))
-            except Exception as error:
-                self._unreadable.append(error)
-        if self._unreadable and not replies:
+    @property
+    def time(self) -> float:
+        """When the latest reply was written, as the sandbox says."""
+        return self._cursor[NANOSECONDS] * 1e-9
+
+    def take(self, number: int) -> tuple[list[Any], dict[int, Any]] | None:
+        """The values from that request's on, and by their places, the changes of those that have any.
+
+        Raises Unreadable if that is true of the first.
+        """
+        try:
+            records.read(self._cursor.obj, number, self._memory, TYPES, self._values, self._decode)
+        except Exception as error:
+            self._unreadable.append(error)
+        if self._values:
+            taken, self._values, self._changes = (self._values, self._changes), [], {}
+            return taken
+        if self._unreadable:
             raise Unreadable.because_of(self._unreadable.pop())
-        return replies
+        return None
 
-    def _with_buffers(self, content: bytes, count: int) -> Any:
+    def for_next_series(self) -> LogReader | None:
+        self._cursor[AT] = 0
+        return None if self._has_buffers else self
+
+    def _decode(self, content: bytes, count: int) -> Any:
+        self._has_buffers |= bool(count)
         spans, body = content[: count * _SPAN.size], content[count * _SPAN.size :]
         buffers = [self._view[at : at + size] for at, size in _SPAN.iter_unpack(spans)]
-        return decode(body, buffers if self._may_be_held else [buffer.copy() for buffer in buffers])
-
-
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+        value, changes = decode(body, buffers if self._may_be_held else [buffer.copy() for buffer in buffers])
+        if changes:
+            self._changes[len(self._values)] = changes
+        return value
