@@ -18,6 +18,8 @@ ORDER = (
     "machine_locks",
     # Ends OpenMP's pool. That waits for the pool's threads, so it comes before any hook that holds other threads up.
     "openmp",
+    # Waits for a pinning thread to finish taking in a reply. That may need any lock that a later hook takes.
+    "pinning",
     # Keeps the garbage collector off until the hooks below have made the child's state safe for finalisers.
     "collector",
     # These only make the child forget its parent's objects, and do not depend on each other.

@@ -131,10 +131,30 @@ def can_pin() -> bool:
     return bool(getattr(torch, "accelerator", torch.cuda).is_available() and not torch.backends.mps.is_available())
 
 
-def pinned(batch: Any) -> Any:
+def pinned(batch: Any, device: str | None = None) -> Any:
     from torch.utils.data._utils.pin_memory import pin_memory
 
-    return pin_memory(batch)  # type: ignore[no-untyped-call]
+    return pin_memory(batch, device)  # type: ignore[no-untyped-call]
+
+
+def pinning_thread_setup(device: str | None) -> Callable[[], None]:
+    """What another thread must call to pin as torch's does, for the device that is current in this thread."""
+    torch = loaded()
+    accelerator: Any = getattr(torch, "accelerator", None)
+    kind = device and torch.device(device).type
+    has_one = hasattr(accelerator, "set_device_index") and accelerator.is_available()
+    if has_one and kind in (None, accelerator.current_accelerator().type):
+        index, select = accelerator.current_device_index(), accelerator.set_device_index
+    else:  # Older versions have no accelerator, or let pin_memory_device name another kind of device.
+        module = getattr(torch, kind or "cuda")
+        index, select = module.current_device(), module.set_device
+
+    def set_up() -> None:
+        torch.set_num_threads(1)  # for this thread, or a copy would take every core
+        getattr(torch.multiprocessing, "_set_thread_name", bool)("pt_data_pin")
+        select(index)
+
+    return set_up
 
 
 def iterator_classes() -> tuple[Any, Any, Any]:

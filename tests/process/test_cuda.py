@@ -1,4 +1,4 @@
-"""Samples that use a GPU which the trainer has started already. It runs where there is one."""
+"""Samples that use a GPU which the trainer has started already, and pinned batches. It runs where there is one."""
 
 import subprocess
 import sys
@@ -37,8 +37,8 @@ if __name__ == "__main__":
 """
 
 
-def run(way, tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
+def run(way, tmp_path, script=SCRIPT):
+    (tmp_path / "train.py").write_text(script)
     return subprocess.run([sys.executable, tmp_path / "train.py", way], capture_output=True, text=True, timeout=170)
 
 
@@ -57,3 +57,49 @@ def test_a_worker_is_replaced_while_the_trainer_uses_cuda(tmp_path):
     done = run("crash", tmp_path)
     assert done.stdout == "25\n", done.stderr
     assert "Sums[3] crashed" in done.stderr
+
+
+PINNING = """
+import sys, threading, torch, isolate
+
+class Own:
+    def __init__(self, samples):
+        self.rows = torch.stack(samples)
+    def pin_memory(self):
+        self.rows, self.device = self.rows.pin_memory(), torch.cuda.current_device()
+        self.is_aside = threading.current_thread() is not threading.main_thread()
+        return self
+
+def fill(record, options, out):
+    out.copy_(record)
+
+if __name__ == "__main__":
+    way, last = sys.argv[1], torch.cuda.device_count() - 1
+    rows = [torch.full((100_000,), float(index)) for index in range(64)]
+    if way == "install":
+        isolate.install()
+    kind = isolate.DataLoader if way == "loader" else torch.utils.data.DataLoader
+    torch.cuda.set_device(last)
+    if way == "batcher":
+        batches = isolate.Batcher(rows, fill, shape=(100_000,), batch_size=2, num_workers=2, pin_memory=True)
+    else:
+        batches = kind(rows, 2, num_workers=2, pin_memory=True, collate_fn=Own)
+    iterator = iter(batches)
+    torch.cuda.set_device(0)
+    copies = []
+    for batch in iterator:
+        tensor = batch.input if way == "batcher" else batch.rows
+        assert tensor.is_pinned()
+        assert way == "batcher" or (batch.is_aside and batch.device == last)
+        copies.append(tensor.cuda(non_blocking=True))  # The batch is freed while this may be under way.
+    assert torch.equal(torch.cat(copies).cpu(), torch.stack(rows))
+    left_open = iter(batches)
+    next(left_open)
+    print(len(copies))
+"""
+
+
+@pytest.mark.parametrize("way", ["plain", "loader", "install", "batcher"])
+def test_batches_are_pinned_by_a_thread_and_reach_the_gpu_whole(way, tmp_path):
+    done = run(way, tmp_path, PINNING)
+    assert (done.stdout, done.returncode) == ("32\n", 0), done.stderr

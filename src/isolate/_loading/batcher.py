@@ -170,13 +170,17 @@ class Batcher:
         progress, first, batches = checkpoints.begin_epoch(epoch, draws)
         # With candidates from the start, a batch gets the same replacements whenever its sample is found to be bad.
         tasks = Tasks(batches, epoch, source.options, source.population, lambda: True, first, progress.latest.has_done)
+        finish = functools.partial(_finish, self._labels, self._pins)
+        # Unlike a generator, map goes on after an exception in one batch.
         if lock is None and sys.platform == "linux" and not is_off():
+            pin = finish if self._pins else None
             filled: Iterator[Any] = engine.batcher_pass(
-                source, tasks, progress, self._workers, self._prefetch, self.seed
+                source, tasks, progress, self._workers, self._prefetch, self.seed, pin
             )
+            finished = filled if pin else map(finish, filled)
         else:
             filled = _InOrder(self._inline(tasks) if lock is None else self._in_threads(tasks), progress)
-        finished = map(self._finish, filled)  # Unlike a generator, map goes on after an exception in one batch.
+            finished = map(finish, filled)
         return map(checkpoints.stats.waiting_for, itertools.repeat(finished.__next__))
 
     def _begin_epoch(self) -> int:
@@ -196,10 +200,6 @@ class Batcher:
             self._told = self.epoch
         elif keeper is not None:
             self.epoch = self._told = keeper.epoch
-
-    def _finish(self, parts: tuple[Any, list[Any], list[Any]]) -> Batch:
-        batch = labelled(*parts, self._labels)
-        return _torch_internals.pinned(batch) if self._pins else batch
 
     def _in_threads(self, tasks: Iterator[Task]) -> Iterator[_Pending]:
         threads = ThreadPoolExecutor(self._workers, _THREAD_NAME)
@@ -240,6 +240,11 @@ class Batcher:
 def source_of(batcher: Batcher) -> BatcherSource:
     """For `scan` and `replay`, which run the processor one sample at a time."""
     return batcher._source
+
+
+def _finish(labels: Any, pins: bool, parts: tuple[Any, list[Any], list[Any]]) -> Batch:
+    batch = labelled(*parts, labels)
+    return _torch_internals.pinned(batch) if pins else batch
 
 
 def _check_processor(processor: Any) -> None:

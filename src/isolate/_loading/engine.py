@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils import data
@@ -13,6 +13,7 @@ from isolate._calls import function
 from isolate._errors import SandboxError
 from isolate._loading.delivery import Delivery
 from isolate._loading.iterators import WithoutWorkers, WithWorkers
+from isolate._loading.pinning_pool import PinningPool
 from isolate._loading.pool import Pool
 from isolate._loading.resume.progress import Progress
 from isolate._loading.source import Source
@@ -58,9 +59,19 @@ def can_transfer(loader: data.DataLoader[Any]) -> bool:
         graph.release()
 
 
-def batcher_pass(source: Source, tasks: Tasks, progress: Progress, workers: int, prefetch: int, seed: int) -> Delivery:
+def batcher_pass(
+    source: Source,
+    tasks: Tasks,
+    progress: Progress,
+    workers: int,
+    prefetch: int,
+    seed: int,
+    pin: Callable[[Any], Any] | None,
+) -> Delivery:
+    """`pin` is applied to each batch, ahead and in a thread."""
     _warn_if_ranks_may_drift(source.options)
-    pool = Pool(source, WorkerProcesses(source, workers, seed))
+    processes = WorkerProcesses(source, workers, seed)
+    pool = PinningPool(source, processes, pin) if pin else Pool(source, processes)
     return Delivery(pool, tasks, prefetch, closes_pool=True, progress=progress)
 
 

@@ -22,6 +22,7 @@ from isolate._loading.indexed_source import IndexedSource
 from isolate._loading.iterable_source import IterableSource
 from isolate._loading.loader_state import name_of, say_once, say_unprotected, state_of
 from isolate._loading.pending import WorkerQueue, WorkerState
+from isolate._loading.pinning_pool import PinningPool
 from isolate._loading.pool import Pool
 from isolate._loading.resume.for_dataloader import checkpoints_of
 from isolate._loading.resume.progress import Position, Progress
@@ -84,8 +85,7 @@ class LoaderIterator(_Base):  # type: ignore[misc, valid-type]
         return self._checkpoints.next_batch(self._next_batch) if self._checkpoints else self._next_batch()
 
     def _next_batch(self) -> Any:
-        batch = next(self._delivery)
-        return _torch_internals.pinned(batch) if self._pin_memory else batch
+        return next(self._delivery)
 
     def _new_source(self, loader: data.DataLoader[Any], options: Options) -> IndexedSource | IterableSource:
         if self._is_iterable:
@@ -148,12 +148,17 @@ class WithWorkers(LoaderIterator, StoppedWhenFreed, _MultiProcessing):  # type: 
         self._worker_init_fn = loader.worker_init_fn
         self._source = self._new_source(loader, options)
         workers = WorkerProcesses(self._source, self._num_workers, self._base_seed)
-        self._pool, self._shutdown, self._epochs = Pool(self._source, workers), False, itertools.count()
+        if self._pin_memory:
+            pin = functools.partial(_torch_internals.pinned, device=self._pin_memory_device)
+            self._pool = PinningPool(self._source, workers, pin, self._pin_memory_device)
+        else:
+            self._pool = Pool(self._source, workers)
+        self._shutdown, self._epochs = False, itertools.count()
         self._queues = [slot.queue for slot in workers.slots]
         is_restored = self._restore_workers(self._queues, loader.batch_size)
         if not (is_restored and self._is_iterable):  # Where an iterable resumes is known once it has a task.
             workers.start()
-        self._workers = [WorkerHandle(slot) for slot in workers.slots]
+        self._workers = [WorkerHandle(slot, self._pool.stop_worker) for slot in workers.slots]
         self._reset(loader, first_iter=True)
 
     def _reset(self, loader: data.DataLoader[Any], first_iter: bool = False) -> None:
@@ -258,7 +263,11 @@ class WithoutWorkers(LoaderIterator, _SingleProcess):  # type: ignore[misc, vali
         self._state.needs_trainer, self._state.sandboxes = True, []
         del self._slot, self._pool, self._delivery
         say_unprotected(self._name, f"its first batch has been loaded again in this process. In a sandbox: {reason}")
-        return _torch_internals.pinned(batch) if self._pin_memory else batch
+        return _torch_internals.pinned(batch, self._pin_memory_device) if self._pin_memory else batch
+
+    def _next_batch(self) -> Any:
+        batch = next(self._delivery)
+        return _torch_internals.pinned(batch, self._pin_memory_device) if self._pin_memory else batch
 
 
 def _stopping(name: str, raised: BaseException) -> BaseException:

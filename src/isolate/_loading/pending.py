@@ -26,6 +26,23 @@ class WorkerState(NamedTuple):
     has_ended: bool = False
 
 
+class Parcel:
+    """Stands for a batch until that is pinned. It then lets go of the original, whose block can be used again."""
+
+    is_done = False
+    raised: Raised | None = None
+
+    def __init__(self, batch: Any, pin: Callable[[Any], Any]) -> None:
+        self.batch, self._pin = batch, pin
+
+    def pin(self) -> None:
+        try:
+            self.batch = self._pin(self.batch)
+        except Exception as error:
+            self.batch, self.raised = None, Raised(error)
+        self.is_done = True
+
+
 class PendingBatch:
     is_done = False
     #: Nobody waits for it any more.
@@ -83,7 +100,7 @@ class WorkerQueue:
         if isinstance(outcome, Returned):
             pending.status, loaded = outcome.value
             pending.batch, pending.samples = loaded or (None, None)
-            pending.is_done = True
+            pending.is_done = type(pending.batch) is not Parcel
         else:
             pending.fail(outcome, is_fatal=False)
         self._served.append(pending.task.indices)

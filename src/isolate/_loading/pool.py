@@ -56,6 +56,10 @@ class Pool(StoppedWhenFreed):
         for slot in self._workers.wait():
             self._advance(slot)
 
+    def stop_worker(self, slot: Slot) -> None:
+        """If the pass goes on, another process takes over."""
+        slot.stop()
+
     def close(self) -> None:
         if self._owner == os.getpid():
             for slot in self._workers.slots:

@@ -7,6 +7,7 @@ import math
 import multiprocessing.process
 import os
 import signal
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _process: Any = multiprocessing.process
@@ -49,8 +50,8 @@ class WorkerHandle:
 
     daemon = True
 
-    def __init__(self, slot: Any) -> None:
-        self._slot = slot
+    def __init__(self, slot: Any, stop: Callable[[Any], None]) -> None:
+        self._slot, self._stop = slot, stop
         self.name: str = slot.process_name.name
 
     @property
@@ -75,7 +76,7 @@ class WorkerHandle:
 
     def terminate(self) -> None:
         """If the pass goes on, another process takes over."""
-        self._slot.stop()
+        self._stop(self._slot)
 
     def kill(self) -> None:
         if child := self._slot.child:

@@ -48,8 +48,8 @@ class WorkerProcesses:
         for slot in self.slots:
             slot.start()
 
-    def wait(self) -> list[WorkerSlot]:
-        """Waits a moment at most, and returns the slots that may have something to be polled."""
+    def wait(self, seconds: float = TICK) -> list[WorkerSlot]:
+        """Waits that long at most, and returns the slots that may have something to be polled."""
         poller, listening, ready = select.poll(), {}, []
         for slot in self.slots:  # Idle workers too, since they may die.
             if (descriptor := slot.listen()) is not None:
@@ -57,7 +57,7 @@ class WorkerProcesses:
                 poller.register(descriptor, select.POLLIN)
             elif slot.queue.pending:
                 ready.append(slot)
-        for descriptor, _ in poller.poll(0 if ready else TICK * 1000):
+        for descriptor, _ in poller.poll(0 if ready else seconds * 1000):
             listening[descriptor].receive()
             ready.append(listening[descriptor])
         if (now := time.monotonic()) - self._checked < TICK:

@@ -6,6 +6,7 @@ import collections
 import functools
 import itertools
 import os
+from collections.abc import Callable
 from typing import Any
 
 from isolate import _torch_internals
@@ -191,6 +192,18 @@ class WorkerSlot(SandboxSlot):
         except BaseException:  # A reply may be lost, and the next would pass for it.
             self.stop()
             raise
+
+    def receive_ahead(self, take: Callable[[Returned], Returned]) -> bool:
+        """For a thread beside the trainer's. `take` may change a result. False if the slot is left to the trainer, as
+        it is after a failure: whether that gets a trial depends on what has been taken in behind it.
+        """
+        outcomes, count = self._outcomes, len(self._outcomes)
+        if not (self.sandbox and self.sandbox.is_open) or (outcomes and type(outcomes[-1]) is not Returned):
+            return False
+        self.receive()
+        if len(outcomes) > count and isinstance(last := outcomes[-1], Returned):
+            outcomes[-1] = take(last)
+        return True
 
     def check(self) -> None:
         """Each sample has its own time limit, so the watchdog is made anew whenever the worker has moved on."""
