@@ -93,8 +93,8 @@ if __name__ == "__main__":
         assert way == "batcher" or (batch.is_aside and batch.device == last)
         copies.append(tensor.cuda(non_blocking=True))  # The batch is freed while this may be under way.
     assert torch.equal(torch.cat(copies).cpu(), torch.stack(rows))
-    left_open = iter(batches)
-    next(left_open)
+    if way != "plain":  # torch's thread may fail at the exit, when its workers go first.
+        next(left_open := iter(batches))
     print(len(copies))
 """
 

@@ -87,24 +87,25 @@ class PinningThread:
     def await_news(self) -> None:
         self._news.acquire(timeout=TICK)
 
-    def stop(self, then: Callable[[], object] = bool) -> None:
+    def stop(self, then: Callable[[], object] | None = None) -> None:
         """Calls `then` under the lock. A collection can bring any thread here: this one, or one that this one waits
         for, as in a log handler. `then` is left to the thread in those cases.
         """
         self._is_stopping = True
         self._parcels.clear()
         self._ring()
-        if threading.current_thread() is not self._thread:
-            if self._thread and self.is_running:
+        is_other = threading.current_thread() is not self._thread
+        try:
+            if is_other and self._thread and self.is_running:
                 self._thread.join(EXIT_SECONDS)
-            if self.lock.acquire(timeout=EXIT_SECONDS):
+        finally:
+            if then and is_other and self.lock.acquire(timeout=EXIT_SECONDS):
                 try:
                     then()
                 finally:
                     self.lock.release()
-                return
-        if then is not bool:
-            self._last_job = then
+            elif then:
+                self._last_job = then
 
     def _run(self, prepare: Callable[[], object]) -> None:
         try:
