@@ -7,7 +7,10 @@
      ATTRIBUTES  the object `live` has the tuple `values` as the attributes that the tuple `keys` names
      LIST        the list `live` has exactly the tuple `values`
      REGION      the memory at the address `live`, which the caller keeps mapped, has the bytes `values`
-     POLL        `live()` equals `values` */
+     POLL        `live()` equals `values`
+
+   `follow` takes two kinds of change into the probe instead of reporting them, for _state/rng_checkpoint.py: a new
+   value for the only key of a KEYS probe, and the bytes from `keys[0]` to `keys[1]` of a REGION with a bytearray. */
 #include "module.h"
 
 enum kind { DICT, KEYS, ATTRIBUTES, LIST, REGION, POLL };
@@ -50,6 +53,26 @@ static int names_differ(PyObject *live, PyObject *keys, PyObject *values, int at
     return 0;
 }
 
+/* Copies the window into the image, and compares the bytes around it. It returns -1 for a window that does not fit. */
+static int differs_around_window(const char *live, PyObject *window, PyObject *image) {
+    if (!PyTuple_Check(window) || PyTuple_GET_SIZE(window) != 2) return -1;
+    Py_ssize_t start = PyLong_AsSsize_t(PyTuple_GET_ITEM(window, 0)), size = PyByteArray_GET_SIZE(image);
+    Py_ssize_t end = start < 0 ? -1 : PyLong_AsSsize_t(PyTuple_GET_ITEM(window, 1));
+    if (start < 0 || end < start || size < end) return -1;
+    char *bytes = PyByteArray_AS_STRING(image);
+    memcpy(bytes + start, live + start, (size_t)(end - start));
+    return memcmp(bytes, live, (size_t)start) || memcmp(bytes + end, live + end, (size_t)(size - end));
+}
+
+/* A key that has gone stays a difference. */
+static int take_value(PyObject *probe, PyObject *live, PyObject *key) {
+    PyObject *value = PyObject_GetItem(live, key);
+    if (!value) return PyErr_ExceptionMatches(PyExc_Exception) ? (PyErr_Clear(), 1) : -1;
+    PyObject *values = PyTuple_Pack(1, value);
+    Py_DECREF(value);
+    return values ? PyList_SetItem(probe, VALUES, values) : -1;
+}
+
 static int poll_differs(PyObject *function, PyObject *expected) {
     PyObject *now = PyObject_CallNoArgs(function);
     int result = now ? PyObject_RichCompareBool(now, expected, Py_NE) : -1;
@@ -62,7 +85,7 @@ static int has_value_for_each_key(PyObject *keys, PyObject *values) {
     return PyTuple_Check(keys) && PyTuple_Check(values) && PyTuple_GET_SIZE(keys) <= PyTuple_GET_SIZE(values);
 }
 
-static int fields_differ(long kind, PyObject *live, PyObject *keys, PyObject *values) {
+static int fields_differ(long kind, PyObject *live, PyObject *keys, PyObject *values, int follows) {
     int result;
     const void *address;
     switch (kind) {
@@ -80,12 +103,17 @@ static int fields_differ(long kind, PyObject *live, PyObject *keys, PyObject *va
         if ((kind == KEYS && !PyDict_Check(live)) || !has_value_for_each_key(keys, values)) break;
         return names_differ(live, keys, values, kind == ATTRIBUTES);
     case REGION:
-        if (!PyLong_Check(live) || !PyBytes_Check(values) || !(address = PyLong_AsVoidPtr(live))) break;
-        return memcmp(address, PyBytes_AS_STRING(values), (size_t)PyBytes_GET_SIZE(values)) != 0;
+        if (!PyLong_Check(live) || !(address = PyLong_AsVoidPtr(live))) break;
+        if (PyBytes_Check(values))
+            return memcmp(address, PyBytes_AS_STRING(values), (size_t)PyBytes_GET_SIZE(values)) != 0;
+        if (!PyByteArray_Check(values)) break;
+        if (!follows) return memcmp(address, PyByteArray_AS_STRING(values), (size_t)PyByteArray_GET_SIZE(values)) != 0;
+        if ((result = differs_around_window(address, keys, values)) < 0) break;
+        return result;
     case POLL:
         return poll_differs(live, values);
     }
-    PyErr_Clear(); /* the OverflowError of a kind or an address */
+    PyErr_Clear(); /* the OverflowError of a kind, an address or a window */
     PyErr_Format(PyExc_TypeError, "a probe's kind is unknown, or its fields do not suit its kind");
     return -1;
 }
@@ -101,7 +129,7 @@ static int can_be_interleaved(long kind) {
 }
 
 /* Adds the owner of a probe that differs to the list `*owners`, which is made on first need. Returns 0 or -1. */
-static int check_probe(PyObject *probe, PyObject **owners) {
+static int check_probe(PyObject *probe, PyObject **owners, int follows) {
     PyObject *fields[FIELDS];
     long kind = -1;
     int held = 0, valid = PyList_Check(probe);
@@ -119,7 +147,9 @@ static int check_probe(PyObject *probe, PyObject **owners) {
         PyErr_Format(PyExc_TypeError, "a probe is a list of %d fields, of which the first is an int", FIELDS);
         return -1;
     }
-    int result = fields_differ(kind, fields[LIVE], fields[NAMES], fields[VALUES]);
+    int result = fields_differ(kind, fields[LIVE], fields[NAMES], fields[VALUES], follows);
+    if (result > 0 && follows && kind == KEYS && PyTuple_GET_SIZE(fields[NAMES]) == 1)
+        result = take_value(probe, fields[LIVE], PyTuple_GET_ITEM(fields[NAMES], 0));
     if (result > 0) {
         PyObject *owner = Py_NewRef(fields[OWNER]); /* Making a list can start the garbage collector. */
         if (!*owners) *owners = PyList_New(0);
@@ -131,13 +161,12 @@ static int check_probe(PyObject *probe, PyObject **owners) {
     return result;
 }
 
-/* changed(probes) -> the owners of the probes that differ, or None */
-static PyObject *changed_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+static PyObject *check_probes(PyObject *const *args, Py_ssize_t count, int follows) {
     if (!check_argument_count(count, 1)) return NULL;
     if (!PyTuple_Check(args[0])) return PyErr_Format(PyExc_TypeError, "takes a tuple of probes");
     PyObject *owners = NULL;
     for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(args[0]); at++) {
-        if (check_probe(PyTuple_GET_ITEM(args[0], at), &owners)) {
+        if (check_probe(PyTuple_GET_ITEM(args[0], at), &owners, follows)) {
             Py_XDECREF(owners);
             return NULL;
         }
@@ -145,4 +174,14 @@ static PyObject *changed_method(PyObject *Py_UNUSED(module), PyObject *const *ar
     return owners ? owners : Py_NewRef(Py_None);
 }
 
-PyMethodDef probes_methods[] = {FAST_METHOD(changed), {NULL, NULL, 0, NULL}};
+/* changed(probes) -> the owners of the probes that differ, or None */
+static PyObject *changed_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    return check_probes(args, count, 0);
+}
+
+/* follow(probes) -> the owners of the probes that differ in more than what it has taken in, or None */
+static PyObject *follow_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    return check_probes(args, count, 1);
+}
+
+PyMethodDef probes_methods[] = {FAST_METHOD(changed), FAST_METHOD(follow), {NULL, NULL, 0, NULL}};

@@ -201,7 +201,7 @@ _TORCH = RngAdapter(
     lambda generator, seed: generator.manual_seed(seed),
     lambda generator: [_torch_internals.generator_memory(generator)],
     lambda generator: sys.modules["torch"].Generator(),
-    (_draw_torch,) * 3,
+    (lambda generator: generator.manual_seed(1), *(_draw_torch,) * 3),
 )
 
 
