@@ -64,6 +64,9 @@ class BatchBuffer:
             if None in rows
             else [dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True)]
         )
+        #: The indices of the samples so far, and their extras.
+        self.kept: list[Any] = []
+        self.extras: list[Any] = []
         self.are_large = any(math.prod(shape) * dtype.itemsize >= _LARGE_SLOT for shape, dtype in layout.values())
         if not self.are_large:
             for tensor in self.tensors.values():
@@ -80,9 +83,7 @@ class BatchBuffer:
         lock: Any,
     ) -> tuple[Any, list[Any], list[Any]] | None:
         """The input, the indices that were kept, and their extras. None if none was kept."""
-        outs, are_large = self.outs, self.are_large
-        kept: list[Any] = []
-        extras = []
+        outs, are_large, kept, extras = self.outs, self.are_large, self.kept, self.extras
         for position, index in enumerate(indices):
             progress[POSITION] = position
             clear_note()
