@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,6 +16,9 @@ from isolate._loading.tasks import Task, replacement_candidates
 from isolate._options import Options
 from isolate._process.protocol import POSITION
 from isolate._supervise.naming import name_sample
+
+if TYPE_CHECKING:
+    from isolate._supervise.on_crash import Loaded
 
 
 class BatcherSource(Source):
@@ -52,33 +55,43 @@ class BatcherSource(Source):
         for number, rng in enumerate(context.rngs):
             rng.reseed(seed_for(seed, number))
         if context.samples and context.samples.is_needed_for(task):
-            return self._fill_per_sample(task, context)
+            layout = self._layout_for(task)
+            buffer = BatchBuffer(layout, len(task.indices), context.allocate)
+            return self._fill_per_sample(task, layout, buffer, context.samples.each)
         return self.fill(task, context)
 
     def fill(self, task: Task, context: WorkerContext, lock: Any = None) -> tuple[int, Any]:
         """Leaves the generators as they are, so threads may call it."""
-        buffer = BatchBuffer(self._layout_for(task), len(task.indices), context.allocate)
+        layout, catcher = self._layout_for(task), context.samples and context.samples.catcher
+        buffer = BatchBuffer(layout, len(task.indices), context.allocate)
         processor, given, _ = self.functions
+
+        def clear_note_and_save() -> None:
+            context.clear_note()
+            catcher.save()  # type: ignore[union-attr]
+
+        before_each = clear_note_and_save if catcher else context.clear_note
         try:
-            batch = buffer.fill(
-                self.dataset, task.indices, processor, given, context.progress, context.clear_note, lock
-            )
+            batch = buffer.fill(self.dataset, task.indices, processor, given, context.progress, before_each, lock)
         except Exception as error:
             name_sample(error, self.dataset, task.indices[context.progress[POSITION]], self.options.describe)
             if context.samples is None:  # This is the trainer.
                 add_to_traceback(error, take_origin(error).sentence({}))
-            raise
-        return (BATCH, (batch, len(batch[1]))) if batch else (EMPTY, None)
-
-    def _fill_per_sample(self, task: Task, context: WorkerContext) -> tuple[int, Any]:
+            if not (catcher and catcher.takes(error)):
+                raise
+        else:
+            return (BATCH, (batch, len(batch[1]))) if batch else (EMPTY, None)
         assert context.samples
-        layout = self._layout_for(task)
-        buffer = BatchBuffer(layout, len(task.indices), context.allocate)
-        kept: list[Any] = []
-        extras = []
+        rest = functools.partial(context.samples.rest, start=context.progress[POSITION])
+        return self._fill_per_sample(task, layout, buffer, rest)
+
+    def _fill_per_sample(
+        self, task: Task, layout: Layout, buffer: BatchBuffer, each: Callable[..., Iterator[Loaded]]
+    ) -> tuple[int, Any]:
+        kept, extras = buffer.kept, buffer.extras
         candidates = functools.partial(replacement_candidates, task=task, population=self.population)
         in_place: dict[str, Any] = {} if task.per_sample else {"take_slot": lambda: buffer.cleared(len(kept))}
-        for loaded in context.samples.each(task, candidates, layout=layout, **in_place):
+        for loaded in each(task, candidates, layout=layout, **in_place):
             if not loaded.is_substitute:
                 keep, extra, outs = loaded.value
             elif loaded.value is not None:  # It takes the record's place.

@@ -16,7 +16,7 @@ from isolate._state.rng_checkpoint import RngCheckpoint
 from isolate._supervise.bad_samples import Case
 from isolate._supervise.catcher import Catcher
 from isolate._supervise.naming import name_batch, name_sample
-from isolate._supervise.on_crash import Loaded, OnCrash, in_one_call
+from isolate._supervise.on_crash import Loaded, in_one_call
 from isolate._supervise.recipe import Moment
 from isolate._supervise.recovery import record_caught
 from isolate._supervise.retry import Attempt
@@ -35,37 +35,24 @@ class CatchingLoader(SampleLoader):
         self._source, self._is_fresh, self._is_trial_due = source, is_fresh, is_trial_due
 
     def is_needed_for(self, task: Task) -> bool:
-        return bool(self.catcher) or super().is_needed_for(task)
+        """If not, the source runs its own loop, and comes here only with an exception that the catcher takes."""
+        if self.catcher and (not self.catcher.has_passed or self._self_protected):
+            return True
+        return super().is_needed_for(task)
 
     def each(
         self, task: Task, candidates: Callable[[Any], Iterable[Any]], only_chooses: bool = False, **kwargs: Any
     ) -> Iterator[Loaded]:
         if task.per_sample:
             return super().each(task, candidates, only_chooses, **kwargs)
-        assert self._box
-        progress, clear_note = self._box.progress, self._box.clear_note
-        load_one = functools.partial(self._load, self._dataset, **kwargs)
-
-        def load(index: Any, position: int) -> Any:
-            progress[POSITION] = position
-            clear_note()
-            if not only_chooses:
-                return self._sample(load_one, index)
-            if not self._is_searching:
-                return None
-            self._checkpoint.save()
-            value = self._sample(load_one, index)
-            self._checkpoint.restore()  # It only shows whether the sample is bad.
-            return value
-
-        on_crash = OnCrash(
-            self._options.on_crash,
-            load,
-            self._known,
-            candidates,
-            bad_samples=lambda index: self._bad_samples_of(locate(self._dataset, index)[0]),
-        )
+        on_crash = self._on_crash(self._loader(only_chooses, kwargs), candidates)
         return on_crash.each(task.indices, may_know=not self.catcher or super().is_needed_for(task))
+
+    def rest(
+        self, task: Task, candidates: Callable[[Any], Iterable[Any]], start: int, **kwargs: Any
+    ) -> Iterator[Loaded]:
+        """As `each`, from the sample at `start` on, whose first exception the catcher has just taken."""
+        return self._on_crash(self._loader(False, kwargs, start), candidates).each(task.indices, False, start)
 
     def together(self, task: Task, chosen: list[Loaded], **kwargs: Any) -> Any:
         if task.per_sample:
@@ -106,6 +93,9 @@ class CatchingLoader(SampleLoader):
                 raise
             take_origin(error)
         self._checkpoint.restore()  # An on_crash function may have drawn, and is called again.
+        return self.search(load_batch)
+
+    def search(self, load_batch: Callable[[], Any]) -> Any:
         self._checkpoint.find_generators()
         self._is_searching = True
         try:
@@ -117,13 +107,34 @@ class CatchingLoader(SampleLoader):
     def _checkpoint(self) -> RngCheckpoint:
         return RngCheckpoint(self._source)
 
-    def _sample(self, load: Callable[[Any], Any], index: Any) -> Any:
+    def _loader(self, only_chooses: bool, kwargs: dict[str, Any], taken_at: int | None = None) -> Callable[..., Any]:
+        assert self._box
+        progress, clear_note = self._box.progress, self._box.clear_note
+        load_one = functools.partial(self._load, self._dataset, **kwargs)
+
+        def load(index: Any, position: int) -> Any:
+            if position == taken_at:
+                return self._sample(load_one, index, is_taken=True)
+            progress[POSITION] = position
+            clear_note()
+            if not only_chooses:
+                return self._sample(load_one, index)
+            if not self._is_searching:
+                return None
+            self._checkpoint.save()
+            value = self._sample(load_one, index)
+            self._checkpoint.restore()  # It only shows whether the sample is bad.
+            return value
+
+        return load
+
+    def _sample(self, load: Callable[[Any], Any], index: Any, is_taken: bool = False) -> Any:
         """The sample, or Bad."""
         catcher = self.catcher
         try:
-            if catcher is None or (self._self_protected and self._is_self_protected(index)):
+            if catcher is None or self._is_self_protected(index):
                 return load(index)
-            return catcher.run(load, self._name_sample, index)
+            return (catcher.retry if is_taken else catcher.run)(load, self._name_sample, index)
         except Exception as error:
             self._name_sample(error, index)
             origin = origin_of(error)
@@ -138,9 +149,6 @@ class CatchingLoader(SampleLoader):
             raise ending.take()
         take_origin(caught.take())
         return ending
-
-    def _is_self_protected(self, index: Any) -> bool:
-        return bool(self._self_protected) and id(locate(self._dataset, index)[0]) in self._self_protected
 
     def _name_sample(self, error: Exception, index: Any) -> None:
         if not origin_of(error).sample:

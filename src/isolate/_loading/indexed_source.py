@@ -11,7 +11,6 @@ import numpy as np
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
 from isolate import _torch_internals
-from isolate._loading.catching_loader import CatchingLoader
 from isolate._loading.sample_loader import SampleLoader
 from isolate._loading.source import BATCH, BATCH_OF_SAMPLES, COLLATE, EMPTY, Source, WorkerContext
 from isolate._loading.tasks import Task, as_given, in_form, replacement_candidates
@@ -69,37 +68,64 @@ class IndexedSource(LoaderSource):
         self.sees_form = self.has_getitems and not is_subset(unwrap(self.dataset))  # A Subset hands a list on.
 
     def next(self, task: Task, context: WorkerContext) -> tuple[int, Any]:
+        if self.has_getitems:
+            return self._next_in_one_call(task, context)
         dataset, progress, clear_note, loader = self.dataset, context.progress, context.clear_note, context.samples
-        count = len(task.indices)
-        if self.has_getitems and not task.per_sample:
-            clear_note()
-            progress[STAGE] = BATCH_OF_SAMPLES
         if loader and loader.is_needed_for(task):
-            load = functools.partial(self.load_with, loader, task, lambda: task)
-            may_search = self.has_getitems and not task.per_sample
-            samples, count = (
-                loader.searching_if_caught(load) if may_search and isinstance(loader, CatchingLoader) else load()
-            )
-            loader.close()  # A deadlock in collate_fn would not show while this process has a child.
-            if task.indices and not count:
-                return EMPTY, None
-        elif self.has_getitems:
+            return self._finish(task, self.load_with(loader, task, lambda: task), context)
+        samples, catcher = [], loader and loader.catcher
+        save = catcher and catcher.save
+        for position, index in enumerate(task.indices):
+            progress[POSITION] = position
+            clear_note()
+            if save:
+                save()
             try:
-                samples = dataset.__getitems__(as_given(task))
+                samples.append(dataset[index])
             except Exception as error:
-                name_batch(error, dataset, task.indices, self.options.describe)
+                name_sample(error, dataset, index, self.options.describe)
+                if catcher and catcher.takes(error):
+                    break
                 raise
         else:
-            samples = []
-            for position, index in enumerate(task.indices):
-                progress[POSITION] = position
-                clear_note()
-                try:
-                    samples.append(dataset[index])
-                except Exception as error:
-                    name_sample(error, dataset, index, self.options.describe)
-                    raise
-        return self.collate(samples, count, context)
+            return self.collate(samples, len(samples), context)
+        assert loader
+        candidates = functools.partial(replacement_candidates, task=task, population=self.population)
+        samples += [loaded.value for loaded in loader.rest(task, candidates, position)]
+        return self._finish(task, (samples, len(samples)), context)
+
+    def _next_in_one_call(self, task: Task, context: WorkerContext) -> tuple[int, Any]:
+        loader = context.samples
+        if not task.per_sample:
+            context.clear_note()
+            context.progress[STAGE] = BATCH_OF_SAMPLES
+
+        def load() -> tuple[Any, int]:
+            assert loader
+            return self.load_with(loader, task, lambda: task)
+
+        if loader and loader.is_needed_for(task):
+            return self._finish(task, load() if task.per_sample else loader.searching_if_caught(load), context)
+        if catcher := loader and loader.catcher:
+            catcher.save()
+        count = len(task.indices)
+        try:
+            samples = self.dataset.__getitems__(as_given(task))
+        except Exception as error:
+            name_batch(error, self.dataset, task.indices, self.options.describe)
+            if not (catcher and catcher.takes(error)):
+                raise
+        else:
+            return self.collate(samples, count, context)
+        assert loader and catcher
+        catcher.let_go()
+        return self._finish(task, loader.search(load), context)
+
+    def _finish(self, task: Task, loaded: tuple[Any, int], context: WorkerContext) -> tuple[int, Any]:
+        """For a batch that the SampleLoader has had a part in. `loaded` is as from `load_with`."""
+        assert context.samples
+        context.samples.close()  # A deadlock in collate_fn would not show while this process has a child.
+        return (EMPTY, None) if task.indices and not loaded[1] else self.collate(*loaded, context)
 
     def load_with(self, loader: SampleLoader, task: Task, with_candidates: Callable[[], Task]) -> tuple[Any, int]:
         """What collate_fn gets once `on_crash` has dealt with the bad samples, and how many are left.

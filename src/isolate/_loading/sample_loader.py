@@ -17,10 +17,9 @@ from isolate._options import Options
 from isolate._process.protocol import POSITION
 from isolate._state.targets import target_for
 from isolate._supervise.avoided import Avoided
-from isolate._supervise.bad_samples import BadSamples, Case
+from isolate._supervise.bad_samples import BadSamples, Case, suspects_among
 from isolate._supervise.known_samples import KnownSamples
 from isolate._supervise.on_crash import Loaded, OnCrash, in_one_call
-from isolate._supervise.run_log import run_log
 from isolate._supervise.subsets import indices_in, locate, parts_of
 
 
@@ -47,8 +46,11 @@ class SampleLoader:
         return self_protected(self._dataset)
 
     def is_needed_for(self, task: Task) -> bool:
-        may_know = self._options.avoid or (self._options.on_crash != "raise" and run_log().bad_indices())
-        return task.per_sample or bool(may_know and any(map(self._known, task.indices)))
+        if task.per_sample:
+            return True
+        if self._avoided and self._avoided.may_list_any(task.indices):
+            return any(map(self._known, task.indices))
+        return self._options.on_crash != "raise" and any(map(self._known, suspects_among(self._dataset, task.indices)))
 
     def each(
         self, task: Task, candidates: Callable[[Any], Iterable[Any]], only_chooses: bool = False, **kwargs: Any
@@ -56,21 +58,16 @@ class SampleLoader:
         """The samples, or what takes their place. With `only_chooses`, one is loaded only to see whether it is bad."""
 
         def load(index: Any, position: int) -> Any:
-            if id(locate(self._dataset, index)[0]) not in self._self_protected:
+            if not self._is_self_protected(index):
                 return self._load_in_sandbox(task, index, position, kwargs)
             if self._box:
                 self._box.progress[POSITION] = position
                 self._box.clear_note()
             return self._load(self._dataset, index, **kwargs)
 
-        on_crash = OnCrash(
-            self._options.on_crash,
-            load,
-            self._known,
-            candidates,
-            bad_samples=lambda index: self._bad_samples_of(locate(self._dataset, index)[0]),
-        )
-        yield from on_crash.each(task.indices)
+        on_crash = self._on_crash(load, candidates)
+        # A first call asks by itself whether its sample has failed before.
+        yield from on_crash.each(task.indices, may_know=bool(self._avoided or task.lost))
         if lost := task.lost:
             part = locate(self._dataset, task.indices[0])[0]
             if on_crash.leaves_unexplained(lost, self._call_for(part).start_method.is_fresh):
@@ -95,6 +92,12 @@ class SampleLoader:
         for call in self._calls.values():
             call.close()
 
+    def _on_crash(self, load: Callable[[Any, int], Any], candidates: Callable[[Any], Iterable[Any]]) -> OnCrash:
+        def bad_samples(index: Any) -> BadSamples:
+            return self._bad_samples_of(locate(self._dataset, index)[0])
+
+        return OnCrash(self._options.on_crash, load, self._known, candidates, bad_samples)
+
     def _load_in_sandbox(self, task: Task, index: Any, position: int, kwargs: dict[str, Any]) -> Any:
         """The death that cost the batch counts as the first attempt at the sample that it was in."""
         part, inner = locate(self._dataset, index)
@@ -104,6 +107,9 @@ class SampleLoader:
         call.close()  # so that the next attempt is alone
         first = lost._replace(stage=None, position=None, recent=self._within(part, lost.recent))
         return call.call_again(first._replace(was_alone=lost.was_alone and position == 0), (inner,), kwargs)
+
+    def _is_self_protected(self, index: Any) -> bool:
+        return bool(self._self_protected) and id(locate(self._dataset, index)[0]) in self._self_protected
 
     def _within(self, part: Any, indices: Sequence[Any]) -> list[Any]:
         return list(indices_in(part, self._dataset, indices))

@@ -10,7 +10,7 @@ from isolate._loading.tasks import Task
 from isolate._options import Options
 
 if TYPE_CHECKING:
-    from isolate._loading.sample_loader import SampleLoader
+    from isolate._loading.catching_loader import CatchingLoader
     from isolate._state.rngs import Rng
     from isolate._supervise.recorder import Record, Replay
     from isolate._transport.blocks import Bytes
@@ -34,7 +34,7 @@ class WorkerContext(NamedTuple):
     #: The random generators that the user's objects hold.
     rngs: Sequence[Rng] = ()
     #: None where the batch is sure to have no known bad sample.
-    samples: SampleLoader | None = None
+    samples: CatchingLoader | None = None
 
     @classmethod
     def in_trainer(cls, **more: Any) -> WorkerContext:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import logging
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from isolate._diagnosis.failure import Failure
@@ -15,7 +16,7 @@ from isolate._state.targets import Target, target_for
 from isolate._supervise import records
 from isolate._supervise.avoid_list import AvoidList
 from isolate._supervise.bad_entry import Entry
-from isolate._supervise.fingerprint import description_of, index_key, length_of
+from isolate._supervise.fingerprint import description_of, index_key, index_keys, length_of
 from isolate._supervise.run_log import run_log, warn_once
 from isolate._supervise.same_record import GIVE_DESCRIBE, Describe, View
 from isolate._supervise.subsets import inner_datasets, layers_of, locate, trail, unwrap
@@ -54,6 +55,13 @@ class Avoided:
         self._has_parts = len(layers) > 1
         #: The types of index that the list has been checked against.
         self._checked: set[type] = set()
+
+    def may_list_any(self, indices: Sequence[Any]) -> bool:
+        """False if `failure_at` would give None for each of them, and have nothing to check."""
+        if self._has_parts or self._described or (self._listed and not self._checked.issuperset(map(type, indices))):
+            return True
+        tables: list[dict[Any, Any]] = [self._avoid.samples, *self._failures.values()]
+        return not all(table.keys().isdisjoint(index_keys(indices)) for table in tables)
 
     def failure_at(self, dataset: Any, index: Any, policy: str) -> Failure | None:
         steps = [(unwrap(dataset), index)]

@@ -32,7 +32,7 @@ from isolate._supervise.records import first_change, numbers_of, record_at
 from isolate._supervise.reproduce import how_started, how_to_replay
 from isolate._supervise.retry import Attempt, is_blameless
 from isolate._supervise.run_log import BadInDataset, run_log
-from isolate._supervise.subsets import inner_datasets, locate, parts_of
+from isolate._supervise.subsets import inner_datasets, inner_indices, locate, parts_of
 
 
 class Bad(NamedTuple):
@@ -66,6 +66,17 @@ class Case(NamedTuple):
         facts = {"target": self.target, "index": self.index, "recent": tuple(self.recent)}
         facts |= fields_of(attempt.incident)
         return Failure(**facts, stage=attempt.stage or self.stage, remarks=tuple(self.remarks))
+
+
+def suspects_among(dataset: Any, indices: Sequence[Any]) -> Sequence[Any]:
+    """Those that lead to an index at which some dataset has a bad sample. It reads the run's log once."""
+    if not (bad := run_log().bad_indices()):
+        return ()
+    try:
+        keys = fingerprint.index_keys(inner_indices(dataset, indices))
+    except Exception:  # It is no number, or the dataset will refuse it.
+        return indices
+    return () if bad.isdisjoint(keys) else [index for index, key in zip(indices, keys, strict=True) if key in bad]
 
 
 class BadSamples:
@@ -102,9 +113,7 @@ class BadSamples:
             return self._at(index, listed)
         if only_listed or options.on_crash == "raise":
             return None
-        if self._must_recall:
-            self._known.recall()
-            self._must_recall = False
+        self._recall_once()
         if not (bad_indices := run_log().bad_indices()):
             return None
         part, key = self._locate(index)
@@ -118,6 +127,15 @@ class BadSamples:
             return None
         remind_trainer()
         return self._at(index, entry.marked(dataclasses.replace(entry.failure, policy=options.policy)))
+
+    def may_know_any(self, indices: Sequence[Any]) -> bool:
+        """False if `known` would give None for each of them. It takes about as long as one call of that."""
+        if self._avoided and self._avoided.may_list_any(indices):
+            return True
+        if self._options.on_crash == "raise":
+            return False
+        self._recall_once()
+        return len(suspects_among(self.dataset, indices)) > 0
 
     def record_bad(self, case: Case, deaths: Sequence[Attempt]) -> Bad | Raised:
         """For work that is given up. It is an error if no sample is to blame, or if too many are."""
@@ -173,6 +191,11 @@ class BadSamples:
             return SandboxError(reason)
         first = min(found, key=lambda pair: pair[0])[1]
         return type(error_for(first))(f"{reason}. The first was:\n{first}", first)
+
+    def _recall_once(self) -> None:
+        if self._must_recall:
+            self._known.recall()
+            self._must_recall = False
 
     def _locate(self, index: Any) -> tuple[Any, Any]:
         """The part that holds a sample, and the index_key there."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import pkgutil
 import traceback
 from collections.abc import Callable
 from typing import Any
 
-from isolate._diagnosis.origin import examine_exception, origin_of, take_origin
+from isolate._diagnosis.facts import Incident
+from isolate._diagnosis.origin import Origin, examine_exception, origin_of, take_origin
 from isolate._diagnosis.text import plain
 from isolate._errors import SandboxError
 from isolate._options import ExceptionName, Options
@@ -37,6 +39,10 @@ class Catcher:
         self._kinds, self._retries = options.catch, options.retries
         self._checkpoint = RngCheckpoint(root)
         self._back_off = BackOff(options.retries)
+        #: For a loop of the caller's own: call it before each sample, and `takes` and `retry` if that raises.
+        self.save = self._checkpoint.save
+        #: The latest exception with the sample's own draws. In a local variable, it would form a cycle with its frame.
+        self._taken: tuple[Exception, Origin, Incident] | None = None
 
     def run(self, load: Callable[..., Any], name: Callable[..., None], *args: Any, may_retry: bool = True) -> Any:
         """Returns `load(*args)`. `name(error, *args)` says in an exception whose it is.
@@ -44,43 +50,67 @@ class Catcher:
         A sample that raises one of the exceptions to catch leaves the generators as they were, and each retry draws
         the same numbers. The last retry's exception is raised, with an incident in its Origin: a replay repeats that.
         """
-        self._checkpoint.save()
-        attempt, waited, retries = 0, 0.0, self._retries * may_retry
-        last_retry: list[Any] = []  # It is emptied, or the exception and its traceback would form a cycle.
-        while True:
-            try:
-                value = load(*args)
-            except Exception as error:
-                name(error, *args)
-                if not self._catches(error):
-                    raise
-                if attempt <= retries:
-                    incident, sample = examine_exception(error, self._box.note()), origin_of(error).sample
-                    last_retry[:] = error, origin_of(error)
-                take_origin(error)
-                # If the draws are at fault, every later sample would get the same ones, and be blamed in turn.
-                tries_other_draws = 0 < retries <= attempt < retries + _OTHER_DRAWS and self._checkpoint.has_drawn()
-                if not tries_other_draws:
+        self.save()
+        try:
+            value = load(*args)
+        except Exception as error:
+            name(error, *args)
+            if not self.takes(error):
+                raise
+        else:
+            return value if self.has_passed else self._first_passed(value)
+        return self.retry(load, name, *args, may_retry=may_retry)
+
+    def takes(self, error: Exception) -> bool:
+        """Whether an exception that has been named is to be caught. If so, `retry` or `let_go` must follow."""
+        if is_caught := self._catches(error):
+            self._taken = error, take_origin(error), examine_exception(error, self._box.note())
+        return is_caught
+
+    def retry(self, load: Callable[..., Any], name: Callable[..., None], *args: Any, may_retry: bool = True) -> Any:
+        """The rest of `run`. Call it outside the `except` block, or each exception would be chained to the first."""
+        retries, waited = self._retries * may_retry, 0.0
+        try:
+            for attempt in itertools.count():
+                assert self._taken
+                sample, incident = self._taken[1].sample, self._taken[2]
+                if attempt < retries:
                     self._undo_draws()
-                if attempt >= retries and not tries_other_draws:
+                    waited += self._back_off.wait(incident.site, attempt, self._box.progress)
+                # If the draws are at fault, every later sample would get the same ones, and be blamed in turn.
+                elif retries and attempt < retries + _OTHER_DRAWS and self._checkpoint.has_drawn():
+                    self._box.progress[STEP] += 1  # Each attempt has its own time limit.
+                else:
                     break
-            else:
-                last_retry.clear()
-                if attempt > retries:
+                self._box.clear_note()
+                try:
+                    value = load(*args)
+                except Exception as error:
+                    name(error, *args)
+                    if not (self.takes(error) if attempt < retries else self._catches(error)):
+                        raise
+                    take_origin(error)
+                    continue
+                if attempt >= retries:
                     warn_once(("other draws", incident.site), plain(_PASSED_LATER.format(sample, incident.detail), 900))
-                if not self.has_passed:
-                    self.has_passed = True
-                    self._checkpoint.find_generators()  # Many datasets make theirs in the first sample.
-                return value
-            if tries_other_draws:
-                self._box.progress[STEP] += 1  # Each attempt has its own time limit.
-            else:
-                waited += self._back_off.wait(incident.site, attempt, self._box.progress)
-            attempt += 1
-            self._box.clear_note()
-        self._back_off.note_wasted(incident.site, waited)
-        vars(origin_of(last_retry[0])).update(vars(last_retry.pop()), incident=incident)
-        raise last_retry.pop()
+                return value if self.has_passed else self._first_passed(value)
+            self._undo_draws()
+            self._back_off.note_wasted(incident.site, waited)
+            assert self._taken
+            vars(origin_of(self._taken[0])).update(vars(self._taken[1]), incident=incident)
+            raise self._taken[0]
+        finally:
+            self._taken = None
+
+    def let_go(self) -> None:
+        """Undoes the draws of the attempt that has raised, and makes no other."""
+        self._taken = None
+        self._undo_draws()
+
+    def _first_passed(self, value: Any) -> Any:
+        self.has_passed = True
+        self._checkpoint.find_generators()  # Many datasets make theirs in the first sample.
+        return value
 
     def _undo_draws(self) -> None:
         self._checkpoint.restore()

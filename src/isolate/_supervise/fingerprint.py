@@ -6,9 +6,10 @@ import contextlib
 import hashlib
 import itertools
 import numbers
+import operator
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,13 @@ def index_key(index: Any) -> Any:
         with contextlib.suppress(Exception):
             return f"{type(index).__name__} {hashlib.sha256(pickle.dumps(index)).hexdigest()}"
     return text
+
+
+def index_keys(indices: Sequence[Any]) -> list[Any]:
+    try:
+        return list(map(operator.index, indices))
+    except Exception:
+        return list(map(index_key, indices))
 
 
 def family_name(kind: Any) -> str:

@@ -63,10 +63,10 @@ class OnCrash:
                     break
         raise self.bad_samples(index).too_many(f"no good sample was found to replace {failure.label}")
 
-    def each(self, indices: Sequence[Any], may_know: bool = True) -> Iterator[Loaded]:
-        """The samples of a batch, or what takes their place. `may_know`: whether one may be known to be bad."""
+    def each(self, indices: Sequence[Any], may_know: bool = True, start: int = 0) -> Iterator[Loaded]:
+        """A batch's samples from `start` on, or what takes their place. `may_know`: whether one may be known bad."""
         self.taken.extend(indices)
-        for position, index in enumerate(indices):
+        for position, index in itertools.islice(enumerate(indices), start, None):
             value = Bad(failure) if may_know and (failure := self.known(index)) else self.load(index, position)
             if type(value) is not Bad:
                 yield Loaded(index, value)

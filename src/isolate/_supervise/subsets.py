@@ -6,8 +6,9 @@ A subclass of those two may do more than pass an index on, so it counts as one o
 from __future__ import annotations
 
 import bisect
+import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 
@@ -57,6 +58,23 @@ def trail(dataset: Any, index: Any, subclasses: bool = False) -> Iterator[tuple[
 def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
     """The part that `dataset[index]` loads from, and the index there."""
     return list(trail(dataset, index))[-1]
+
+
+def inner_indices(dataset: Any, indices: Sequence[Any]) -> Sequence[Any]:
+    """The index that `locate` gives for each of these, in a fraction of its time. Raises where that would stop."""
+    if _is("Subset", dataset := unwrap(dataset), False):
+        return inner_indices(dataset.dataset, list(map(dataset.indices.__getitem__, map(operator.index, indices))))
+    if not _is("ConcatDataset", dataset, False):
+        return indices
+    ends, parts, found = dataset.cumulative_sizes, dataset.datasets, []
+    is_plain: dict[type, bool] = {}
+    for index in map(operator.index, indices):
+        at = bisect.bisect_right(ends, index := index + ends[-1] if index < 0 else index)
+        part, inner = parts[at], index - ends[at - 1] if at else index
+        if (kind := type(part)) not in is_plain:
+            is_plain[kind] = part is unwrap(part) and not inner_datasets(part)
+        found.append(inner if is_plain[kind] else inner_indices(part, [inner])[0])
+    return found
 
 
 def indices_in(part: Any, dataset: Any, indices: Any, subclasses: bool = False) -> Iterator[Any]:
