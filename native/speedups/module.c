@@ -11,7 +11,8 @@ static int add_namespace(PyObject *module, const char *name, PyMethodDef *method
 }
 
 static int execute(PyObject *module) {
-    int failed = add_namespace(module, "checksums", checksums_methods) ||
+    int failed = add_namespace(module, "calls", calls_methods) ||
+                 add_namespace(module, "checksums", checksums_methods) ||
                  add_namespace(module, "constructors", constructors_methods) ||
                  add_namespace(module, "packets", packets_methods) || add_namespace(module, "probes", probes_methods) ||
                  add_namespace(module, "records", records_methods) || add_namespace(module, "series", series_methods) ||

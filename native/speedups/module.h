@@ -19,7 +19,7 @@
 #define FAST_METHOD(name) {#name, (PyCFunction)(void (*)(void))name##_method, METH_FASTCALL, NULL}
 
 extern PyMethodDef checksums_methods[], constructors_methods[], packets_methods[], probes_methods[];
-extern PyMethodDef records_methods[], series_methods[], simple_methods[];
+extern PyMethodDef calls_methods[], records_methods[], series_methods[], simple_methods[];
 extern PyTypeObject probes_unbound;
 
 /* Where a process is in a reply log. Python holds it in a bytearray, and names the fields in _transport/reply_log.py. */
@@ -33,6 +33,9 @@ struct cursor {
 struct cursor *cursor_in(PyObject *bytes);
 int write_record(struct cursor *cursor, int64_t number, char *content, int64_t size, int64_t buffers, int64_t extra);
 int probes_differ(PyObject *probes);
+/* As packets.send and packets.receive. `attached` is a tuple of descriptors, or NULL. */
+PyObject *send_packet(int socket, long kind, char *payload, size_t size, PyObject *attached);
+PyObject *receive_packet(int socket, PyObject *scratch);
 /* As simple.pack, but it leaves the message in the scratch memory, and returns its size or 0. */
 Py_ssize_t simple_write(PyObject *value, PyObject *types, bool with_arrays, PyObject *scratch, PyObject *buffers);
 PyObject *simple_read(const char *bytes, Py_ssize_t size, PyObject *types, PyObject *buffers);

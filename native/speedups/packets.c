@@ -32,18 +32,13 @@ static PyObject *failed(PyObject *later) {
     return PyErr_SetFromErrno(PyExc_OSError);
 }
 
-/* send(socket, kind, payload, descriptors) -> whether it was sent */
-static PyObject *send_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!check_argument_count(count, 4)) return NULL;
-    if (!PyBytes_Check(args[2]) || !PyTuple_Check(args[3]) || PyTuple_GET_SIZE(args[3]) > MAX_DESCRIPTORS)
-        return PyErr_Format(PyExc_TypeError, "takes bytes and a tuple of at most %d descriptors", MAX_DESCRIPTORS);
-    int socket = (int)PyLong_AsLong(args[0]);
-    struct header header = {.kind = (uint64_t)PyLong_AsLong(args[1])};
-    struct iovec parts[] = {{&header, sizeof header}, {PyBytes_AS_STRING(args[2]), (size_t)PyBytes_GET_SIZE(args[2])}};
+PyObject *send_packet(int socket, long kind, char *payload, size_t size, PyObject *attached) {
+    struct header header = {.kind = (uint64_t)kind};
+    struct iovec parts[] = {{&header, sizeof header}, {payload, size}};
     header.checksum = checksum(header.kind, parts[1].iov_base, parts[1].iov_len);
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
     union control control;
-    size_t descriptors = (size_t)PyTuple_GET_SIZE(args[3]);
+    size_t descriptors = attached ? (size_t)PyTuple_GET_SIZE(attached) : 0;
     if (descriptors) {
         memset(&control, 0, sizeof control);
         message.msg_control = &control;
@@ -53,7 +48,7 @@ static PyObject *send_method(PyObject *Py_UNUSED(module), PyObject *const *args,
         rights->cmsg_type = SCM_RIGHTS;
         rights->cmsg_len = CMSG_LEN(descriptors * sizeof(int));
         for (size_t at = 0; at < descriptors; at++)
-            ((int *)CMSG_DATA(rights))[at] = (int)PyLong_AsLong(PyTuple_GET_ITEM(args[3], at));
+            ((int *)CMSG_DATA(rights))[at] = (int)PyLong_AsLong(PyTuple_GET_ITEM(attached, at));
     }
     if (PyErr_Occurred()) return NULL;
     ssize_t sent;
@@ -61,6 +56,15 @@ static PyObject *send_method(PyObject *Py_UNUSED(module), PyObject *const *args,
     sent = sendmsg(socket, &message, MSG_NOSIGNAL);
     Py_END_ALLOW_THREADS
     return sent < 0 ? failed(Py_False) : Py_NewRef(Py_True);
+}
+
+/* send(socket, kind, payload, descriptors) -> whether it was sent */
+static PyObject *send_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!check_argument_count(count, 4)) return NULL;
+    if (!PyBytes_Check(args[2]) || !PyTuple_Check(args[3]) || PyTuple_GET_SIZE(args[3]) > MAX_DESCRIPTORS)
+        return PyErr_Format(PyExc_TypeError, "takes bytes and a tuple of at most %d descriptors", MAX_DESCRIPTORS);
+    return send_packet((int)PyLong_AsLong(args[0]), PyLong_AsLong(args[1]), PyBytes_AS_STRING(args[2]),
+                       (size_t)PyBytes_GET_SIZE(args[2]), args[3]);
 }
 
 /* Waking an idle core can take longer than a quick call does, above all in a virtual machine. So after a short wait,
@@ -85,16 +89,11 @@ static ssize_t receive_soon(int socket, struct msghdr *message) {
     return size;
 }
 
-/* receive(socket, scratch) -> (kind, payload, descriptors), or None if nothing came in time.
-   The kind is 0 for a packet that is not ours, and -1 if this process had no room for its descriptors. */
-static PyObject *receive_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (!check_argument_count(count, 2)) return NULL;
-    if (!PyByteArray_Check(args[1])) return PyErr_Format(PyExc_TypeError, "takes a bytearray");
-    int socket = (int)PyLong_AsLong(args[0]);
-    if (PyErr_Occurred()) return NULL;
+PyObject *receive_packet(int socket, PyObject *scratch) {
+    if (!PyByteArray_Check(scratch)) return PyErr_Format(PyExc_TypeError, "takes a bytearray");
     struct header header;
-    char *payload = PyByteArray_AS_STRING(args[1]);
-    struct iovec parts[] = {{&header, sizeof header}, {payload, (size_t)PyByteArray_GET_SIZE(args[1])}};
+    char *payload = PyByteArray_AS_STRING(scratch);
+    struct iovec parts[] = {{&header, sizeof header}, {payload, (size_t)PyByteArray_GET_SIZE(scratch)}};
     union control control;
     struct msghdr message = {
         .msg_iov = parts, .msg_iovlen = 2, .msg_control = &control, .msg_controllen = sizeof control,
@@ -123,6 +122,14 @@ static PyObject *receive_method(PyObject *Py_UNUSED(module), PyObject *const *ar
         else Py_CLEAR(descriptors);
     }
     return Py_BuildValue("ly#N", kind, payload, ours ? (Py_ssize_t)size : 0, descriptors);
+}
+
+/* receive(socket, scratch) -> (kind, payload, descriptors), or None if nothing came in time.
+   The kind is 0 for a packet that is not ours, and -1 if this process had no room for its descriptors. */
+static PyObject *receive_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!check_argument_count(count, 2)) return NULL;
+    int socket = (int)PyLong_AsLong(args[0]);
+    return PyErr_Occurred() ? NULL : receive_packet(socket, args[1]);
 }
 
 PyMethodDef packets_methods[] = {FAST_METHOD(send), FAST_METHOD(receive), {NULL, NULL, 0, NULL}};

@@ -18,6 +18,7 @@ _speedups: Any = importlib.import_module("isolate._speedups")
 
 _ffi: Any = _helper.ffi
 lib: Any = _helper.lib
+calls: Any = _speedups.calls
 checksums: Any = _speedups.checksums
 constructors: Any = _speedups.constructors
 packets: Any = _speedups.packets

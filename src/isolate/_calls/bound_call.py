@@ -202,7 +202,7 @@ class BoundCall:
     def count_unknown(self, indices: list[Any]) -> int:
         """How many of them come before the first sample that is known to be bad."""
         known = self.bad_samples.known
-        may_know = self.may_know
+        may_know = self.may_know and self.bad_samples.may_know_any(indices)
         return next((at for at, index in enumerate(indices) if known(index)), len(indices)) if may_know else len(indices)
 
     @property

@@ -146,9 +146,9 @@ class Sandbox(OwnedProcess):
             else:
                 self.side = Side(is_caller=True, forked=True)
                 self._child = (template and template.fork(ends, box, self._lent)) or self._fork(make_handler, ends)
-            self._channel = Channel(socket, self.side)
+            self.channel = Channel(socket, self.side)
             #: Encodes the next request. If that raises, the sandbox is as it was.
-            self.stage = self._channel.stage
+            self.stage = self.channel.stage
             self._has_started()
             _open.add(self)
             self.is_open = True
@@ -162,7 +162,7 @@ class Sandbox(OwnedProcess):
     def listen(self) -> int:
         """A descriptor that is readable when `receive()` has something to take in, for this thread to wait on."""
         self._thread = threading.get_ident()
-        return self._channel.descriptor
+        return self.channel.descriptor
 
     @property
     def child(self) -> Child:
@@ -177,21 +177,35 @@ class Sandbox(OwnedProcess):
         """The black box's counters, which the sandbox writes as it works."""
         return self._box.progress
 
-    def exchange(self, limits: Callable[[], Limits], is_sent: bool = False) -> Outcome:
+    def exchange(self, limits: Callable[[], Limits], began: float | None = None) -> Outcome:
         """Sends the staged request, and waits for what comes of it. A quick call never asks for its limits.
 
-        The next call of a series `is_sent` already, and has begun when the one before it ended.
+        With the time when it `began`, the request has been sent already.
         """
         self.watchdog = None
-        if not is_sent:
+        if began is None:
             self.send()
-        began = time.monotonic()
-        if is_sent and self._log and began - TICK < self._log.time < began:
-            began = self._log.time
-        if outcome := self.receive():
+            began = time.monotonic()
+        if (self.channel.unread or time.monotonic() - began < TICK) and (outcome := self.receive()):
             return outcome
         self.watchdog = Watchdog(self.progress, limits(), waited=time.monotonic() - began)
         return self.wait()
+
+    def latest_logged(self) -> float:
+        """When the present call of a series has begun."""
+        now = time.monotonic()
+        return self._log.time if self._log and now - TICK < self._log.time < now else now
+
+    def quiet_ending(self) -> tuple[Any, ...]:
+        """The last fields of the next reply, if that has nothing but a value. This thread will wait for it."""
+        self._thread = threading.get_ident()
+        return None, self._output_mark, False, self._answered + 1
+
+    def note_exchange(self, is_answered: bool, packet: Any) -> None:
+        """For a request that has been sent without `send()`. Unless it is answered, `packet` is what has come."""
+        self._sent += 1
+        self._answered += is_answered
+        self.channel.unread = None if is_answered else packet
 
     def wait(self) -> Outcome:
         assert self.watchdog
@@ -221,7 +235,7 @@ class Sandbox(OwnedProcess):
         self._sent += 1
         self._thread = threading.get_ident()
         try:
-            self._channel.send(while_blocked)
+            self.channel.send(while_blocked)
         except EOFError:
             return
 
@@ -229,19 +243,19 @@ class Sandbox(OwnedProcess):
         return procfs.has_tcp_connections(self._child.server)
 
     def is_readable(self) -> bool:
-        return self._channel.is_readable()
+        return self.channel.is_readable()
 
     def receive(self) -> Outcome | None:
         """Takes in one packet, waiting a tick at most. None if there was none, or if it only told of an event."""
         try:
-            packet = self._channel.receive()
+            packet = self.channel.receive()
         except EOFError:
             return self._take_in(None) or self._examine_death()
         return self._take_in(packet)
 
     def _take_in(self, packet: Packet | None) -> Outcome | None:
         """What is in the log has come before the packet."""
-        channel = self._channel
+        channel = self.channel
         try:
             if self._log:
                 channel.unread, packet = packet, None
@@ -310,8 +324,8 @@ class Sandbox(OwnedProcess):
     def hang_up(self) -> None:
         """Has the process leave, once it has finished the request that it is in and its threads have ended."""
         if self.is_open and self._may_stop():
-            close_private(self._channel.descriptor)
-            self._channel.descriptor = -1
+            close_private(self.channel.descriptor)
+            self.channel.descriptor = -1
 
     def await_leaving(self, grace: float) -> None:
         seconds = EXIT_SECONDS if self.is_idle or self._lent else grace
@@ -399,9 +413,9 @@ class Sandbox(OwnedProcess):
     def _release(self, ending: Ending) -> None:
         self.is_open, self._log = False, None
         self._on_end(ending)
-        close_private(self._channel.descriptor, *self._lifeline)
+        close_private(self.channel.descriptor, *self._lifeline)
         self._output.close()
-        self._channel.close()
+        self.channel.close()
         self._box.close()
 
     @staticmethod

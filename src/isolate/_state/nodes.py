@@ -21,6 +21,7 @@ ATTRIBUTES = 2
 LIST = 3
 REGION = 4
 POLL = 5
+SIZE = 6
 #: The value of a name that is not bound. It is a class, so that a pickle keeps its identity.
 UNBOUND: Any = Unbound
 #: The key of a change that is not to one entry.
@@ -32,6 +33,11 @@ _SCALARS = {int, float, bool, str, bytes, complex, type(None)}
 def is_scalar(value: Any) -> bool:
     kind = type(value)
     return kind in _SCALARS or issubclass(kind, np.number | np.bool_)
+
+
+def same_size(container: Any, size: int) -> list[Any]:
+    """A probe of no node."""
+    return [SIZE, container, None, size, None]
 
 
 class Node:

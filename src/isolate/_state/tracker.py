@@ -15,7 +15,7 @@ from isolate._state import change_log, handover, notices
 from isolate._state.carrying import PROVEN
 from isolate._state.contents import Contents
 from isolate._state.graph import FULL_SHARES, Graph, NodeLink
-from isolate._state.nodes import WHOLE, Node, is_scalar
+from isolate._state.nodes import WHOLE, Node, is_scalar, same_size
 from isolate._state.rngs import Rng
 from isolate._state.schedule import LIKELY, NEW_EPOCH, ROUTINE, Budget, Schedule
 from isolate._state.tables import ClassAttributes, Globals, Table
@@ -38,7 +38,7 @@ class View:
         self.parts = handover.parts_of(self.nodes)
         always = dict.fromkeys(graph.every_call.values())
         self._schedule = Schedule(tokens, budget, always, self.nodes, graph.periodic.values())
-        self._frequent = self._schedule.frequent
+        self.frequent = self._schedule.frequent
         self.rngs = {id(node.subject): node for node in (*always, *self.nodes) if isinstance(node, Rng)}
         #: None until a call has shown whether it draws random numbers.
         self.uses_rngs: bool | None = None
@@ -59,18 +59,29 @@ class View:
         if self._seen_indices is not None and before._seen_indices:
             self._seen_indices = before._seen_indices
 
+    def needs_only_probes(self, args: tuple[Any, ...], now: float) -> bool:
+        """Whether `changed()` would look at no more than the frequent probes."""
+        if self._seen_indices and args and type(args[0]) is int and args[0] in self._seen_indices:
+            return False
+        return now < self._schedule.due_at and now - self.last_call <= self._schedule.short_pause
+
+    def note_indices(self, indices: Sequence[Any]) -> bool:
+        """Returns whether one has come before."""
+        if (seen := self._seen_indices) is None:
+            return False
+        if repeats := not seen.isdisjoint(indices := [index for index in indices if type(index) is int]):
+            seen.clear()
+        if len(seen) < 16384:
+            seen.update(indices)
+        return repeats
+
     def changed(self, indices: Sequence[Any], is_new: bool) -> list[Node] | None:
         """The periodic checks may run ahead of their share of the time when an index repeats, which is a new epoch,
         after a pause between calls, and when another node has changed.
         """
-        nodes: list[Node] | None = _changed(self._frequent)
-        now, schedule, seen, urgency = _clock(), self._schedule, self._seen_indices, ROUTINE
-        if seen is not None and (indices := [index for index in indices if type(index) is int]):
-            if not seen.isdisjoint(indices):
-                seen.clear()
-                urgency = NEW_EPOCH
-            if len(seen) < 16384:
-                seen.update(indices)
+        nodes: list[Node] | None = _changed(self.frequent)
+        now, schedule = _clock(), self._schedule
+        urgency = NEW_EPOCH if self.note_indices(indices) else ROUTINE
         if nodes and not all(isinstance(node, Rng) for node in nodes):
             urgency = urgency or LIKELY
             self.late = _maybe_late(nodes, self._budget)
@@ -247,6 +258,13 @@ class StateTracker:
             _claims[self] = {key: node for view in drawing for key, node in view.rngs.items()}
             self.expects_no_draws = False
         return views
+
+    def guards_for(self, view: View) -> list[Any] | None:
+        """Probes under which `begin()` does nothing but `view.changed()`. None if it must do more as things are."""
+        empty = change_log.pending, self._log.adopted
+        if view.uses_rngs is not False or self._any_own_stream or any(empty) or len(_threads) > 1:
+            return None
+        return [same_size(_threads, 1), *(same_size(one, 0) for one in empty)]
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -19,12 +19,14 @@ from isolate._state.carrying import PROVEN
 from isolate._state.change_log import ChangeLog, forget_oldest
 from isolate._state.contents import CannotTransfer
 from isolate._state.handover import before_direct_use
+from isolate._state.nodes import same_size
 from isolate._state.pickling import TransferPickler
 from isolate._state.rng_adapters import global_states
 from isolate._state.targets import Target
 from isolate._state.tracker import StateTracker, View
 from isolate._supervise import hazards, restarts
 from isolate._supervise.call_handler import CALL, OPEN, PREPARE, SEND, SERIES, CallHandler, fresh_handler
+from isolate._supervise.quick_call import QuickCall
 from isolate._supervise.request import FirstItem, Request, Series
 from isolate._supervise.retry import Attempt
 from isolate._supervise.slot import SandboxSlot, Suspicion
@@ -62,15 +64,22 @@ class CallSlot(SandboxSlot):
         self._held: list[tuple[Request, View, Returned | Raised]] = []
         #: What a stalled sandbox has sent after all.
         self._late: list[Outcome] = []
+        self._quick: dict[tuple[int, ...], QuickCall] = {}
         self.change_log = ChangeLog()
         self._admit(targets)
 
     def call(self, request: Request) -> Returned | Attempt:
         """One attempt. Of a series, it gives what has come of the last call that was made."""
         try:
-            result = self._try(request)
+            result: Any = None
+            if self._quick and request.action == CALL and not request.series and request.tokens in self._quick:
+                result = self._quick[request.tokens].call(request.args, request.kwargs)
+                if type(result) is Returned:
+                    self._served += 1
+                    return result
+            result = self._try(request, began=result)
             if type(result) is not RequestUnreadable:
-                return result  # type: ignore[return-value]
+                return result  # type: ignore[no-any-return]
             # The sandbox cannot be told what the caller now has. A new one has it from the start.
             self.close()
             complaint = f"{request.name()} was changed in a way that its stream cannot follow"
@@ -129,6 +138,7 @@ class CallSlot(SandboxSlot):
 
     def stop(self, grace: float = 0.0) -> None:
         self._prepared.clear()
+        self._quick.clear()
         self._late.clear()
         self.change_log.is_open = False
         super().stop(grace)
@@ -153,13 +163,14 @@ class CallSlot(SandboxSlot):
             target.add_slot(self)
             target.add_slot(self.change_log)
 
-    def _try(self, request: Request) -> Returned | Attempt | RequestUnreadable:
-        action, tokens, args, kwargs, _, _, _, _, series = request
+    def _try(self, request: Request, began: float | None = None) -> Returned | Attempt | RequestUnreadable:
+        """`began` is the time at which a QuickCall has sent the request."""
+        action, tokens, _, _, _, _, _, _, series = request
         sandbox, is_new = self.sandbox, False
         if action == OPEN:
             self.change_log.begin_pass()
         is_ready = sandbox and sandbox.is_open and tokens in self._prepared
-        if not is_ready or self._gone or ("torch" in sys.modules) != self._has_torch:
+        if not began and (not is_ready or self._gone or ("torch" in sys.modules) != self._has_torch):
             self._catch_up(may_restart=action <= OPEN)
             is_new, series = not self.is_running, None
             if ending := self._prepare(request):
@@ -168,25 +179,16 @@ class CallSlot(SandboxSlot):
         assert sandbox and tracker
         view = changes = None
         try:
-            try:
-                if series:
-                    views = tracker.begin_series(series.tokens, series.indices)
-                    begun, action = views[tokens], SERIES
-                    args = series.indices, series.tokens if len(views) > 1 else None
-                else:
-                    begun = tracker.begin(tokens, args[:1], is_new)
-            except CannotTransfer as error:
-                return RequestUnreadable(str(error))
-            try:
-                sandbox.stage((action, tokens, args, kwargs, tracker.updates))
-            except Exception as error:
-                return self._failed(_not_sent(error, args, kwargs, sandbox.side, request.name()), None)
-            tracker.updates = []
-            outcome = self._exchange(request, "sample" if self._has_passed else "first sample")
+            views = {tokens: self._quick[tokens].view} if began else self._stage(request, series, is_new)
+            if not isinstance(views, dict):
+                return views
+            if tracker.updates:
+                tracker.updates, self._quick = [], {}
+            outcome = self._exchange(request, "sample" if self._has_passed else "first sample", began)
             while series and type(outcome) is Logged:
                 self._take_logged(series, views, outcome)
                 request = series.request_at(len(series.values))
-                begun, outcome = views[request.tokens], self._exchange(request, "sample", is_sent=True)
+                outcome = self._exchange(request, "sample", sandbox.latest_logged())
             if not isinstance(outcome, _ANSWERS):
                 if isinstance(outcome, RequestUnreadable):
                     return outcome
@@ -195,21 +197,51 @@ class CallSlot(SandboxSlot):
             if self.successor:
                 return outcome  # type: ignore[return-value]
             if self.suspicion:
-                self._held.append((request, begun, outcome))
+                self._held.append((request, views[tokens], outcome))
             else:
-                view, changes = begun, outcome.changes
+                view, changes = views[request.tokens], outcome.changes
         finally:
             tracker.end(view, changes)
         self._served += 1
-        action, trials = request.action, request.trials
         if view and (changes or tracker.may_owe_warnings):
             self._act_on_changes(action, request.tokens, view, outcome)
+        trials = request.trials
         if isinstance(outcome, Returned) and not (self._has_passed and trials.has_passed) and action in (CALL, SEND):
             self._note_pass(trials)
+        elif view and action == CALL and not (changes or series or view.uses_rngs) and trials.has_passed:
+            self._allow_quick_calls(tokens, view)
         if action == CALL and sandbox.needs_renewal and not self.suspicion:
             restarts.this_thread.restarts += 1
             self.stop()
         return outcome if isinstance(outcome, Returned) else self._failed(outcome, None)
+
+    def _stage(
+        self, request: Request, series: Series | None, is_new: bool
+    ) -> dict[tuple[int, ...], View] | Attempt | RequestUnreadable:
+        """With the caller's changes. Returns the view for each of the tokens."""
+        (action, tokens, args, kwargs, *_), sandbox, tracker = request, self.sandbox, self._tracker
+        assert sandbox and tracker
+        try:
+            if series:
+                views = tracker.begin_series(series.tokens, series.indices)
+                action, args = SERIES, (series.indices, series.tokens if len(views) > 1 else None)
+            else:
+                views = {tokens: tracker.begin(tokens, args[:1], is_new)}
+        except CannotTransfer as error:
+            return RequestUnreadable(str(error))
+        try:
+            sandbox.stage((action, tokens, args, kwargs, tracker.updates))
+        except Exception as error:
+            return self._failed(_not_sent(error, args, kwargs, sandbox.side, request.name()), None)
+        return views
+
+    def _allow_quick_calls(self, tokens: tuple[int, ...], view: View) -> None:
+        assert self._tracker and self.sandbox
+        if any(self.sandbox.channel.block_news()) or (tokens in self._quick and not self._quick[tokens].is_stale):
+            return
+        if self._has_passed and (guards := self._tracker.guards_for(view)):
+            guards.append(same_size(self._gone, 0))
+            self._quick[tokens] = QuickCall(self.sandbox, self.change_log, view, tokens, guards)
 
     def _take_logged(self, series: Series, views: dict[tuple[int, ...], View], logged: Logged) -> None:
         tracker, first = self._tracker, len(series.values)
@@ -234,7 +266,7 @@ class CallSlot(SandboxSlot):
             self._has_passed = trials.has_passed = True
 
     def _act_on_changes(self, action: int, tokens: tuple[int, ...], view: View, outcome: Returned | Raised) -> None:
-        tracker = self._tracker
+        tracker, self._quick = self._tracker, {}
         assert tracker
         if tracker.may_owe_warnings and (action != OPEN or isinstance(outcome, Returned)):
             tracker.warn_of_resets(view)
@@ -243,13 +275,13 @@ class CallSlot(SandboxSlot):
             if PROVEN in changes and self._targets[tokens[0]].get().is_of_proxy:
                 before_direct_use(parts_of(self._targets[tokens[-1]].get()), self.change_log, tokens[-1])
 
-    def _exchange(self, request: Request, phase: str, is_sent: bool = False) -> Outcome:
+    def _exchange(self, request: Request, phase: str, began: float | None = None) -> Outcome:
         """If a successor has done the whole request instead, this is its result."""
         sandbox, trials, timeout = self.sandbox, request.trials, request.timeout if phase.endswith("sample") else None
         assert sandbox
         self._was_tried = False
         outcome = sandbox.exchange(
-            lambda: trials.limits(self, phase, request.name, timeout, bool(request.may_try)), is_sent
+            lambda: trials.limits(self, phase, request.name, timeout, bool(request.may_try)), began
         )
         while type(outcome) is not Returned and trials.suspects(self, outcome, bool(request.may_try)):
             assert isinstance(outcome, Stalled | Raised)
@@ -303,6 +335,7 @@ class CallSlot(SandboxSlot):
         """Acts on what `renew` and `forget` have left."""
         if may_restart and _EVERYTHING in self._gone:
             self.close()
+        self._quick.clear()
         while self._gone:
             token = self._gone.pop()
             self._targets.pop(token, None)
@@ -342,7 +375,7 @@ class CallSlot(SandboxSlot):
                 self.sandbox.stage((PREPARE, tokens * (phase == "setup"), (worker,), {}, self._tracker.updates))
             except Exception as error:
                 return self._failed(_not_sent(error, (), {}, self.sandbox.side, request.name()), "start")
-            self._tracker.updates = []
+            self._tracker.updates, self._quick = [], {}
             outcome = self._exchange(request, phase)
             if isinstance(outcome, RequestUnreadable) or self.successor:
                 return outcome  # type: ignore[return-value]

@@ -77,7 +77,7 @@ class Channel:
         self._has_room = select.poll()
         self._has_room.register(descriptor, select.POLLOUT)
         self.scratch = bytearray(_MAX_PACKET)
-        self._packing = bytearray(MAX_INLINE_BYTES)
+        self.packing = bytearray(MAX_INLINE_BYTES)
         # Arrays among the arguments must arrive read-only, which the simple encoding cannot express.
         self._with_arrays = not side.is_caller
         self._large: list[tuple[Any, int, int]] | None = None if side.is_caller else []
@@ -120,7 +120,7 @@ class Channel:
     def stage(self, value: Any) -> None:
         """Encodes the next message. If that raises, the channel is as it was."""
         large, encoder = self._large, self._encoder
-        if (body := simple.pack(value, TYPES, self._with_arrays, self._packing, large)) and not large:
+        if (body := simple.pack(value, TYPES, self._with_arrays, self.packing, large)) and not large:
             self._body = body
             return
         chunks = encoder.chunks
@@ -156,6 +156,10 @@ class Channel:
         elif not packets.send(self.descriptor, PLAIN, self._body, ()):  # A quick call skips the frame of post().
             self.post((PLAIN, self._body, ()), tick)  # type: ignore[arg-type]
 
+    def block_news(self) -> tuple[Any, ...]:
+        """While these containers are empty, a message needs no envelope."""
+        return self.outbox.blocks, self.outbox.closed, self._inbox.released
+
     def announce_log(self, block: Block) -> None:
         descriptor = self.outbox.opened.pop(block.number, None)
         self.post((LOG, b"%d" % block.number, () if descriptor is None else (descriptor,)))
@@ -180,7 +184,7 @@ class Channel:
         self._body = b""
         updates = (self._inbox.take_released(_MAX_UPDATES), list(opened), closed)
         envelope = (updates, spans, body if isinstance(body, bytes) else None)
-        payload = simple.pack(envelope, TYPES, False, self._packing, None) or pickle.dumps(envelope, 5)
+        payload = simple.pack(envelope, TYPES, False, self.packing, None) or pickle.dumps(envelope, 5)
         return ENVELOPE, payload, tuple(opened.values())
 
     def post(self, packet: Packet, tick: Callable[[], None] | None = None) -> None:
