@@ -30,7 +30,7 @@ from isolate._loading.tasks import Task
 from isolate._loading.worker_handle import ProcessName
 from isolate._native import lib
 from isolate._options import Options
-from isolate._process import flushing, server
+from isolate._process import flushing, server, spinning
 from isolate._process.protocol import POSITION, STAGE
 from isolate._state import transfer
 from isolate._state.applier import StateApplier
@@ -143,6 +143,7 @@ class Worker:
         torch.set_num_threads(1)
         _torch_internals.set_modes(start.modes)
         _torch_internals.set_worker_info(start.worker, start.workers, start.seed + start.worker, source.dataset)
+        spinning.stop_among_workers()
         collation.stack_into(allocate)
         # A decorator that the loader could not see, and that has options of its own, keeps its sandbox.
         keep_sandboxes_except_for([Options(), decorator_options(source.dataset) or Options()])
