@@ -13,7 +13,7 @@ from typing import Any
 from isolate import _torch_internals
 from isolate._diagnosis.origin import origin_of
 from isolate._options import takes_dataset
-from isolate._process import flushing, server
+from isolate._process import flushing, server, spinning
 from isolate._state import transfer
 from isolate._state.applier import StateApplier
 from isolate._state.graph import Graph
@@ -48,6 +48,7 @@ class CallHandler(StateApplier):
         assert server.current
         self._server = server.current
         self._server.inherited_files += flushing.drop_buffers(inherited_files)
+        spinning.stop_among_workers()
         self._tokens: tuple[int, ...] = ()
         self._stream: Any = None
         self._recorder: Recorder | None = None
@@ -148,6 +149,7 @@ class CallHandler(StateApplier):
         dataset = self.roots[tokens[1]] if len(tokens) == 2 else None
         if worker and _torch_internals.loaded() and not _torch_internals.worker_info():
             _torch_internals.set_worker_info(*worker, dataset)
+            spinning.stop_among_workers()
         if setup and (key := tokens[-1] if takes_dataset(setup) else None) not in self._set_up:
             with preserving_global_states():
                 setup(*[dataset] * (key is not None))
