@@ -95,7 +95,8 @@ def _openmp(facts: Facts) -> Iterator[Finding]:
             "openmp-copies",
             f"{len(copies)} copies of OpenMP are loaded ({_whose(copies)})",
             "Each has a pool of its own, and torch.set_num_threads limits only one, so workers compete for the cores.",
-            "Set OMP_NUM_THREADS=1 for the workers, or call threadpoolctl.threadpool_limits(1) in worker_init_fn.",
+            "Under isolate.DataLoader or @isolate.sandboxed, idle threads sleep. To have fewer threads too, set "
+            "OMP_NUM_THREADS=1 for the workers, or call threadpoolctl.threadpool_limits(1) in worker_init_fn.",
         )
     if threaded := [library for library in facts.libraries if library.kind == "BLAS" and (library.threads or 1) > 1]:
         yield Finding(
