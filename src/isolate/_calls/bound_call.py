@@ -203,7 +203,9 @@ class BoundCall:
         """How many of them come before the first sample that is known to be bad."""
         known = self.bad_samples.known
         may_know = self.may_know and self.bad_samples.may_know_any(indices)
-        return next((at for at, index in enumerate(indices) if known(index)), len(indices)) if may_know else len(indices)
+        return (
+            next((at for at, index in enumerate(indices) if known(index)), len(indices)) if may_know else len(indices)
+        )
 
     @property
     def function_and_dataset(self) -> tuple[Any, Any]:

@@ -1,7 +1,7 @@
 """Loads the samples of a batch in one round trip, when torch's fetch loop asks for them one by one.
 
 That changes nothing only if no code of the user's runs between them. So the stack must have nothing but torch's own
-methods between the loop and the decorator, and the dataset's classes must show that the same holds for the next samples.
+methods between the loop and the decorator, and the dataset's classes must show that the next samples go the same way.
 """
 
 from __future__ import annotations

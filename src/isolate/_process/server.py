@@ -102,7 +102,7 @@ class Server:
         self.calls = 0
         #: Whether the caller may send a gradient back through the present request's result.
         self.gives_sample = False
-        #: The rest of a series, last first, for the handler's `answer_next`. A reply that the caller must act on ends it.
+        #: The rest of a series, last first, for the handler's `answer_next`. A reply that needs the caller ends it.
         self.following: list[Any] = []
         self._launch = launch
         #: The number of the latest request, and the mark of the output and events in the latest reply.

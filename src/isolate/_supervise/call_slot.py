@@ -86,7 +86,7 @@ class CallSlot(SandboxSlot):
             if request.action <= OPEN:
                 result = self._try(request)
                 if not isinstance(result, RequestUnreadable):
-                    return result
+                    return result  # type: ignore[no-any-return]
                 self.stop()
                 complaint = f"the sandbox cannot load the arguments of {request.name()}"
             return self._failed(Raised(SandboxError(f"{complaint}: {result.reason}")), None)

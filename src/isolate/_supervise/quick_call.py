@@ -21,7 +21,9 @@ _clock = time.monotonic
 class QuickCall:
     """It is good until its slot sends or gets a change, or until one of the `guards` differs."""
 
-    def __init__(self, sandbox: Sandbox, log: ChangeLog, view: View, tokens: tuple[int, ...], guards: list[Any]) -> None:
+    def __init__(
+        self, sandbox: Sandbox, log: ChangeLog, view: View, tokens: tuple[int, ...], guards: list[Any]
+    ) -> None:
         self.view = view
         self._sandbox, self._log, self._tokens, self._in_flight = sandbox, log, tokens, (view.token,)
         empty = [same_size(one, 0) for one in sandbox.channel.block_news()]
@@ -47,4 +49,4 @@ class QuickCall:
                 return began
             view.last_call = _clock()
         self._log.in_flight = ()
-        return made and tuple.__new__(Returned, (made[1], None))  # type: ignore[no-any-return]
+        return made and tuple.__new__(Returned, (made[1], None))

@@ -214,7 +214,7 @@ class Channel:
     def receive(self) -> Packet | None:
         """The next packet, or None when the socket's wait ends. EOFError if the peer is gone."""
         packet, self.unread = self.unread, None
-        return packet or packets.receive(self.descriptor, self.scratch)  # type: ignore[no-any-return]
+        return packet or packets.receive(self.descriptor, self.scratch)
 
     def is_readable(self) -> bool:
         return bool(self.unread) or has_data(self.descriptor)
