@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -56,6 +57,24 @@ def set_modes(modes: Any) -> None:
 def version_of(tensor: Any) -> int | None:
     """Counts the writes to a tensor."""
     return None if tensor.is_inference() else int(tensor._version)
+
+
+def has_own_memory(tensor: Any) -> bool:
+    """Whether only this tensor leads to its memory. torch cannot tell that of memory that NumPy or a file lends it."""
+    storage = tensor.untyped_storage()
+    is_torchs = storage.resizable() and not storage.is_shared()
+    return bool(is_torchs and tensor._base is None and _references_to(tensor, storage) == _references_to_new_tensor())
+
+
+def _references_to(tensor: Any, storage: Any) -> tuple[int, ...]:
+    return tensor._use_count(), loaded()._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+@functools.cache
+def _references_to_new_tensor() -> tuple[int, ...]:
+    tensor = loaded().empty(1, device="cpu")
+    storage = tensor.untyped_storage()
+    return _references_to(tensor, storage)
 
 
 def worker_info() -> Any:

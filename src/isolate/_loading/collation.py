@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,10 @@ import torch
 
 from isolate import _torch_internals
 from isolate._loading.batch_buffer import empty
+from isolate._loading.stacking import PLAIN_TYPES, stacked
 from isolate._transport.blocks import Bytes
+
+_form_of = operator.attrgetter("shape", "dtype")
 
 
 def stack_into(allocate: Callable[[int], Bytes]) -> None:
@@ -19,6 +23,8 @@ def stack_into(allocate: Callable[[int], Bytes]) -> None:
     stock_tensors, stock_arrays = table[torch.Tensor], table[np.ndarray]
 
     def tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        if (whole := stacked(batch)) is not None:
+            return whole
         first = batch[0]
         if first.is_nested or first.layout is not torch.strided:
             return stock_tensors(batch, collate_fn_map=collate_fn_map)  # which refuses them
@@ -27,13 +33,15 @@ def stack_into(allocate: Callable[[int], Bytes]) -> None:
         return torch.stack(batch, out=empty((len(batch), *first.shape), first.dtype, allocate))
 
     def arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        if (whole := stacked(batch)) is not None:
+            return torch.from_numpy(whole)
         shape, dtype = batch[0].shape, batch[0].dtype
-        alike = all(type(one) is np.ndarray and one.shape == shape and one.dtype == dtype for one in batch)
-        if not (alike and shape and dtype.isbuiltin == 1 and dtype.char in "?bBhilefdFD" and batch[0].size):
+        is_plain = shape and dtype.isbuiltin == 1 and dtype.char in PLAIN_TYPES and batch[0].size
+        if not (is_plain and {*map(type, batch)} == {np.ndarray} and [*map(_form_of, batch)] == [(shape, dtype)] * len(batch)):
             return stock_arrays(batch, collate_fn_map=collate_fn_map)
-        stacked = np.ndarray((len(batch), *shape), dtype, allocate(len(batch) * batch[0].nbytes))
-        np.concatenate(batch, out=stacked.reshape(-1, *shape[1:]))
-        return torch.from_numpy(stacked)
+        whole = np.ndarray((len(batch), *shape), dtype, allocate(len(batch) * batch[0].nbytes))
+        np.concatenate(batch, out=whole.reshape(-1, *shape[1:]))
+        return torch.from_numpy(whole)
 
     # What the user has put in the table stays.
     if getattr(stock_tensors, "__module__", "").startswith("torch."):

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data import IterDataPipe, MapDataPipe, default_collate, graph_settings
 
 from isolate import _torch_internals
 from isolate._loading.sample_loader import SampleLoader
 from isolate._loading.source import BATCH, BATCH_OF_SAMPLES, COLLATE, EMPTY, Source, WorkerContext
+from isolate._loading.stacking import Stacker, forget_batch
 from isolate._loading.tasks import Task, as_given, in_form, replacement_candidates
 from isolate._options import Options
 from isolate._process.protocol import POSITION, STAGE
@@ -70,11 +71,19 @@ class IndexedSource(LoaderSource):
     def next(self, task: Task, context: WorkerContext) -> tuple[int, Any]:
         if self.has_getitems:
             return self._next_in_one_call(task, context)
+        try:
+            return self._next_by_samples(task, context)
+        finally:
+            forget_batch()
+
+    def _next_by_samples(self, task: Task, context: WorkerContext) -> tuple[int, Any]:
         dataset, progress, clear_note, loader = self.dataset, context.progress, context.clear_note, context.samples
         if loader and loader.is_needed_for(task):
             return self._finish(task, self.load_with(loader, task, lambda: task), context)
         samples, catcher = [], loader and loader.catcher
         save = catcher and catcher.save
+        allocate = context.allocate if self._is_batched and self.collate_fn is default_collate else None
+        stacker = allocate and Stacker(len(task.indices), allocate)
         for position, index in enumerate(task.indices):
             progress[POSITION] = position
             clear_note()
@@ -87,6 +96,8 @@ class IndexedSource(LoaderSource):
                 if catcher and catcher.takes(error):
                     break
                 raise
+            if stacker and not stacker.take_last(samples):
+                stacker = None
         else:
             return self.collate(samples, len(samples), context)
         assert loader
