@@ -76,9 +76,9 @@ static ssize_t receive_soon(int socket, struct msghdr *message) {
     ssize_t size = -1;
     errno = EAGAIN;
     if (last_wait < SHORT_WAIT_NS && start > no_polling_until) {
-        while (size < 0 && errno == EAGAIN && now - start < POLL_NS) {
+        while ((size = recvmsg(socket, message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT)) < 0 && errno == EAGAIN &&
+               now - start < POLL_NS) {
             sched_yield();
-            size = recvmsg(socket, message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
             now = nanoseconds();
         }
         int64_t lost = now - start;

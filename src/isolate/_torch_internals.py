@@ -187,6 +187,15 @@ def iterator_classes() -> tuple[Any, Any, Any]:
     )
 
 
+def quick_label() -> Any:
+    """Labels a span for torch's observers in a tenth of record_function's time. The profiler shows it as an operator."""
+    return loaded()._C._profiler._RecordFunctionFast
+
+
+def is_profiling() -> bool:
+    return bool(sys.modules["torch.autograd.profiler"]._is_profiler_enabled)
+
+
 def is_torchs(function: Any) -> bool:
     """By its code, since a wrapper copies the names."""
     return str(getattr(function, "__globals__", {}).get("__name__")).startswith("torch.")

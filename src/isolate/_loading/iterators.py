@@ -39,6 +39,8 @@ from isolate._state.snapshot import rngs_of
 from isolate._supervise.run_log import failures, run_log
 
 _Base, _SingleProcess, _MultiProcessing = _torch_internals.iterator_classes()
+_TORCHS_NEXT = _Base.__next__ if _torch_internals.is_torchs(_Base.__next__) else None
+_label = _torch_internals.quick_label()
 
 
 class _WithoutDraws:
@@ -78,6 +80,16 @@ class LoaderIterator(_Base):  # type: ignore[misc, valid-type]
             _Base.__init__(self, loader)
         stock = _MultiProcessing if self._num_workers else _SingleProcess
         self._profile_name = f"enumerate(DataLoader)#{stock.__name__}.__next__"  # Trace viewers look for it.
+
+    def __next__(self) -> Any:
+        """torch's own takes as long as all the rest of a small batch, so it is called only where it would do more."""
+        is_counted = self._IterableDataset_len_called is not None
+        if is_counted or _Base.__next__ is not _TORCHS_NEXT or _torch_internals.is_profiling():
+            return _Base.__next__(self)
+        with _label(self._profile_name):
+            batch = self._next_data()
+        self._num_yielded += 1
+        return batch
 
     def _next_data(self) -> Any:
         if self._process != os.getpid():
