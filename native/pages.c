@@ -6,6 +6,9 @@
 #include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 #include "pages.h"
 
 #define HUGE_PAGE ((size_t)2 << 20)
@@ -112,4 +115,18 @@ void isolate_keep_freed_memory(void) {
     mallopt(M_MMAP_THRESHOLD, 32 << 20); /* the most that glibc takes */
     mallopt(M_TRIM_THRESHOLD, 256 << 20);
 #endif
+}
+
+void isolate_copy_past_cache(uintptr_t to, uintptr_t from, size_t size) {
+    char *target = (char *)to;
+    const char *source = (const char *)from;
+    size_t done = 0;
+#ifdef __SSE2__
+    memcpy(target, source, done = -to % 64 < size ? -to % 64 : size);
+    for (; done + 64 <= size; done += 64)
+        for (size_t at = done; at < done + 64; at += 16)
+            _mm_stream_si128((__m128i *)(target + at), _mm_loadu_si128((const __m128i *)(source + at)));
+    _mm_sfence();
+#endif
+    memcpy(target + done, source + done, size - done);
 }

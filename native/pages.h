@@ -9,6 +9,8 @@ size_t isolate_use_huge_pages(uintptr_t address, size_t done, size_t wanted, siz
 int isolate_move_over(uintptr_t from, uintptr_t to, size_t size);
 /* Puts a copy of `from` in the place of `to`, and unmaps `from`. Another thread would see zeros meanwhile. */
 int isolate_copy_over(uintptr_t from, uintptr_t to, size_t size);
+/* A memcpy that does not read its target into the cache first, and so takes half as long for memory that is not there. */
+void isolate_copy_past_cache(uintptr_t to, uintptr_t from, size_t size);
 
 /* The size of a block from malloc. */
 size_t isolate_allocated_size(uintptr_t address);

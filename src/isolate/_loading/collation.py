@@ -37,7 +37,11 @@ def stack_into(allocate: Callable[[int], Bytes]) -> None:
             return torch.from_numpy(whole)
         shape, dtype = batch[0].shape, batch[0].dtype
         is_plain = shape and dtype.isbuiltin == 1 and dtype.char in PLAIN_TYPES and batch[0].size
-        if not (is_plain and {*map(type, batch)} == {np.ndarray} and [*map(_form_of, batch)] == [(shape, dtype)] * len(batch)):
+        if not (
+            is_plain
+            and {*map(type, batch)} == {np.ndarray}
+            and [*map(_form_of, batch)] == [(shape, dtype)] * len(batch)
+        ):
             return stock_arrays(batch, collate_fn_map=collate_fn_map)
         whole = np.ndarray((len(batch), *shape), dtype, allocate(len(batch) * batch[0].nbytes))
         np.concatenate(batch, out=whole.reshape(-1, *shape[1:]))

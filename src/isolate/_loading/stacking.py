@@ -18,9 +18,12 @@ import torch
 
 from isolate import _torch_internals
 from isolate._loading.batch_buffer import empty
+from isolate._native import address_of, lib
 from isolate._transport.blocks import Bytes
 
 _LARGE = 32 << 10
+#: A batch of this size would only push the samples' own data out of the cache.
+_BEYOND_CACHE = 4 << 20
 _MAX_DEPTH, _MAX_FIELDS = 3, 32
 #: The codes of the NumPy types that torch takes as they are.
 PLAIN_TYPES = "?bBhilefdFD"
@@ -70,7 +73,14 @@ class Stacker:
         row = self._rows[path][position] if path in self._rows else None
         if type(row) is not type(value) or row.shape != value.shape or row.dtype != value.dtype:
             return None
-        np.copyto(row, value) if is_array else row.copy_(value)
+        is_plain = (
+            value.flags.c_contiguous if is_array else value.is_contiguous() and not (value.is_conj() or value.is_neg())
+        )
+        if is_plain and value.nbytes * self._count >= _BEYOND_CACHE:
+            address = address_of if is_array else torch.Tensor.data_ptr
+            lib.isolate_copy_past_cache(address(row), address(value), value.nbytes)
+        else:
+            row[...] = value
         return row
 
 

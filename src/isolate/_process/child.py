@@ -92,7 +92,7 @@ def reap_the_dying() -> None:
 
 
 def _signal(number: int, *pids: int) -> None:
-    for pid in pids:
+    for pid in (pid for pid in pids if pid > 0):  # A template may not have told it yet.
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
 

@@ -70,6 +70,7 @@ class Sandbox(OwnedProcess):
     """A process that answers requests in order: `stage()` one, and then `exchange()`, or `send()` and `receive()`.
 
     It is a fresh interpreter, to which `make_handler` is pickled; or a fork of `template`; or a fork of this process.
+    With no `make_handler`, the template is asked for the fork and not waited for.
     A fork may use the inherited descriptors whose inodes are `lent`. `on_end` is called when it has gone.
     A fresh interpreter that `is_uninvited` does not let its import of the script destroy a file.
     """
@@ -80,7 +81,7 @@ class Sandbox(OwnedProcess):
     def __init__(
         self,
         launch: Launch,
-        make_handler: Callable[[], Handler],
+        make_handler: Callable[[], Handler] | None,
         is_fresh: bool,
         template: Template | None = None,
         lent: Collection[int] = (),
@@ -120,10 +121,11 @@ class Sandbox(OwnedProcess):
             raise SandboxError(f"a sandbox cannot start: {limit}") from error
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        reap_the_dying()
+        if make_handler:
+            reap_the_dying()
 
-    def _start(self, make_handler: Callable[[], Handler], template: Template | None) -> None:
-        if template:
+    def _start(self, make_handler: Callable[[], Handler] | None, template: Template | None) -> None:
+        if template and make_handler:
             template.start()
         with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
             self._output = Forwarder()
@@ -139,7 +141,10 @@ class Sandbox(OwnedProcess):
             self._box = box = BlackBox()
             on_failure.callback(box.close)
             ends = Ends(their_socket, their_lifeline, *self._output.ends)
-            if self.is_fresh:
+            if make_handler is None:
+                assert template
+                self.side, self._child = Side(is_caller=True, forked=True), template.order(ends, box, ())
+            elif self.is_fresh:
                 script = Script() if self._is_uninvited and _is_import_unsafe else importable_script()
                 self.side = Side(is_caller=True, forked=False, main_names=script.names)
                 self._child = Child(spawn.spawn(self._launch, script, ends, box, make_handler, self._is_uninvited))

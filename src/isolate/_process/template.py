@@ -1,4 +1,4 @@
-"""A fork of the trainer that does nothing but fork a loader's workers, and reap them.
+"""A fork of the trainer that does nothing but fork a loader's workers or a slot's spares, and reap them.
 
 A fork runs every library's fork hooks. In mid-epoch another thread of the trainer may be computing, and OpenBLAS's hook
 then hangs the trainer. A later fork would also give a successor a newer dataset than its siblings have. So the trainer
@@ -72,22 +72,35 @@ class Template(OwnedProcess):
 
     def fork(self, ends: Ends, box: BlackBox, lent: Collection[int]) -> Child | None:
         """None if the template has died or deadlocked, as it may in a library's fork hook."""
-        assert self._process
-        number, template = next(self._requests), self._process.server
-        watchdog = Watchdog(box.progress, Limits(str))
+        try:
+            child = self.order(ends, box, lent)
+        except BrokenPipeError:
+            return None
+        return child if self.await_start(child) else None
+
+    def order(self, ends: Ends, box: BlackBox, lent: Collection[int]) -> Child:
+        """Does not wait for the fork. BrokenPipeError if the template is gone."""
+        number = next(self._requests)
         request = " ".join(map(str, [number, *lent])).encode()
-        with self._reading, contextlib.suppress(EOFError):
-            self._children[number] = child = _Grandchild(template, self.collect)
-            is_sent = False
-            while not watchdog.verdict(template, False):
-                is_sent = is_sent or packets.send(self._socket, PLAIN, request, (box.fd, *ends))
-                self._read_news(TICK)
-                if child.server < 0:
-                    raise OSError(-child.server, os.strerror(-child.server))
-                if child.server:
+        with contextlib.suppress(EOFError):
+            if self._process:
+                self._children[number] = child = _Grandchild(self._process.server, self.collect)
+                if packets.send(self._socket, PLAIN, request, (box.fd, *ends)):  # It has few to read, so there is room.
                     return child
         self.stop()
-        return None
+        raise BrokenPipeError
+
+    def await_start(self, child: Child) -> bool:
+        """False as for `fork`. OSError if the fork has failed."""
+        watchdog = Watchdog(memoryview(bytearray(64)).cast("q"), Limits(str))
+        with self._reading, contextlib.suppress(EOFError):
+            while not child.server and self._process and not watchdog.verdict(self._process.server, False):
+                self._read_news(TICK)
+        if child.server < 0:
+            raise OSError(-child.server, os.strerror(-child.server))
+        if not child.server:
+            self.stop()
+        return bool(child.server)
 
     def collect(self) -> None:
         """Learns which children have ended."""
@@ -140,6 +153,8 @@ class _Grandchild(Child):
 
     def note_start(self, pid: int) -> None:
         self._pid = self.server = pid
+        if pid < 0:
+            self.note_ending(None)
 
     def _poll(self) -> None:
         self._collect()

@@ -120,6 +120,8 @@ class StateTracker:
         #: Whether the call in flight is of a function that has run before and has never drawn a random number.
         self.expects_no_draws = False
         self.may_owe_warnings = False
+        #: Its user may set this. It is cleared at any change, in either process, that is more than a generator's state.
+        self.has_only_drawn = False
         self._paused_by: int | None = None
         _threads.add(threading.get_ident())
 
@@ -153,6 +155,7 @@ class StateTracker:
         if token in self.graph.nodes_by_root:
             self.updates += [("update_graph", [], self.graph.forget(token)), ("forget", token)]
             self._drop_views({token})
+            self.has_only_drawn = False
             self._budget.take_dropped()
 
     def known_objects(self) -> dict[int, tuple[bool, Any]]:
@@ -178,7 +181,7 @@ class StateTracker:
             late = _names_of_changes(_maybe_late(changed, self._budget))
             self._log.drop_overwritten(changed)
             for node in changed:
-                node.remember() if isinstance(node, Contents) else node.delta()
+                self._note_change(node, node.remember() if isinstance(node, Contents) else node.delta())
             self._log.adopted.clear()
         self._is_just_walked = False
         self._budget.skipped.clear()
@@ -198,6 +201,11 @@ class StateTracker:
     def send_settings(self) -> None:
         """A fresh interpreter inherits neither the caller's settings nor the states of its global generators."""
         self.updates.append(("apply", self.graph.settings()))
+
+    def send_generators(self) -> None:
+        """To a fork that was made earlier."""
+        rngs = [node for node in self.graph.nodes.values() if isinstance(node, Rng)]
+        self.updates.append(("apply", {node.number: node.delta() for node in rngs}))
 
     def begin(self, tokens: tuple[int, ...], indices: Sequence[Any], is_new: bool) -> View:
         """Adds the updates for a call, or for one with each of the indices. It must be followed by `end()`."""
@@ -306,7 +314,8 @@ class StateTracker:
     def _apply_reports(self, view: View, reports: dict[Any, Any]) -> None:
         changes = {}
         for number, report in reports.items():
-            if isinstance(node := self.graph.nodes.get(number), Rng):
+            self._note_change(node := self.graph.nodes.get(number), report)
+            if isinstance(node, Rng):
                 node.apply_report(report)
                 view.uses_rngs = True
             elif node:
@@ -314,6 +323,10 @@ class StateTracker:
         if PROVEN in reports:
             self._log.record(changes, view.token, type(self._find_root(view.token)), reports[PROVEN])
             handover.check_caches(changes)
+
+    def _note_change(self, node: Node | None, change: Any) -> Any:
+        self.has_only_drawn &= isinstance(node, Rng) and Rng.is_only_state(change)
+        return change
 
     def _new_view(self, tokens: tuple[int, ...]) -> View:
         view = self.views[tokens] = View(self.graph, tokens, self._budget)
@@ -331,6 +344,7 @@ class StateTracker:
         changed = dict.fromkeys(node for node in nodes if not isinstance(node, Rng))
         if not changed:
             return None
+        self.has_only_drawn = False
         late, view.late = _names_of_changes(view.late), []
         spoiled = self._log.drop_overwritten(changed)
         plain, with_objects = {}, {}
@@ -431,7 +445,7 @@ class StateTracker:
             node for node in view.rngs.values() if (node.has_own_stream or node in changed) and node not in contested
         ]
         if nodes:
-            self.updates.append(("apply", {node.number: node.delta() for node in nodes}))
+            self.updates.append(("apply", {node.number: self._note_change(node, node.delta()) for node in nodes}))
 
 
 def is_only_thread() -> bool:

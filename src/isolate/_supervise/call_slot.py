@@ -30,6 +30,7 @@ from isolate._supervise.quick_call import QuickCall
 from isolate._supervise.request import FirstItem, Request, Series
 from isolate._supervise.retry import Attempt
 from isolate._supervise.slot import SandboxSlot, Suspicion
+from isolate._supervise.spares import Spares
 from isolate._supervise.start_method import StartMethod
 from isolate._supervise.subsets import parts_of
 from isolate._supervise.trials import Trials
@@ -37,6 +38,8 @@ from isolate._transport.codec import Encoder, Side, explain
 
 _EVERYTHING = 0  # No target has this token.
 
+#: After so many crashes, a slot keeps spare sandboxes.
+_CRASHES_FOR_SPARES = 4
 _ANSWERS = (Returned, Raised)
 
 
@@ -47,6 +50,9 @@ class CallSlot(SandboxSlot):
     successor: CallSlot | None = None
     _tracker: StateTracker | None = None
     _takes_turns = True
+    _spares: Spares | None = None
+    #: Counts its crashes since it last ended a sandbox for a hang, which a template might pass on to every fork.
+    _crashes = 0
 
     def __init__(self, options: Options, is_fresh: bool, targets: list[Target]) -> None:
         super().__init__(options, is_fresh)
@@ -149,6 +155,7 @@ class CallSlot(SandboxSlot):
         # A fork frees the other threads' slots before its hooks have run, while lost threads still hold locks.
         if is_own := self._started_by == os.getpid():
             reap_the_dying()
+            self._drop_spares()
         tracker, self._tracker = self._tracker, None
         if tracker:
             try:
@@ -192,6 +199,10 @@ class CallSlot(SandboxSlot):
             if not isinstance(outcome, _ANSWERS):
                 if isinstance(outcome, RequestUnreadable):
                     return outcome
+                has_crashed = (
+                    isinstance(outcome, Died) and outcome.incident.cause in ("signal", "exit") and outcome.began
+                )
+                self._crashes = self._crashes + 1 if has_crashed and action == CALL else 0
                 stage = "start" if isinstance(outcome, Died) and not (outcome.began or self._served) else None
                 return self._failed(outcome, stage, f"the result of {request.name()}")  # type: ignore[arg-type]
             if self.successor:
@@ -264,6 +275,8 @@ class CallSlot(SandboxSlot):
             if not self._has_passed:
                 trials.note_first_pass(self.sandbox.watchdog.clock.seconds if self.sandbox.watchdog else 0.0)
             self._has_passed = trials.has_passed = True
+            if self._spares:  # Not sooner, since the forks would hold the recovery up.
+                self._spares.order()
 
     def _act_on_changes(self, action: int, tokens: tuple[int, ...], view: View, outcome: Returned | Raised) -> None:
         tracker, self._quick = self._tracker, {}
@@ -392,7 +405,26 @@ class CallSlot(SandboxSlot):
         roots = {token: target.get() for token, target in self._targets.items()}
         self._tracker.before_fork()
         hazards.flush(files := hazards.writable_files(graph))
-        self._start(lambda: CallHandler(graph, roots, files), start_method)
+        make_handler = functools.partial(CallHandler, graph, roots, files)
+        wants_spares = self._crashes >= _CRASHES_FOR_SPARES and not start_method.borrowed
+        if not (wants_spares and self._spares and self._tracker.has_only_drawn and self._take_spare()):
+            self._drop_spares()
+            self._start(make_handler, start_method)
+            if wants_spares:
+                self._spares, self._tracker.has_only_drawn = Spares(self._options.launch, make_handler), True
+
+    def _take_spare(self) -> bool:
+        assert self._spares and self._tracker
+        self._make_way()
+        self.sandbox = self._spares.take()
+        if self.sandbox:
+            self._tracker.send_generators()
+        return self.sandbox is not None
+
+    def _drop_spares(self) -> None:
+        spares, self._spares = self._spares, None
+        if spares:
+            spares.close()
 
     def _start_fresh(self, start_method: StartMethod) -> None:
         self.close()

@@ -92,9 +92,7 @@ class SandboxSlot(StoppedWhenFreed):
         self, make_handler: Callable[[], Handler], start_method: StartMethod, template: Template | None = None
     ) -> Sandbox:
         """Raises SandboxError if a limit is reached, or the interpreter cannot run."""
-        self.stop()
-        self._served, self._has_passed, self.could_rebuild = 0, False, False
-        self._started_by = os.getpid()
+        self._make_way()
         lent = Loans(() if self.is_fresh else start_method.borrowed, self._takes_turns)
         if self.suspicion:
             make_handler = functools.partial(_on_trial, make_handler)
@@ -108,6 +106,12 @@ class SandboxSlot(StoppedWhenFreed):
             not self._options.starts_fresh,
         )
         return self.sandbox
+
+    def _make_way(self) -> None:
+        """For a new sandbox."""
+        self.stop()
+        self._served, self._has_passed, self.could_rebuild = 0, False, False
+        self._started_by = os.getpid()
 
     def _pack(self, root: Any, name: str, nodes: Iterable[Node], known: dict[int, Any], dataset: Any) -> bytes:
         """Pickles `root` for the fresh interpreter. With setup=, the handles of `dataset` may be left out."""
