@@ -188,7 +188,7 @@ def iterator_classes() -> tuple[Any, Any, Any]:
 
 
 def quick_label() -> Any:
-    """Labels a span for torch's observers in a tenth of record_function's time. The profiler shows it as an operator."""
+    """Labels a span for torch's observers, much faster than record_function. The profiler shows it as an operator."""
     return loaded()._C._profiler._RecordFunctionFast
 
 

@@ -23,7 +23,7 @@ pytest.importorskip("pandas")
 
 from habits import HABITS, ORDERS, RECORDS
 from oracle import COPIED_GENERATOR, check, compare, reduce
-from scenarios import SKIPPED, Scenario, play
+from scenarios import LAYERS, SKIPPED, Scenario, play
 
 indices = st.integers(0, RECORDS - 1)
 #: Hypothesis mixes in larger constants from whatever modules are loaded, so a seed would not fix the scenarios.
@@ -53,10 +53,11 @@ def setups(draw):
         max_calls=draw(st.sampled_from([None, None, 5, 17])),
         workers=workers,
         persistent=draw(st.booleans()),
-        batch_size=draw(st.sampled_from([3, 1, 5])),
+        batch_size=draw(st.sampled_from([3, 1, 5, RECORDS])),
         shuffle=draw(st.booleans()),
         seeds_workers=draw(st.booleans()),
         drops=draw(st.booleans()),
+        layers=draw(st.sampled_from(list(LAYERS))),
     )
 
 
@@ -204,6 +205,24 @@ FIXED = {
     # A normal draw would show isolate a change in the generator's own memory.
     "uniform draws": with_every_change(["GlobalUniformDraws"], workers=1),
     "all habits": with_every_change(HABITS),
+    **{
+        f"look-ahead through {layers}, with {workers} workers": Scenario(
+            ("GlobalUniformDraws", "Counter", "DictCache", "Transforms"),
+            (
+                ("epoch", "torch", (5, "after", "SIGSEGV"), ("Transforms", "set_factor", 3)),
+                ("draw",),
+                ("epoch", "torch", (2, "before", "SIGKILL")),
+                ("draw",),
+            ),
+            bad_records=(7,),
+            workers=workers,
+            batch_size=6,
+            shuffle=True,
+            layers=layers,
+        )
+        for layers in LAYERS
+        for workers in (0, 2)
+    },
     "the trainer after a loader": Scenario(("NestedHelper",), (("epoch", "isolate"), ("call", 11, 12)), decorated=None),
 }
 

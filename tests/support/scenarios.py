@@ -25,6 +25,7 @@ from run_logs import start_new_run
 from same_support import seed_everything
 
 import isolate
+from isolate._supervise.subsets import parts_of
 
 CLASS_NAME = "Samples"
 #: What stands in for a bad record.
@@ -51,6 +52,8 @@ class Scenario:
     seeds_workers: bool = False
     #: Whether isolate's loader drops bad records, or gives SKIPPED for them as the decorator does.
     drops: bool = False
+    #: What torch's loader reaches the dataset through: a name in LAYERS.
+    layers: str = "none"
 
     def parts(self):
         return {self.order: ORDERS[self.order], **{name: HABITS[name] for name in self.habits}}
@@ -112,12 +115,34 @@ class Records(torch.utils.data.Dataset):
         return crash
 
 
+class TrainersDraws(torch.utils.data.Dataset):
+    """Never sandboxed, so its samples come between those that the decorator loads ahead."""
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return {"trainer's draws": (random.random(), np.random.random())}
+
+
+def halves(dataset):
+    return [torch.utils.data.Subset(dataset, range(first, RECORDS, 2)) for first in (0, 1)]
+
+
+LAYERS = {
+    "none": lambda dataset: dataset,
+    "Subset": lambda dataset: torch.utils.data.Subset(dataset, np.arange(RECORDS)[::-1]),
+    "ConcatDataset": lambda dataset: torch.utils.data.ConcatDataset(halves(dataset)),
+    "a plain part": lambda dataset: torch.utils.data.ConcatDataset([*halves(dataset), TrainersDraws()]),
+}
+
+
 def skip(failure):
     return SKIPPED
 
 
 def reseed_worker(number):
-    dataset = torch.utils.data.get_worker_info().dataset
+    dataset = parts_of(torch.utils.data.get_worker_info().dataset)[0]
     for reseed in dataset.reseeds:
         reseed(dataset, worker_seed())
 
@@ -194,7 +219,9 @@ class Trainer:
             "worker_init_fn": reseed_worker if scenario.seeds_workers else None,
             "collate_fn": list,
         }
-        if library == "torch" or not self._is_protected:
+        if library == "torch":
+            return torch.utils.data.DataLoader(LAYERS[scenario.layers](self._dataset), **arguments)
+        if not self._is_protected:
             return torch.utils.data.DataLoader(self._dataset, **arguments)
         options = {} if scenario.decorated else dict(self._options)
         if scenario.drops:

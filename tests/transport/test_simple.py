@@ -94,6 +94,18 @@ def test_the_limits_of_writer_and_reader_agree():
         assert exactly(simple.unpack(pack(value), TYPES, None)) == exactly(value)
 
 
+def test_a_large_array_travels_beside_the_message():
+    large, buffers = np.arange(BLOCK_THRESHOLD, dtype="i").reshape(2, -1), []
+    assert pack(large) is None
+    assert simple.pack((large, object()), TYPES, True, bytearray(BLOCK_THRESHOLD), buffers) is None and not buffers
+    body = simple.pack({"x": large}, TYPES, True, bytearray(BLOCK_THRESHOLD), buffers)
+    assert buffers == [(large, large.ctypes.data, large.nbytes)] and len(body) < 100
+    assert exactly(simple.unpack(body, TYPES, [large.copy()])) == exactly({"x": large})
+    for too_little in (None, [], [large[0]]):
+        with pytest.raises((ValueError, TypeError)):
+            simple.unpack(body, TYPES, too_little)
+
+
 def test_one_object_in_two_places_arrives_as_one():
     first, second = isolate.sandboxed(lambda: (SHARED, SHARED))()
     assert first is second

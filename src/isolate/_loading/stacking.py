@@ -70,14 +70,19 @@ class Stacker:
                 batch = empty(shape, value.dtype, self._allocate)
             rows = self._rows[path] = list(batch)
             _filling[id(rows[0])] = batch, rows
-        row = self._rows[path][position] if path in self._rows else None
-        if type(row) is not type(value) or row.shape != value.shape or row.dtype != value.dtype:
+        row: Any = self._rows[path][position] if path in self._rows else None
+        if (
+            row is None
+            or isinstance(row, np.ndarray) != is_array
+            or row.shape != value.shape
+            or row.dtype != value.dtype
+        ):
             return None
         is_plain = (
             value.flags.c_contiguous if is_array else value.is_contiguous() and not (value.is_conj() or value.is_neg())
         )
         if is_plain and value.nbytes * self._count >= _BEYOND_CACHE:
-            address = address_of if is_array else torch.Tensor.data_ptr
+            address: Any = address_of if is_array else torch.Tensor.data_ptr
             lib.isolate_copy_past_cache(address(row), address(value), value.nbytes)
         else:
             row[...] = value

@@ -1,0 +1,118 @@
+"""A worker copies a large sample into its batch at once and frees it, unless anything else could still change it."""
+
+import collections
+import tracemalloc
+
+import numpy as np
+import pytest
+from same_support import bits
+
+import isolate
+
+torch = pytest.importorskip("torch")
+data = torch.utils.data
+pytestmark = pytest.mark.filterwarnings("ignore:isolate", "ignore:The given NumPy array is not writable")
+
+SHAPE = 3, 200, 250
+Pair = collections.namedtuple("Pair", "image label")
+
+
+class Made(data.Dataset):
+    def __init__(self, make):
+        self.make = make
+        self.array, self.tensor, self.record = np.zeros(SHAPE), torch.zeros(SHAPE), {"x": np.zeros(SHAPE)}
+        self.kept = []
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        self.array[:] = self.tensor[:] = self.record["x"][:] = index
+        for earlier in self.kept:
+            earlier.fill_(7) if isinstance(earlier, torch.UntypedStorage) else earlier.__iadd__(1)
+        return self.make(self, index)
+
+
+def array(index):
+    return np.arange(np.prod(SHAPE), dtype=float).reshape(SHAPE) + index
+
+
+def tensor(index):
+    return torch.tensor(array(index))
+
+
+def keeping(make, part=lambda value: value):
+    def sample(dataset, index):
+        dataset.kept.append(part(value := make(index)))
+        return value
+
+    return sample
+
+
+SAMPLES = {
+    "an array": lambda _, index: array(index),
+    "a tensor": lambda _, index: tensor(index),
+    "nested": lambda _, index: ({"x": array(index), "y": [tensor(index), index]}, "name", array(-index) > 9),
+    "a named tuple": lambda _, index: Pair(array(index), index),
+    "other strides": lambda _, index: (array(index).T, array(index)[:, ::2], tensor(index).permute(2, 0, 1)),
+    "channels last": lambda _, index: tensor(index)[None].contiguous(memory_format=torch.channels_last),
+    "from bytes": lambda _, index: np.frombuffer(array(index).tobytes()),
+    "bfloat16 and complex": lambda _, index: (tensor(index).bfloat16(), tensor(index) * 1j),
+    "one array twice": lambda _, index: [array(index)] * 2,
+    "types that differ": lambda _, index: array(index).astype("d" if index % 8 < 3 else "f"),
+    "the dataset's array": lambda dataset, _: dataset.array,
+    "a view of that": lambda dataset, _: dataset.array[1:].T,
+    "a tensor over that": lambda dataset, _: torch.from_numpy(dataset.array),
+    "the dataset's tensor": lambda dataset, _: (dataset.tensor, dataset.tensor[1:], dataset.tensor.detach()),
+    "an array over that": lambda dataset, _: dataset.tensor.numpy(),
+    "the dataset's record": lambda dataset, _: dataset.record,
+    "now new and now not": lambda dataset, index: dataset.array if index % 3 == 1 else array(index),
+    "a kept array": keeping(array),
+    "a kept view": keeping(array, lambda value: value[0]),
+    "a kept base": keeping(lambda index: array(index)[1:], lambda value: value.base),
+    "a kept tensor": keeping(tensor),
+    "a kept alias": keeping(tensor, torch.Tensor.detach),
+    "a kept array over a tensor": keeping(tensor, torch.Tensor.numpy),
+    "a kept storage": keeping(tensor, torch.Tensor.untyped_storage),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_the_batches_are_torchs(name):
+    ours, torchs = (
+        bits(list(kind(Made(SAMPLES[name]), 8, num_workers=1))) for kind in (isolate.DataLoader, data.DataLoader)
+    )
+    assert ours == torchs
+
+
+def test_shapes_that_differ_raise_torchs_error():
+    with pytest.raises(RuntimeError, match="stack expects each tensor to be equal size"):
+        list(isolate.DataLoader(Made(lambda _, index: array(0)[index % 2 :]), 8, num_workers=1))
+
+
+def test_a_bad_sample_in_the_middle_leaves_the_others_right():
+    dataset = Made(lambda _, index: 1 / 0 if index == 11 else array(index))
+    loader = isolate.DataLoader(dataset, 8, num_workers=1, on_crash="drop", catch=ZeroDivisionError)
+    assert bits(torch.cat(list(loader))) == bits(torch.stack([tensor(index) for index in range(20) if index != 11]))
+
+
+@pytest.mark.parametrize(("kind", "most"), [(isolate.DataLoader, 1), (data.DataLoader, 8)], ids=["ours", "torch's"])
+def test_a_worker_holds_one_array_at_a_time(kind, most):
+    def sample(_, index):
+        return {"x": np.full(SHAPE, index), "held": tracemalloc.get_traced_memory()[0] // array(0).nbytes}
+
+    loader = kind(Made(sample), 8, num_workers=1, worker_init_fn=lambda _: tracemalloc.start())
+    assert max(max(batch["held"]) for batch in loader) == most
+
+
+def test_a_worker_frees_a_tensor_before_it_makes_the_next():
+    storages = []
+
+    def sample(_, index):
+        alive = sum(not storage.expired() for storage in storages)
+        made = tensor(index)
+        storages.append(torch.multiprocessing.reductions.StorageWeakRef(made.untyped_storage()))
+        return made, alive
+
+    ours, torchs = (kind(Made(sample), 8, num_workers=1) for kind in (isolate.DataLoader, data.DataLoader))
+    assert [max(max(alive) for _, alive in loader) for loader in (ours, torchs)] == [0, 7]
