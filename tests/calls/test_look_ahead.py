@@ -54,6 +54,10 @@ def epoch(dataset, **more):
     return list(data.DataLoader(dataset, BATCH, collate_fn=list, **more))
 
 
+def flat(batches):
+    return [sample for batch in batches for sample in batch]
+
+
 @pytest.fixture
 def trips(monkeypatch):
     """Gets an entry for each request that this process sends to a sandbox."""
@@ -142,7 +146,7 @@ def test_like_samples_share_a_block_that_is_used_again():
     dataset, before = protected(Made(lambda index: np.full(20_000, index), 20 * BATCH)), blocks()
     held = epoch(data.Subset(dataset, range(2 * BATCH)))[1]
     assert len({block_of(sample) for sample in held[:-1]} - {None}) == 1
-    for batch in data.DataLoader(dataset, BATCH):
+    for _ in data.DataLoader(dataset, BATCH):
         assert len(blocks() - before) < 9
     assert [set(sample) for sample in held] == [{index} for index in range(BATCH, 2 * BATCH)]
 
@@ -308,8 +312,7 @@ def test_a_bad_sample_is_as_it_is_with_one_call_for_each(fault, make, bad, new_f
         return bits(samples), random_states(), list(dataset.loads), facts
 
     def in_batches(dataset):
-        loader = data.DataLoader(dataset, BATCH, collate_fn=list, generator=torch.Generator())
-        return [sample for batch in loader for sample in batch]
+        return flat(epoch(dataset, generator=torch.Generator()))
 
     ahead = run(in_batches)
     assert ahead == run(lambda dataset: [dataset[index] for index in range(SIZE)])
@@ -372,12 +375,12 @@ def test_known_and_avoided_samples_are_not_loaded():
     dataset = Made(failing_at(20, segfault, abs))
     sandboxed = protected(dataset, on_crash=lambda failure: -1, avoid=[7, 40], describe=lambda dataset, index: index)
     for _ in range(3):
-        assert sum(epoch(sandboxed), []) == [-1 if index in (7, 20, 40) else index for index in range(SIZE)]
+        assert flat(epoch(sandboxed)) == [-1 if index in (7, 20, 40) else index for index in range(SIZE)]
     assert [dataset.loads[index] for index in (7, 20, 21, 40)] == [0, 2, 3, 0]
 
 
 def test_a_sandbox_is_renewed_after_just_so_many_calls():
-    processes = sum(epoch(protected(Made(lambda index: os.getpid()), max_calls=6)), [])
+    processes = flat(epoch(protected(Made(lambda index: os.getpid()), max_calls=6)))
     assert list(collections.Counter(processes).values()) == [6] * (SIZE // 6)
 
 
@@ -416,6 +419,19 @@ def test_indices_that_change_under_a_batch_give_the_new_samples_and_a_warning():
     with pytest.warns(RuntimeWarning, match="the indices of a batch of Made were changed"):
         batches = epoch(data.Subset(protected(Made(sample)), order))
     assert batches[1] == [0 if index == 25 else index for index in range(BATCH, 2 * BATCH)]
+
+
+@pytest.mark.parametrize("layers", ["alone", "nested"])
+def test_our_loader_without_workers_looks_ahead_where_it_makes_a_call_for_each_sample(layers, trips):
+    def run(kind, **options):
+        loader = kind(LAYERS[layers](lambda size: Made(drawing, size)), BATCH, shuffle=True, **options)
+        seed_everything(0)
+        first = list(loader)
+        trips.clear()
+        return bits([first, list(loader)]), random_states()
+
+    assert run(data.DataLoader) == run(isolate.DataLoader, catch=OSError)
+    assert len(trips) == SIZE // BATCH
 
 
 def test_a_fresh_interpreter_looks_ahead_too(trips):

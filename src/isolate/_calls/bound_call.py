@@ -43,6 +43,7 @@ class BoundCall:
     ) -> None:
         join_trainer()
         self.tokens = tuple(target.token for target in targets)
+        self.identities = tuple(id(target.get()) for target in targets)
         self.bad_samples = BadSamples(options, targets[-1], is_dataset=len(targets) == 2)
         self.start_method = start_method or StartMethod(options, [self.bad_samples.family])
         #: The latest indices that were served, or for `__getitems__` the latest batches.
@@ -206,10 +207,6 @@ class BoundCall:
         return (
             next((at for at, index in enumerate(indices) if known(index)), len(indices)) if may_know else len(indices)
         )
-
-    @property
-    def function_and_dataset(self) -> tuple[Any, Any]:
-        return self._targets[0].get(), self._targets[-1].get()
 
     @property
     def is_running(self) -> bool:

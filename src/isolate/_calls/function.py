@@ -12,7 +12,7 @@ from typing import Any
 from isolate._calls.bound_call import BoundCall
 from isolate._calls.datasets import DATASET_METHODS, is_dataset, is_like, selects_many
 from isolate._calls.derived import is_view
-from isolate._calls.look_ahead import call_ahead, waiting
+from isolate._calls.fetch_loop import call_from, waiting
 from isolate._calls.replacement import Replacements
 from isolate._calls.state_methods import forward_state_methods
 from isolate._calls.streams import Stream
@@ -89,9 +89,9 @@ class Sandboxed:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (results := waiting.results) and sys._getframe().f_back is waiting.frame:
-            (function, dataset), index, _ = results[-1]
-            if function is self and dataset is args[0] and index is args[1]:
+        if (ahead := waiting.results) and ahead[0] is sys._getframe().f_back and (results := ahead[1]):
+            made, index, _ = results[-1]
+            if made.identities == (id(self), id(args[0])) and index is args[1]:
                 return results.pop()[2]
         if (server.current and self._runs_inline()) or is_off():
             return self.function(*args, **kwargs)
@@ -109,7 +109,7 @@ class Sandboxed:
         if self.name == "__getitems__" and len(args) == 1:
             return self._load_batch(call, instance, args[0])
         if self.name == "__getitem__" and len(args) == 1 and not kwargs:
-            result = call_ahead(call, args[0], sys._getframe().f_back)
+            result = call_from(sys._getframe().f_back, call, args[0])
         else:
             result = call.call(args, kwargs)
         if type(result) is not Bad:

@@ -15,8 +15,8 @@ from typing import Any, SupportsIndex
 
 from isolate._calls.datasets import map_datasets, methods_to_sandbox, selects_many
 from isolate._calls.derived import options_for_derived
+from isolate._calls.fetch_loop import passes_index_on
 from isolate._calls.function import Sandboxed
-from isolate._calls.look_ahead import passes_index_on
 from isolate._calls.state_methods import call_state_method
 from isolate._options import Options, for_stream
 from isolate._state.origins import method_of

@@ -9,6 +9,7 @@ from typing import Any
 
 from isolate._calls.bound_call import BoundCall
 from isolate._calls.function import Sandboxed
+from isolate._calls.look_ahead import LookAhead
 from isolate._diagnosis.blackbox import BlackBox
 from isolate._diagnosis.failure import Failure
 from isolate._loading.decorated import self_protected
@@ -20,7 +21,7 @@ from isolate._supervise.avoided import Avoided
 from isolate._supervise.bad_samples import BadSamples, Case, suspects_among
 from isolate._supervise.known_samples import KnownSamples
 from isolate._supervise.on_crash import Loaded, OnCrash, in_one_call
-from isolate._supervise.subsets import indices_in, locate, parts_of
+from isolate._supervise.subsets import indices_in, inner_datasets, locate, parts_of, unwrap
 
 
 class SampleLoader:
@@ -56,8 +57,14 @@ class SampleLoader:
         self, task: Task, candidates: Callable[[Any], Iterable[Any]], only_chooses: bool = False, **kwargs: Any
     ) -> Iterator[Loaded]:
         """The samples, or what takes their place. With `only_chooses`, one is loaded only to see whether it is bad."""
+        is_plain = not (kwargs or task.lost or self._avoided or self._self_protected)
+        ahead = is_plain and LookAhead(self._dataset, task.indices, lambda part: self._calls.get(id(unwrap(part))))
+        is_whole = not inner_datasets(whole := unwrap(self._dataset))
 
         def load(index: Any, position: int) -> Any:
+            if ahead and position >= 0:
+                part, inner = (whole, index) if is_whole else locate(self._dataset, index)
+                return ahead.call(self._call_for(part), inner)
             if not self._is_self_protected(index):
                 return self._load_in_sandbox(task, index, position, kwargs)
             if self._box:
