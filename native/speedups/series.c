@@ -2,7 +2,7 @@
    _process/server.py does the same steps for any call, and takes over at the first call of which more must be said. */
 #include "module.h"
 
-enum argument { FOLLOWING, PLAN_FOR, CURSOR, TYPES, SCRATCH, SERVER, ARGUMENTS };
+enum argument { FOLLOWING, PLAN_FOR, CURSOR, TYPES, SCRATCH, SERVER, CHECK_FILES, ARGUMENTS };
 
 struct server {
     volatile int64_t *requests, *offered, *note;
@@ -55,6 +55,11 @@ static PyObject *serve(PyObject *const *args, struct cursor *cursor, struct serv
         if (size < 0) Py_CLEAR(value);
         if (size <= 0 || cursor->at + RECORD_HEADER_BYTES + size > cursor->end) return value;
         Py_DECREF(value); /* If freeing it crashes, this sample is the one. */
+        if (args[CHECK_FILES] != Py_None) {
+            PyObject *nothing = PyObject_CallNoArgs(args[CHECK_FILES]);
+            if (!nothing) return NULL;
+            Py_DECREF(nothing);
+        }
         if (server->check_connections) {
             Py_BEGIN_ALLOW_THREADS
             server->check_connections(server->number <= server->thorough_until);
@@ -67,7 +72,8 @@ static PyObject *serve(PyObject *const *args, struct cursor *cursor, struct serv
     }
 }
 
-/* serve(following, plan_for, cursor, types, scratch, server) -> the value of the first call that it has not logged
+/* serve(following, plan_for, cursor, types, scratch, server, check_files or None) -> the value of the first call that it
+   has not logged.
    `following` has (tokens, index) for each call, last first, and those that are logged are removed.
    `plan_for(tokens)` gives the fields of a plan, and `server` has those of its struct. */
 static PyObject *serve_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {

@@ -55,6 +55,19 @@ class _WithoutDraws:
         return getattr(self._loader, name)
 
 
+class _Next:
+    """torch's `__next__` takes a fifth of a small batch's time, so it is used only where it would do more than ours.
+
+    It is chosen here and not called by ours, since its warning names the frame that calls it.
+    """
+
+    def __get__(self, iterator: Any, kind: type) -> Any:
+        is_needed = iterator is None or iterator._IterableDataset_len_called is not None
+        if is_needed or _Base.__next__ is not _TORCHS_NEXT or _torch_internals.is_profiling():
+            return _Base.__next__.__get__(iterator, kind)
+        return iterator._next_unprofiled
+
+
 class LoaderIterator(_Base):  # type: ignore[misc, valid-type]
     _delivery: Delivery
     _source: IndexedSource | IterableSource
@@ -81,11 +94,9 @@ class LoaderIterator(_Base):  # type: ignore[misc, valid-type]
         stock = _MultiProcessing if self._num_workers else _SingleProcess
         self._profile_name = f"enumerate(DataLoader)#{stock.__name__}.__next__"  # Trace viewers look for it.
 
-    def __next__(self) -> Any:
-        """torch's own takes as long as all the rest of a small batch, so it is called only where it would do more."""
-        is_counted = self._IterableDataset_len_called is not None
-        if is_counted or _Base.__next__ is not _TORCHS_NEXT or _torch_internals.is_profiling():
-            return _Base.__next__(self)
+    __next__ = _Next()
+
+    def _next_unprofiled(self) -> Any:
         with _label(self._profile_name):
             batch = self._next_data()
         self._num_yielded += 1

@@ -103,9 +103,11 @@ def give_own_offsets(offsets: dict[int, int], lent: Container[int]) -> bool:
                     shared = parents.get(descriptor) or fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
                 _reopen(descriptor, flags, offsets[descriptor])
                 writable[descriptor] = WritableFile(descriptor, shared, offsets[descriptor])
-    # A trainer may hold hundreds of files that are only mapped, such as shared tensors.
-    mapped = procfs.read("/proc/self/maps") if len(writable) > 8 else ""
-    _watched[:] = [file for file in writable.values() if f" {file.inode} " not in mapped]
+    # A trainer may hold hundreds of files that are only mapped, and its last batch is one. The maps are slow to read.
+    few = len(writable) <= 8
+    likely = [one for one in writable if not few or procfs.descriptor_name("self", one).startswith("/dev/shm/")]
+    mapped = procfs.read("/proc/self/maps") if likely else ""
+    _watched[:] = [file for one, file in writable.items() if one not in likely or f" {file.inode} " not in mapped]
     if writable:
         _wrap_writes_and_seeks()
     return bool(_watched)
@@ -131,6 +133,11 @@ def after_call() -> None:
             file.after_call()
         except OSError:  # It has been closed.
             _watched.remove(file)
+
+
+def between_calls() -> None:
+    after_call()
+    before_call()
 
 
 def _has_written() -> bool:

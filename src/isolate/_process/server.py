@@ -104,6 +104,8 @@ class Server:
         self.gives_sample = False
         #: The rest of a series, last first, for the handler's `answer_next`. A reply that needs the caller ends it.
         self.following: list[Any] = []
+        #: Whether each call may be the last before a renewal.
+        self.is_limited = launch.max_calls is not None or launch.max_memory is not None
         self._launch = launch
         #: The number of the latest request, and the mark of the output and events in the latest reply.
         self._number = self._mark = 0
@@ -135,10 +137,7 @@ class Server:
         output.divert_logging(self._events)
         if not channel.side.forked:  # It has imported the caller's script, which may have set the same handlers.
             _reset_signals(self._survived)
-        limited = self._launch.max_calls is not None or self._launch.max_memory is not None
         self._quick_loop = QuickLoop(self.box, self._log, watched)
-        #: Whether a call that has changed nothing needs only what the quick loop does.
-        self.may_hurry = not (limited or (watched and watched.has_files))
         modules = 0
         if watched:
             files.begin_watch(self.inherited_files)
@@ -152,7 +151,7 @@ class Server:
                     progress[REQUESTS] = self._number = self._number + 1
                     if watched:
                         watched.before_call()
-                    status = self._stage_reply(handler, packet, limited)
+                    status = self._stage_reply(handler, packet)
                     if watched:
                         watched.after_call(status > RETURNED or self._number <= THOROUGH_CHECKS)
                     # The result's native objects are gone by now. If freeing them crashes, this sample is the one.
@@ -193,7 +192,7 @@ class Server:
             return False
         return bool(lib.isolate_private_memory() - self._memory_at_start > max_memory)
 
-    def _stage_reply(self, handler: Handler, packet: Any, limited: bool) -> int:
+    def _stage_reply(self, handler: Handler, packet: Any) -> int:
         channel, following = self.channel, self.following
         try:
             if following:
@@ -207,7 +206,8 @@ class Server:
             self._exit_as_asked(error)
         except BaseException as error:
             status, value = RAISED, exceptions.pack(error, channel.side, self.box.note())
-        changes, mark, needs_renewal = handler.changes(), lib.isolate_output_mark(), limited and self.needs_renewal()
+        changes, mark = handler.changes(), lib.isolate_output_mark()
+        needs_renewal = self.is_limited and self.needs_renewal()
         is_uneventful = following and status == RETURNED and mark == self._mark and not needs_renewal
         if is_uneventful and self._log.stage((value, changes), len(following)):
             return _LOGGED

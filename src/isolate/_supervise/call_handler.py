@@ -123,9 +123,9 @@ class CallHandler(StateApplier):
         server, running = self._server, self.roots[tokens[0]]
         server.gives_sample = True
         function = running.function
-        if running.options.catch or not (server.may_hurry and self._has_plain_indices):
+        if running.options.catch or server.is_limited or not self._has_plain_indices:
             function = lambda _, index: self.answer((CALL, tokens, (index,), {}, ()))  # noqa: E731
-        probes, due_at = self.unchanged_while(tokens) if server.may_hurry and not set_by_resume else ((), 0.0)
+        probes, due_at = ((), 0.0) if server.is_limited or set_by_resume else self.unchanged_while(tokens)
         return function, self.roots[tokens[1]], probes, due_at
 
     def _call(self, function: Callable[..., Any], given: tuple[Any, ...], may_retry: bool = True) -> Any:
