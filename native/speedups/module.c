@@ -11,13 +11,17 @@ static int add_namespace(PyObject *module, const char *name, PyMethodDef *method
 }
 
 static int execute(PyObject *module) {
-    int failed = add_namespace(module, "calls", calls_methods) ||
-                 add_namespace(module, "checksums", checksums_methods) ||
-                 add_namespace(module, "constructors", constructors_methods) ||
-                 add_namespace(module, "packets", packets_methods) || add_namespace(module, "probes", probes_methods) ||
-                 add_namespace(module, "records", records_methods) || add_namespace(module, "series", series_methods) ||
-                 add_namespace(module, "simple", simple_methods) ||
-                 PyModule_AddType(module, &probes_unbound) || PyModule_AddIntMacro(module, MAX_INLINE_BYTES) ||
+    const struct {
+        const char *name;
+        PyMethodDef *methods;
+    } groups[] = {
+        {"calls", calls_methods},     {"checksums", checksums_methods}, {"constructors", constructors_methods},
+        {"packets", packets_methods}, {"probes", probes_methods},       {"records", records_methods},
+        {"rows", rows_methods},       {"series", series_methods},       {"simple", simple_methods},
+    };
+    for (size_t at = 0; at < sizeof groups / sizeof *groups; at++)
+        if (add_namespace(module, groups[at].name, groups[at].methods)) return -1;
+    int failed = PyModule_AddType(module, &probes_unbound) || PyModule_AddIntMacro(module, MAX_INLINE_BYTES) ||
                  PyModule_AddIntMacro(module, MAX_BUFFERS) || PyModule_AddIntMacro(module, RECORD_HEADER_BYTES);
     return failed ? -1 : 0;
 }

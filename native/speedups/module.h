@@ -19,7 +19,7 @@
 #define FAST_METHOD(name) {#name, (PyCFunction)(void (*)(void))name##_method, METH_FASTCALL, NULL}
 
 extern PyMethodDef checksums_methods[], constructors_methods[], packets_methods[], probes_methods[];
-extern PyMethodDef calls_methods[], records_methods[], series_methods[], simple_methods[];
+extern PyMethodDef calls_methods[], records_methods[], rows_methods[], series_methods[], simple_methods[];
 extern PyTypeObject probes_unbound;
 
 /* Where a process is in a reply log. Python holds it in a bytearray, and names the fields in _transport/reply_log.py. */

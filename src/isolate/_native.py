@@ -24,6 +24,7 @@ constructors: Any = _speedups.constructors
 packets: Any = _speedups.packets
 probes: Any = _speedups.probes
 records: Any = _speedups.records
+rows: Any = _speedups.rows
 series: Any = _speedups.series
 simple: Any = _speedups.simple
 Unbound: type = _speedups.Unbound

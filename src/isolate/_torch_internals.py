@@ -187,11 +187,6 @@ def iterator_classes() -> tuple[Any, Any, Any]:
     )
 
 
-def quick_label() -> Any:
-    """Labels a span for torch's observers, much faster than record_function. The profiler shows it as an operator."""
-    return loaded()._C._profiler._RecordFunctionFast
-
-
 def is_profiling() -> bool:
     return bool(sys.modules["torch.autograd.profiler"]._is_profiler_enabled)
 
@@ -261,10 +256,14 @@ def fetch_loop() -> tuple[Any, list[Any]] | None:
     return (fetch, methods) if all(map(is_torchs, [fetch, *methods])) else None
 
 
-def batch_being_fetched(frame: FrameType) -> tuple[Any, list[Any]] | None:
-    """If the frame is the stock loader's, the dataset and the indices of the batch that it is loading."""
+def batch_being_fetched(frame: FrameType) -> tuple[Any, Any] | None:
+    """If the frame is the stock loader's, the dataset and the batch of indices that it is loading.
+
+    A batch that a look would use up is given as empty.
+    """
     if frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__") == "torch.utils.data._utils.fetch":
-        fetcher, indices = frame.f_locals.get("self"), frame.f_locals.get("possibly_batched_index")
+        variables = frame.f_locals
+        fetcher, indices = variables.get("self"), variables.get("possibly_batched_index")
         if fetcher and fetcher.auto_collation and indices is not None:
-            return fetcher.dataset, list(indices)
+            return fetcher.dataset, indices if hasattr(indices, "__len__") and not hasattr(indices, "__next__") else []
     return None

@@ -13,6 +13,7 @@ import warnings
 import faults
 import numpy as np
 import pytest
+from failure_datasets import Plain, tries
 from same_support import bits, random_states, seed_everything
 from sandbox_support import block_of, blocks, mappings
 
@@ -151,6 +152,13 @@ def test_like_samples_share_a_block_that_is_used_again():
     assert [set(sample) for sample in held] == [{index} for index in range(BATCH, 2 * BATCH)]
 
 
+def test_keeping_one_sample_of_each_batch_holds_only_a_few_batches():
+    dataset, before = protected(Made(lambda index: np.full(200_000, index), 30 * BATCH)), blocks()
+    kept = [batch[3] for batch in data.DataLoader(dataset, BATCH, collate_fn=list)]
+    assert len(blocks() - before) < 10
+    assert [set(sample) for sample in kept] == [{index} for index in range(3, 30 * BATCH, BATCH)]
+
+
 def test_a_fork_and_its_parent_do_not_see_each_others_writes_to_a_shared_block():
     dataset = protected(Made(lambda index: np.full(20_000, index)))
     held = epoch(dataset)[1]
@@ -203,7 +211,19 @@ def with_cache(protect):
     return data.Subset(Cached(drawing), [index // 2 for index in range(SIZE)])
 
 
+def with_other_name(protect):
+    def load(self, index):
+        return drawing(index)
+
+    class Named(Made):
+        pass
+
+    Named.__getitem__ = protect(load)
+    return protect(Made(drawing)) + Named(None)
+
+
 IN_BETWEEN = {
+    "a method of another name": with_other_name,
     "a wrapper": lambda protect: Wrapper(protect(Made(drawing))),
     "a subclass": with_subclass,
     "a cache in C": with_cache,
@@ -229,6 +249,27 @@ def test_a_replaced_method_of_subset_keeps_its_turn(monkeypatch):
     run(protected)
     monkeypatch.setattr(data.Subset, "__getitem__", lambda self, index: (random.random(), self.dataset[index]))
     assert run(protected) == run(lambda dataset: dataset)
+
+
+class Drawn(list):
+    def __iter__(self):
+        return (index for index in super().__iter__() if random.random() < 2)
+
+
+@pytest.mark.parametrize("form", [iter, lambda batch: map(int, batch), Drawn, set, tuple, np.array, torch.tensor])
+@pytest.mark.parametrize("bad", [None, 20])
+def test_a_batch_in_any_form_gives_each_of_its_samples(form, bad):
+    def run(dataset):
+        seed_everything(0)
+        batches = [form(range(first, first + BATCH)) for first in range(0, SIZE, BATCH)]
+        return flat(data.DataLoader(dataset, batch_sampler=batches, collate_fn=list))
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "isolate: it is not known which part")
+        samples = run(protected(Made(failing_at(bad, segfault)), on_crash="replace"))
+    expected = run(Made(drawing))
+    assert len(samples) == SIZE and samples[:bad] == expected[:bad]
+    assert [sample[0] for sample in samples[21:]] == list(range(21, SIZE))
 
 
 def test_no_getitems_is_added():
@@ -371,12 +412,12 @@ def test_each_sample_has_its_own_time_limit():
     assert list(dataset.loads) == [1] * 24
 
 
-def test_known_and_avoided_samples_are_not_loaded():
-    dataset = Made(failing_at(20, segfault, abs))
-    sandboxed = protected(dataset, on_crash=lambda failure: -1, avoid=[7, 40], describe=lambda dataset, index: index)
+def test_known_and_avoided_samples_are_not_loaded(tmp_path):
+    dataset = Plain(SIZE, {20: "segfault"}, tmp_path / "diary")
+    sandboxed = protected(dataset, on_crash=lambda failure: -1, avoid=[7, 40])
     for _ in range(3):
         assert flat(epoch(sandboxed)) == [-1 if index in (7, 20, 40) else index for index in range(SIZE)]
-    assert [dataset.loads[index] for index in (7, 20, 21, 40)] == [0, 2, 3, 0]
+    assert [tries(tmp_path / "diary").count(index) for index in (7, 20, 21, 40)] == [0, 2, 3, 0]
 
 
 def test_a_sandbox_is_renewed_after_just_so_many_calls():

@@ -1,6 +1,7 @@
 """A call that is like the one before it is made in C. Whatever differs sends it the long way."""
 
 import os
+import pickle
 import random
 import signal
 import threading
@@ -57,6 +58,13 @@ def dataset(monkeypatch):
 def test_the_callers_change_arrives(dataset):
     dataset.factor = 3
     assert [dataset[index] for index in range(5)] == [0, 3, 6, 9, 12]
+
+
+def test_a_change_arrives_after_a_call_that_could_not_be_sent(dataset):
+    dataset.factor = 3
+    with pytest.raises(pickle.PicklingError):
+        dataset[threading.Lock()]
+    assert dataset[2000] == 6000
 
 
 def test_the_sandboxs_change_shows(dataset):

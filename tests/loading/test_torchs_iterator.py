@@ -295,3 +295,11 @@ def test_the_protection_lasts_through_accelerate(is_stateful):
     ours = isolate.DataLoader(Numbers(6, [3]), 2, num_workers=1, on_crash=lambda failure: -1)
     prepared = prepare_data_loader(ours, use_stateful_dataloader=is_stateful)
     assert (flat(prepared), flat(skip_first_batches(prepared, 1))) == ([0, 1, 2, -1, 4, 5], [2, -1, 4, 5])
+
+
+def test_a_patch_on_torchs_iterator_sees_each_batch(monkeypatch):
+    kind, seen = data.dataloader._MultiProcessingDataLoaderIter, []
+    original = kind.__next__
+    monkeypatch.setattr(kind, "__next__", lambda self: seen.append(1) or original(self), raising=False)
+    assert len(list(isolate.DataLoader(range(4), 2, num_workers=1))) == 2
+    assert len(seen) == 3

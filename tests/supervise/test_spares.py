@@ -1,5 +1,7 @@
 """Once crashes recur, the next sandboxes are forked ahead. They are what a new fork would be, or are not used."""
 
+import contextlib
+import fcntl
 import gc
 import os
 import random
@@ -55,8 +57,7 @@ def test_one_bad_sample_leaves_no_spare():
     assert len(descendants() - before) == 1
 
 
-@pytest.mark.parametrize("kind", [Noisy, Counting])
-def test_the_samples_are_those_of_a_run_without_the_bad_ones(kind):
+def test_the_samples_are_those_of_a_run_without_the_bad_ones():
     def run(dataset, has_bad):
         random.seed(0)
         np.random.seed(0)
@@ -70,9 +71,12 @@ def test_the_samples_are_those_of_a_run_without_the_bad_ones(kind):
                 dataset.rng = np.random.default_rng(step)
         return samples
 
-    with pytest.warns() if kind is Counting else np.errstate() as caught:
-        samples = run(protected(kind()), True)
-    assert samples == run(kind(), False) or (kind is Counting and "Counting.offset" in str(caught[0].message))
+    assert run(protected(Noisy()), True) == run(Noisy(), False)
+
+
+def test_a_dataset_that_changes_itself_gets_new_forks():
+    with pytest.warns(RuntimeWarning, match="Counting.offset"):
+        assert after_crashes(protected(Counting()))[::2] == (1, os.getpid())
 
 
 def test_a_spare_serves_until_the_caller_changes_the_dataset():
@@ -104,6 +108,21 @@ def test_killing_them_costs_no_sample_and_blames_none(victims, new_failures):
         wait_until(lambda process=process: is_gone(process.pid))
     assert [dataset[1][0], dataset[-9], dataset[2][0]] == [1, None, 2]
     assert [failure.index for failure in new_failures() if not failure.delivered] == [-1, -2, -3, -4, -9]
+
+
+def test_they_do_not_keep_a_lock_that_the_caller_has_closed(tmp_path):
+    (path := tmp_path / "lock").touch()
+    with open(path) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        dataset = protected(Noisy())
+        assert after_crashes(dataset)[2] != os.getpid()
+    with open(path) as file:
+        wait_until(lambda: is_free(file))
+
+
+def is_free(file):
+    with contextlib.suppress(BlockingIOError):
+        return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB) is None
 
 
 def test_they_go_with_the_dataset():

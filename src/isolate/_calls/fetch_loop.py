@@ -11,6 +11,8 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
+import numpy as np
+
 from isolate import _torch_internals
 from isolate._calls.bound_call import BoundCall
 from isolate._calls.look_ahead import LookAhead, Made
@@ -57,7 +59,11 @@ def call_from(caller: FrameType | None, call: BoundCall, index: Any) -> Any:
 def _begin_batch(loop: FrameType) -> LookAhead | None:
     if not ((fetched := _torch_internals.batch_being_fetched(loop)) and _torch_internals.fetch_loop()):
         return None
-    ahead = loop.f_locals[_LOCAL] = LookAhead(*fetched, _call_of)
+    dataset, batch = fetched
+    # Going through any other kind may run the user's code.
+    kinds = list, tuple, range, np.ndarray, sys.modules["torch"].Tensor
+    is_plain = any(getattr(type(batch), "__iter__", None) is kind.__iter__ for kind in kinds)
+    ahead = loop.f_locals[_LOCAL] = LookAhead(dataset, list(batch) if is_plain else [], _call_of)
     return ahead
 
 
@@ -67,7 +73,7 @@ def _call_of(dataset: Any) -> BoundCall | None:
     method = (
         method_of(type(dataset), "__getitem__") if original is dataset else dataset._isolate_methods.get("__getitem__")
     )
-    return method.bound_to(original) if hasattr(type(method), "bound_to") else None  # type: ignore[no-any-return]
+    return method.bound_to(original) if hasattr(type(method), "bound_to") else None
 
 
 def _note(code: CodeType, is_loop: bool) -> None:

@@ -146,8 +146,8 @@ class Sandboxed:
         return not keeps_sandbox and is_covered(self.options)
 
     def bound_to(self, dataset: Any) -> BoundCall | None:
-        """This thread's BoundCall, if the method has been called on that dataset."""
-        owner = by_address.get(id(dataset))
+        """This thread's BoundCall, if this is a `__getitem__` that has been called on that dataset."""
+        owner = by_address.get(id(dataset)) if self.name == "__getitem__" else None
         return owner and this_thread.calls.get((self._token, owner.token))  # type: ignore[return-value]
 
     def _check(self, named: bool = False) -> None:

@@ -103,7 +103,7 @@ class Replacements:
         split: Any = None if is_hidden or subset is None else (subset, range(len(subset)))
         if not fetched:
             return _Callers(split, [], [])
-        outer, whole = fetched
+        outer, whole = fetched[0], list(fetched[1])
         batch = list(indices_in(self._dataset, outer, whole, subclasses=True))
         samplers = (_torch_internals.sampler_being_served(frame, outer) for frame in frames)
         population = _population_of(next((one for one in samplers if one is not None), None)) if batch else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +11,8 @@ import torch
 from isolate import _torch_internals
 from isolate._loading.batch_buffer import empty
 from isolate._loading.stacking import PLAIN_TYPES, stacked
+from isolate._native import rows
 from isolate._transport.blocks import Bytes
-
-_form_of = operator.attrgetter("shape", "dtype")
 
 
 def stack_into(allocate: Callable[[int], Bytes]) -> None:
@@ -36,15 +34,13 @@ def stack_into(allocate: Callable[[int], Bytes]) -> None:
         if (whole := stacked(batch)) is not None:
             return torch.from_numpy(whole)
         shape, dtype = batch[0].shape, batch[0].dtype
-        is_plain = shape and dtype.isbuiltin == 1 and dtype.char in PLAIN_TYPES and batch[0].size
-        if not (
-            is_plain
-            and {*map(type, batch)} == {np.ndarray}
-            and [*map(_form_of, batch)] == [(shape, dtype)] * len(batch)
-        ):
+        if not (shape and dtype.isbuiltin == 1 and dtype.char in PLAIN_TYPES and batch[0].size):
             return stock_arrays(batch, collate_fn_map=collate_fn_map)
         whole = np.ndarray((len(batch), *shape), dtype, allocate(len(batch) * batch[0].nbytes))
-        np.concatenate(batch, out=whole.reshape(-1, *shape[1:]))
+        if not rows.stack(tuple(batch), whole):
+            if not all(type(one) is np.ndarray and one.shape == shape and one.dtype == dtype for one in batch):
+                return stock_arrays(batch, collate_fn_map=collate_fn_map)
+            np.concatenate(batch, out=whole.reshape(-1, *shape[1:]))
         return torch.from_numpy(whole)
 
     # What the user has put in the table stays.

@@ -39,8 +39,7 @@ from isolate._state.snapshot import rngs_of
 from isolate._supervise.run_log import failures, run_log
 
 _Base, _SingleProcess, _MultiProcessing = _torch_internals.iterator_classes()
-_TORCHS_NEXT = _Base.__next__ if _torch_internals.is_torchs(_Base.__next__) else None
-_label = _torch_internals.quick_label()
+_TORCHS_NEXT = _torch_internals.is_torchs(_Base.__next__) and _Base.__next__
 
 
 class _WithoutDraws:
@@ -61,10 +60,13 @@ class _Next:
     It is chosen here and not called by ours, since its warning names the frame that calls it.
     """
 
-    def __get__(self, iterator: Any, kind: type) -> Any:
-        is_needed = iterator is None or iterator._IterableDataset_len_called is not None
-        if is_needed or _Base.__next__ is not _TORCHS_NEXT or _torch_internals.is_profiling():
-            return _Base.__next__.__get__(iterator, kind)
+    def __get__(self, iterator: Any, kind: Any) -> Any:
+        subject: Any = kind if iterator is None else iterator
+        torchs = super(LoaderIterator, subject).__next__
+        if getattr(torchs, "__func__", None) is not _TORCHS_NEXT or _torch_internals.is_profiling():
+            return torchs
+        if iterator._IterableDataset_len_called is not None:
+            return torchs
         return iterator._next_unprofiled
 
 
@@ -97,8 +99,7 @@ class LoaderIterator(_Base):  # type: ignore[misc, valid-type]
     __next__ = _Next()
 
     def _next_unprofiled(self) -> Any:
-        with _label(self._profile_name):
-            batch = self._next_data()
+        batch = self._next_data()
         self._num_yielded += 1
         return batch
 

@@ -65,7 +65,7 @@ class Stacker:
         if position == 0:
             shape = (self._count, *value.shape)
             if is_array:
-                batch = np.ndarray(shape, value.dtype, self._allocate(self._count * value.nbytes))
+                batch: Any = np.ndarray(shape, value.dtype, self._allocate(self._count * value.nbytes))
             else:
                 batch = empty(shape, value.dtype, self._allocate)
             rows = self._rows[path] = list(batch)

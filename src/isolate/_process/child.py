@@ -85,10 +85,15 @@ class Child:
 _dying: list[Child] = []
 
 
-def reap_the_dying() -> None:
+def reap_the_dying(waits: bool = True) -> None:
+    left = []
     with contextlib.suppress(IndexError):  # Other threads take from the list too.
-        while True:
-            _dying.pop().await_exit()
+        while child := _dying.pop():
+            if waits:
+                child.await_exit()
+            elif not child.has_ended():
+                left.append(child)
+    _dying.extend(left)
 
 
 def _signal(number: int, *pids: int) -> None:

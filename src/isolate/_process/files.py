@@ -93,15 +93,15 @@ def give_own_offsets(offsets: dict[int, int], lent: Container[int]) -> bool:
     writable.clear()
     for descriptor in offsets.keys() - copies:
         with contextlib.suppress(OSError):
-            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & _KEPT_FLAGS
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
             if flags & os.O_ACCMODE == os.O_RDONLY:
-                _reopen(descriptor, flags, offsets[descriptor])
+                reopen(descriptor, offsets[descriptor])
             elif os.fstat(descriptor).st_ino in lent:
                 os.dup2(parents.get(descriptor, descriptor), descriptor, os.get_inheritable(descriptor))
             elif flags & os.O_ACCMODE == os.O_RDWR:
                 with room_for(len(offsets)) as lowest:
                     shared = parents.get(descriptor) or fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
-                _reopen(descriptor, flags, offsets[descriptor])
+                reopen(descriptor, offsets[descriptor])
                 writable[descriptor] = WritableFile(descriptor, shared, offsets[descriptor])
     # A trainer may hold hundreds of files that are only mapped, and its last batch is one. The maps are slow to read.
     few = len(writable) <= 8
@@ -148,8 +148,8 @@ def _has_written() -> bool:
     return not count or _bytes_written > before
 
 
-def _reopen(descriptor: int, flags: int, offset: int) -> None:
-    own = os.open(f"/proc/self/fd/{descriptor}", flags)
+def reopen(descriptor: int, offset: int) -> None:
+    own = os.open(f"/proc/self/fd/{descriptor}", fcntl.fcntl(descriptor, fcntl.F_GETFL) & _KEPT_FLAGS)
     try:
         os.lseek(own, offset, os.SEEK_SET)
         os.dup2(own, descriptor, os.get_inheritable(descriptor))

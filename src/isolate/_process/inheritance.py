@@ -67,6 +67,14 @@ class Inheritance:
         for descriptor in (descriptor for descriptor, name in names.items() if name == "anon_inode:[eventpoll]"):
             connections.give_own_epoll(descriptor)
 
+    def reopen_read_only_files(self) -> None:
+        """In a template, which would otherwise keep a lock that the caller has taken with flock and then closes."""
+        for descriptor, offset in self._offsets.items():
+            with contextlib.suppress(OSError):
+                is_same = procfs.descriptor_name("self", descriptor) == self._names[descriptor]
+                if is_same and stat.S_ISREG(os.fstat(descriptor).st_mode) and _mode_of(descriptor) == os.O_RDONLY:
+                    files.reopen(descriptor, offset)
+
     def before_call(self) -> None:
         files.before_call()
 

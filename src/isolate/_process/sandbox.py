@@ -121,8 +121,7 @@ class Sandbox(OwnedProcess):
             raise SandboxError(f"a sandbox cannot start: {limit}") from error
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        if make_handler:
-            reap_the_dying()
+        reap_the_dying(waits=make_handler is not None)
 
     def _start(self, make_handler: Callable[[], Handler] | None, template: Template | None) -> None:
         if template and make_handler:
@@ -197,9 +196,9 @@ class Sandbox(OwnedProcess):
         return self.wait()
 
     def latest_logged(self) -> float:
-        """When the present call of a series has begun."""
+        """When the present call of a series has begun. The log is read at each tick, so that is not long ago."""
         now = time.monotonic()
-        return self._log.time if self._log and now - TICK < self._log.time < now else now
+        return min(now, max(now - 2 * TICK, self._log.time)) if self._log else now
 
     def quiet_ending(self) -> tuple[Any, ...]:
         """The last fields of the next reply, if that has nothing but a value. This thread will wait for it."""

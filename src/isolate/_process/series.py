@@ -35,4 +35,6 @@ class QuickLoop:
         It goes on only while the mark of the sandbox's output and events stays as it is.
         """
         fields = _FIELDS.pack(*self._addresses, number, THOROUGH_CHECKS, mark, len(sys.modules))
-        return series.serve(following, plan_for, self._log.cursor.obj, TYPES, self._log.packing, fields, self._check_files)
+        return series.serve(
+            following, plan_for, self._log.cursor.obj, TYPES, self._log.packing, fields, self._check_files
+        )

@@ -1,8 +1,8 @@
 """A fork of the trainer that does nothing but fork a loader's workers or a slot's spares, and reap them.
 
 A fork runs every library's fork hooks. In mid-epoch another thread of the trainer may be computing, and OpenBLAS's hook
-then hangs the trainer. A later fork would also give a successor a newer dataset than its siblings have. So the trainer
-is forked once, when the workers start.
+then hangs the trainer. A later fork would also give a successor a newer dataset than its siblings have. So a loader
+forks the trainer once, when its workers start.
 """
 
 from __future__ import annotations
@@ -165,6 +165,7 @@ def _serve(socket: int, serve_sandbox: _ServeSandbox, inheritance: Inheritance) 
     handled = {number for number in signal.valid_signals() if callable(signal.getsignal(number))}
     signal.pthread_sigmask(signal.SIG_SETMASK, {*handled, *forking.JOB_SIGNALS} - {signal.SIGCHLD})
     inheritance.find_pipes()
+    inheritance.reopen_read_only_files()
     woken, wake = open_private(lambda: os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC))
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda number, frame: None)

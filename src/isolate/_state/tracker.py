@@ -120,7 +120,7 @@ class StateTracker:
         #: Whether the call in flight is of a function that has run before and has never drawn a random number.
         self.expects_no_draws = False
         self.may_owe_warnings = False
-        #: Its user may set this. It is cleared at any change, in either process, that is more than a generator's state.
+        #: Set when a template is forked. Any change that is more than a generator's state clears it.
         self.has_only_drawn = False
         self._paused_by: int | None = None
         _threads.add(threading.get_ident())
@@ -181,7 +181,9 @@ class StateTracker:
             late = _names_of_changes(_maybe_late(changed, self._budget))
             self._log.drop_overwritten(changed)
             for node in changed:
-                self._note_change(node, node.remember() if isinstance(node, Contents) else node.delta())
+                if isinstance(node, Contents):
+                    node.remember()
+                self._note_change(node, None if isinstance(node, Contents) else node.delta())
             self._log.adopted.clear()
         self._is_just_walked = False
         self._budget.skipped.clear()

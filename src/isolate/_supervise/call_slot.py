@@ -7,6 +7,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,8 +39,8 @@ from isolate._transport.codec import Encoder, Side, explain
 
 _EVERYTHING = 0  # No target has this token.
 
-#: After so many crashes, a slot keeps spare sandboxes.
-_CRASHES_FOR_SPARES = 4
+#: A slot keeps spares after so many crashes in a row of sandboxes that had lived for less than so many seconds.
+_CRASHES_FOR_SPARES, _SHORT_LIFE = 4, 60.0
 _ANSWERS = (Returned, Raised)
 
 
@@ -51,8 +52,8 @@ class CallSlot(SandboxSlot):
     _tracker: StateTracker | None = None
     _takes_turns = True
     _spares: Spares | None = None
-    #: Counts its crashes since it last ended a sandbox for a hang, which a template might pass on to every fork.
-    _crashes = 0
+    #: Counts those crashes. A hang starts the count again, since a template might pass it on to every fork.
+    _crashes, _forked_at = 0, 0.0
 
     def __init__(self, options: Options, is_fresh: bool, targets: list[Target]) -> None:
         super().__init__(options, is_fresh)
@@ -199,10 +200,7 @@ class CallSlot(SandboxSlot):
             if not isinstance(outcome, _ANSWERS):
                 if isinstance(outcome, RequestUnreadable):
                     return outcome
-                has_crashed = (
-                    isinstance(outcome, Died) and outcome.incident.cause in ("signal", "exit") and outcome.began
-                )
-                self._crashes = self._crashes + 1 if has_crashed and action == CALL else 0
+                self._count_crash(action, outcome)
                 stage = "start" if isinstance(outcome, Died) and not (outcome.began or self._served) else None
                 return self._failed(outcome, stage, f"the result of {request.name()}")  # type: ignore[arg-type]
             if self.successor:
@@ -243,6 +241,7 @@ class CallSlot(SandboxSlot):
         try:
             sandbox.stage((action, tokens, args, kwargs, tracker.updates))
         except Exception as error:
+            self._quick.clear()  # The updates have yet to be sent.
             return self._failed(_not_sent(error, args, kwargs, sandbox.side, request.name()), None)
         return views
 
@@ -406,12 +405,20 @@ class CallSlot(SandboxSlot):
         self._tracker.before_fork()
         hazards.flush(files := hazards.writable_files(graph))
         make_handler = functools.partial(CallHandler, graph, roots, files)
+        self._forked_at = time.monotonic()
+        if self._spares and not self._tracker.has_only_drawn:  # They were forked in vain, as the next might be.
+            self._crashes = -3 * _CRASHES_FOR_SPARES
         wants_spares = self._crashes >= _CRASHES_FOR_SPARES and not start_method.borrowed
-        if not (wants_spares and self._spares and self._tracker.has_only_drawn and self._take_spare()):
+        if not (wants_spares and self._spares and self._take_spare()):
             self._drop_spares()
             self._start(make_handler, start_method)
             if wants_spares:
                 self._spares, self._tracker.has_only_drawn = Spares(self._options.launch, make_handler), True
+
+    def _count_crash(self, action: int, outcome: Outcome) -> None:
+        has_crashed = isinstance(outcome, Died) and outcome.began and outcome.incident.cause in ("signal", "exit")
+        is_counted = has_crashed and action == CALL and time.monotonic() - self._forked_at < _SHORT_LIFE
+        self._crashes = self._crashes + 1 if is_counted else 0
 
     def _take_spare(self) -> bool:
         assert self._spares and self._tracker

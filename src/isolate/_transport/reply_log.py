@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import pickle
 import struct
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +21,10 @@ from isolate._transport.simple import TYPES, decode
 
 _SPAN = struct.Struct("qq")
 _ALIGNMENT = 64
-#: Unless one reply needs more. A result that is kept holds on to its whole block.
+#: Unless one reply needs more.
 _MAX_BLOCK = 64 << 20
+#: A result that is kept holds on to its whole block. Once this much is held, in bytes or blocks, results are copied.
+_MAX_HELD_BYTES, _MAX_HELD_BLOCKS = 96 << 20, 32
 
 # The fields of `struct cursor`. A process has one writer, and its WRITTEN counts the bytes of all its logs.
 DESCRIPTOR, AT, END, WRITTEN, NANOSECONDS = range(5)
@@ -32,6 +35,7 @@ def _new_cursor() -> memoryview:
 
 
 _writing = _new_cursor()
+_held: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
 
 
 def bytes_logged() -> int:
@@ -112,7 +116,11 @@ class LogReader:
     """`view` is the block. Unless it `may_be_held`, results get copies of its parts."""
 
     def __init__(self, view: Bytes, may_be_held: bool) -> None:
-        self._view, self._memory, self._may_be_held = view, view.data, may_be_held
+        held = [len(one) for reference in _held.valuerefs() if (one := reference()) is not None]
+        self._may_be_held = may_be_held and sum(held) < _MAX_HELD_BYTES and len(held) < _MAX_HELD_BLOCKS
+        if self._may_be_held:
+            _held[id(view)] = view
+        self._view, self._memory = view, view.data
         self._cursor = _new_cursor()
         self._has_buffers = False
         self._values: list[Any] = []
