@@ -11,7 +11,7 @@ from workloads import WORKLOADS, Tiny, drain
 
 import isolate
 
-BARS = {"tiny": 0.45, "FFT": 0.9, "cloud": 0.95, "JPEG": 0.95, "volume": 0.85, "names": 0.45}
+BARS = {"tiny": 0.8, "FFT": 0.97, "cloud": 0.97, "JPEG": 0.97, "volume": 0.95, "names": 0.8}
 
 
 class ManyNames(Tiny):

@@ -61,7 +61,7 @@ def recovery(rounds, options):
         }
         times = interleaved(contenders, rounds)
     size = psutil.Process().memory_info().rss / 1e6
-    print(f"\nFrom a crash to the next good sample, for a caller of {size:.0f} MB (bar: 50 ms)")
+    print(f"\nFrom a crash to the next good sample, for a caller of {size:.0f} MB (bar: 30 ms)")
     for name, taken in times.items():
         wall, cpu = np.median(taken, axis=0) * 1e3
         print(f"  {name:30}{wall:8.0f} ms{cpu:8.0f} ms of CPU")

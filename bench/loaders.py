@@ -11,8 +11,8 @@ from loader_peers import SETTINGS
 from measure import interleaved, read_arguments, speed_up
 from workloads import WORKLOADS
 
-#: The multiple of the stock loader's speed to reach, and the goal beyond it.
-BARS = {"tiny": (2, 5), "FFT": (1.3, 1.7), "cloud": (0.97, 1.0), "JPEG": (1.15, 1.3), "volume": (2.5, 5)}
+#: What to reach. No workload may be slower than under SPDL or torchdata either.
+BARS = {"tiny": "5 of stock", "volume": "4.5 of stock", **dict.fromkeys(["FFT", "cloud", "JPEG"], "0.85 of the limit")}
 COLOURS = {"isolate.DataLoader": "#0b5fa5", "isolate.Batcher": "#56a8e8", "SPDL": "#999999", "torchdata": "#cfcfcf"}
 
 
@@ -69,14 +69,15 @@ def main():
     for name in arguments.only:
         dataset = WORKLOADS[name]()
         results = compare(dataset, loaders, arguments.rounds)
-        print(
-            f"\n{f'{name} (bar {BARS[name][0]}, goal {BARS[name][1]})':34}{'samples/s':>10}{'CPU µs':>9}{'/ stock':>9}"
-        )
+        heads = f"{'samples/s':>10}{'CPU µs':>9}{'/ stock':>9}{'/ limit':>26}"
+        print(f"\n{f'{name} (bar: {BARS[name]})':34}{heads}")
         for loader, (setting, taken) in results.items():
             wall, cpu = np.median(taken, axis=0) / len(dataset)
             ratio, spread = speed_up(taken, results["stock"][1])
             ratios.setdefault(name, {})[loader] = ratio
-            print(f"  {loader:20}{setting:12}{1 / wall:10.0f}{cpu * 1e6:9.0f}{ratio:9.2f}  ({spread})", flush=True)
+            share, share_spread = speed_up(taken, results["limit"][1])
+            ratios_text = f"{ratio:9.2f}  {f'({spread})':18}{share:6.2f}  ({share_spread})"
+            print(f"  {loader:20}{setting:12}{1 / wall:10.0f}{cpu * 1e6:9.0f}{ratios_text}", flush=True)
     if arguments.chart:
         draw(ratios, arguments.chart)
 

@@ -61,8 +61,7 @@ class _Next:
     """
 
     def __get__(self, iterator: Any, kind: Any) -> Any:
-        subject: Any = kind if iterator is None else iterator
-        torchs = super(LoaderIterator, subject).__next__
+        torchs = super(LoaderIterator, kind if iterator is None else iterator).__next__  # type: ignore[misc]
         if getattr(torchs, "__func__", None) is not _TORCHS_NEXT or _torch_internals.is_profiling():
             return torchs
         if iterator._IterableDataset_len_called is not None:

@@ -120,7 +120,7 @@ class StateTracker:
         #: Whether the call in flight is of a function that has run before and has never drawn a random number.
         self.expects_no_draws = False
         self.may_owe_warnings = False
-        #: Set when a template is forked. Any change that is more than a generator's state clears it.
+        #: Set at a fork. Any change that is more than a generator's state clears it.
         self.has_only_drawn = False
         self._paused_by: int | None = None
         _threads.add(threading.get_ident())

@@ -7,7 +7,6 @@ import os
 import pickle
 import sys
 import threading
-import time
 from types import SimpleNamespace
 from typing import Any
 
@@ -39,8 +38,6 @@ from isolate._transport.codec import Encoder, Side, explain
 
 _EVERYTHING = 0  # No target has this token.
 
-#: A slot keeps spares after so many crashes in a row of sandboxes that had lived for less than so many seconds.
-_CRASHES_FOR_SPARES, _SHORT_LIFE = 4, 60.0
 _ANSWERS = (Returned, Raised)
 
 
@@ -51,9 +48,6 @@ class CallSlot(SandboxSlot):
     successor: CallSlot | None = None
     _tracker: StateTracker | None = None
     _takes_turns = True
-    _spares: Spares | None = None
-    #: Counts those crashes. A hang starts the count again, since a template might pass it on to every fork.
-    _crashes, _forked_at = 0, 0.0
 
     def __init__(self, options: Options, is_fresh: bool, targets: list[Target]) -> None:
         super().__init__(options, is_fresh)
@@ -72,6 +66,7 @@ class CallSlot(SandboxSlot):
         #: What a stalled sandbox has sent after all.
         self._late: list[Outcome] = []
         self._quick: dict[tuple[int, ...], QuickCall] = {}
+        self._spares = Spares(options.launch)
         self.change_log = ChangeLog()
         self._admit(targets)
 
@@ -156,7 +151,7 @@ class CallSlot(SandboxSlot):
         # A fork frees the other threads' slots before its hooks have run, while lost threads still hold locks.
         if is_own := self._started_by == os.getpid():
             reap_the_dying()
-            self._drop_spares()
+            self._spares.close()
         tracker, self._tracker = self._tracker, None
         if tracker:
             try:
@@ -200,7 +195,8 @@ class CallSlot(SandboxSlot):
             if not isinstance(outcome, _ANSWERS):
                 if isinstance(outcome, RequestUnreadable):
                     return outcome
-                self._count_crash(action, outcome)
+                if action == CALL:
+                    self._spares.note_ending(outcome)
                 stage = "start" if isinstance(outcome, Died) and not (outcome.began or self._served) else None
                 return self._failed(outcome, stage, f"the result of {request.name()}")  # type: ignore[arg-type]
             if self.successor:
@@ -274,8 +270,7 @@ class CallSlot(SandboxSlot):
             if not self._has_passed:
                 trials.note_first_pass(self.sandbox.watchdog.clock.seconds if self.sandbox.watchdog else 0.0)
             self._has_passed = trials.has_passed = True
-            if self._spares:  # Not sooner, since the forks would hold the recovery up.
-                self._spares.order()
+            self._spares.order()  # Not sooner, since the forks would hold the recovery up.
 
     def _act_on_changes(self, action: int, tokens: tuple[int, ...], view: View, outcome: Returned | Raised) -> None:
         tracker, self._quick = self._tracker, {}
@@ -404,34 +399,15 @@ class CallSlot(SandboxSlot):
         roots = {token: target.get() for token, target in self._targets.items()}
         self._tracker.before_fork()
         hazards.flush(files := hazards.writable_files(graph))
-        make_handler = functools.partial(CallHandler, graph, roots, files)
-        self._forked_at = time.monotonic()
-        if self._spares and not self._tracker.has_only_drawn:  # They were forked in vain, as the next might be.
-            self._crashes = -3 * _CRASHES_FOR_SPARES
-        wants_spares = self._crashes >= _CRASHES_FOR_SPARES and not start_method.borrowed
-        if not (wants_spares and self._spares and self._take_spare()):
-            self._drop_spares()
-            self._start(make_handler, start_method)
-            if wants_spares:
-                self._spares, self._tracker.has_only_drawn = Spares(self._options.launch, make_handler), True
-
-    def _count_crash(self, action: int, outcome: Outcome) -> None:
-        has_crashed = isinstance(outcome, Died) and outcome.began and outcome.incident.cause in ("signal", "exit")
-        is_counted = has_crashed and action == CALL and time.monotonic() - self._forked_at < _SHORT_LIFE
-        self._crashes = self._crashes + 1 if is_counted else 0
-
-    def _take_spare(self) -> bool:
-        assert self._spares and self._tracker
-        self._make_way()
-        self.sandbox = self._spares.take()
-        if self.sandbox:
+        if spare := self._spares.take(self._tracker.has_only_drawn and not start_method.borrowed):
+            self._make_way()
+            self.sandbox = spare
             self._tracker.send_generators()
-        return self.sandbox is not None
-
-    def _drop_spares(self) -> None:
-        spares, self._spares = self._spares, None
-        if spares:
-            spares.close()
+            return
+        self._start(make_handler := functools.partial(CallHandler, graph, roots, files), start_method)
+        if not start_method.borrowed:
+            self._spares.begin_if_due(make_handler)
+            self._tracker.has_only_drawn = True
 
     def _start_fresh(self, start_method: StartMethod) -> None:
         self.close()
