@@ -1,7 +1,10 @@
 import compileall
 import gc
+import importlib
 import multiprocessing
+import signal
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -84,6 +87,22 @@ def own_run_log():
     run_log.run_log()
     yield
     start_new_run()
+
+
+@pytest.fixture
+def only_thread():
+    """Threads that earlier tests have left with a sandbox would keep this one from the quickest ways."""
+    tracker = importlib.import_module("isolate._state.tracker")
+    for thread in set(tracker._thread_marks) - {threading.get_ident()}:
+        tracker._thread_marks.pop(thread, None)
+
+
+@pytest.fixture
+def with_ctrl_c():
+    """A test run in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

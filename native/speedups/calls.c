@@ -5,7 +5,9 @@
 enum argument { PROBES, REQUEST, SOCKET, TYPES, PACKING, SCRATCH, ENDING, ARGUMENTS };
 enum { PLAIN_PACKET = 1, RETURNED = 0 };
 
-static bool is_number(PyObject *thing, long number) { return PyLong_CheckExact(thing) && PyLong_AsLong(thing) == number; }
+static bool is_number(PyObject *thing, long number) {
+    return PyLong_CheckExact(thing) && PyLong_AsLong(thing) == number;
+}
 
 /* Returns the value in a packet whose reply has these fields behind it. Otherwise NULL, perhaps with an exception. */
 static PyObject *value_in(PyObject *packet, PyObject *types, PyObject *ending) {
@@ -13,7 +15,8 @@ static PyObject *value_in(PyObject *packet, PyObject *types, PyObject *ending) {
     if (PyTuple_GET_SIZE(PyTuple_GET_ITEM(packet, 2))) return NULL;
     PyObject *body = PyTuple_GET_ITEM(packet, 1), *value = NULL;
     PyObject *reply = simple_read(PyBytes_AS_STRING(body), PyBytes_GET_SIZE(body), types, Py_None);
-    if (reply && PyTuple_Check(reply) && PyTuple_GET_SIZE(reply) > 2 && is_number(PyTuple_GET_ITEM(reply, 0), RETURNED)) {
+    if (reply && PyTuple_Check(reply) && PyTuple_GET_SIZE(reply) > 2 &&
+        is_number(PyTuple_GET_ITEM(reply, 0), RETURNED)) {
         PyObject *rest = PyTuple_GetSlice(reply, 2, PY_SSIZE_T_MAX);
         if (rest && PyObject_RichCompareBool(rest, ending, Py_EQ) > 0) value = Py_NewRef(PyTuple_GET_ITEM(reply, 1));
         Py_XDECREF(rest);

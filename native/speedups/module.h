@@ -22,7 +22,7 @@ extern PyMethodDef checksums_methods[], constructors_methods[], packets_methods[
 extern PyMethodDef calls_methods[], records_methods[], rows_methods[], series_methods[], simple_methods[];
 extern PyTypeObject probes_unbound;
 
-/* Where a process is in a reply log. Python holds it in a bytearray, and names the fields in _transport/reply_log.py. */
+/* Where a process is in a reply log. _transport/reply_log.py holds it in a bytearray, and names its fields. */
 struct cursor {
     int64_t descriptor, at, end, written, time;
 };

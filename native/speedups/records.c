@@ -1,5 +1,5 @@
-/* The records of a reply log, which _transport/reply_log.py describes. A log is used again without being cleared, and is
-   read while it is written. So a record counts only if it has the expected number, and its checksum holds. */
+/* The records of a reply log, which _transport/reply_log.py describes. A log is used again without being cleared, and
+   is read while it is written. So a record counts only if it has the expected number, and its checksum holds. */
 #include "module.h"
 #include "digest.h"
 #include <errno.h>
@@ -46,12 +46,13 @@ static PyObject *write_method(PyObject *Py_UNUSED(module), PyObject *const *args
     Py_ssize_t size;
     if (!check_argument_count(count, 5) || !(cursor = cursor_in(args[0]))) return NULL;
     if (PyBytes_AsStringAndSize(args[2], &content, &size)) return NULL;
-    int64_t number = PyLong_AsLongLong(args[1]), buffers = PyLong_AsLongLong(args[3]), extra = PyLong_AsLongLong(args[4]);
+    int64_t number = PyLong_AsLongLong(args[1]), buffers = PyLong_AsLongLong(args[3]);
+    int64_t extra = PyLong_AsLongLong(args[4]);
     return PyErr_Occurred() || write_record(cursor, number, content, size, buffers, extra) ? NULL : Py_NewRef(Py_None);
 }
 
-/* read(cursor, number, log, types, values, decode) adds the values of the whole records to the list, from that number on.
-   For a record that is more than a simple value, that is `decode(content, count of buffers)`. */
+/* read(cursor, number, log, types, values, decode) adds the values of the whole records to the list, from that number
+   on. For a record that is more than a simple value, that is `decode(content, count of buffers)`. */
 static PyObject *read_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     struct cursor *cursor;
     Py_buffer log;

@@ -15,7 +15,7 @@ static int copy_row(PyObject *row, PyObject *name, PyObject *dtype, const Py_buf
     return fits;
 }
 
-/* stack(a tuple of rows, a dense array of two axes or more) -> whether they were all like its rows, and have filled it */
+/* stack(a tuple of rows, a dense array of two axes or more) -> whether all were like its rows, and have filled it */
 static PyObject *stack_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     Py_buffer target;
     if (!check_argument_count(count, 2) || PyObject_GetBuffer(args[1], &target, PyBUF_CONTIG)) return NULL;

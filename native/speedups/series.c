@@ -25,9 +25,8 @@ static int find_plan(PyObject *tokens, PyObject *plans, PyObject *plan_for, stru
         Py_DECREF(found);
         if (failed) return -1;
     }
-    return PyArg_ParseTuple(found, "OOO!d", &plan->function, &plan->dataset, &PyTuple_Type, &plan->probes, &plan->due_at)
-               ? 0
-               : -1;
+    PyTypeObject *tuple = &PyTuple_Type;
+    return -!PyArg_ParseTuple(found, "OOO!d", &plan->function, &plan->dataset, tuple, &plan->probes, &plan->due_at);
 }
 
 /* Returns the size of the value in the scratch memory, or 0 if the call is not for this loop, or -1. */
@@ -50,7 +49,8 @@ static PyObject *serve(PyObject *const *args, struct cursor *cursor, struct serv
             find_plan(tokens = PyTuple_GET_ITEM(next, 0), plans, args[PLAN_FOR], &plan))
             return NULL;
         *server->offered = *server->note = 0;
-        PyObject *value = PyObject_Vectorcall(plan.function, (PyObject *[]){plan.dataset, PyTuple_GET_ITEM(next, 1)}, 2, NULL);
+        PyObject *given[] = {plan.dataset, PyTuple_GET_ITEM(next, 1)};
+        PyObject *value = PyObject_Vectorcall(plan.function, given, 2, NULL);
         Py_ssize_t size = value && left > 1 ? pack_if_quiet(value, args, server, &plan) : 0;
         if (size < 0) Py_CLEAR(value);
         if (size <= 0 || cursor->at + RECORD_HEADER_BYTES + size > cursor->end) return value;
@@ -72,15 +72,15 @@ static PyObject *serve(PyObject *const *args, struct cursor *cursor, struct serv
     }
 }
 
-/* serve(following, plan_for, cursor, types, scratch, server, check_files or None) -> the value of the first call that it
-   has not logged.
-   `following` has (tokens, index) for each call, last first, and those that are logged are removed.
-   `plan_for(tokens)` gives the fields of a plan, and `server` has those of its struct. */
+/* serve(following, plan_for, cursor, types, scratch, server, check_files) -> the value of the first call not logged
+   `following` has (tokens, index) for each call, last first, and those that are logged are removed. `plan_for(tokens)`
+   gives the fields of a plan, `server` has the bytes of its struct, and `check_files` may be None. */
 static PyObject *serve_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     struct cursor *cursor;
     struct server server;
     if (!check_argument_count(count, ARGUMENTS) || !(cursor = cursor_in(args[CURSOR]))) return NULL;
-    if (!PyList_Check(args[FOLLOWING]) || !PyBytes_Check(args[SERVER]) || PyBytes_GET_SIZE(args[SERVER]) != sizeof server)
+    if (!PyList_Check(args[FOLLOWING]) || !PyBytes_Check(args[SERVER]) ||
+        PyBytes_GET_SIZE(args[SERVER]) != sizeof server)
         return PyErr_Format(PyExc_TypeError, "takes a list, and the bytes of a server");
     memcpy(&server, PyBytes_AS_STRING(args[SERVER]), sizeof server);
     PyObject *plans = PyDict_New(), *value = plans ? serve(args, cursor, &server, plans) : NULL;

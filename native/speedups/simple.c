@@ -184,7 +184,8 @@ Py_ssize_t simple_write(PyObject *value, PyObject *types, bool with_arrays, PyOb
 static PyObject *pack_method(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     if (!check_argument_count(count, 5)) return NULL;
     Py_ssize_t size = simple_write(args[0], args[1], args[2] == Py_True, args[3], args[4]);
-    return size > 0 ? PyBytes_FromStringAndSize(PyByteArray_AS_STRING(args[3]), size) : size ? NULL : Py_NewRef(Py_None);
+    if (size <= 0) return size ? NULL : Py_NewRef(Py_None);
+    return PyBytes_FromStringAndSize(PyByteArray_AS_STRING(args[3]), size);
 }
 
 static PyObject *malformed(void) { return PyErr_Format(PyExc_ValueError, "the message is cut off or makes no sense"); }

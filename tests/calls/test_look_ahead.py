@@ -60,7 +60,7 @@ def flat(batches):
 
 
 @pytest.fixture
-def trips(monkeypatch):
+def trips(monkeypatch, only_thread):
     """Gets an entry for each request that this process sends to a sandbox."""
     sent, send, note = [], Sandbox.send, Sandbox.note_exchange
     monkeypatch.setattr(Sandbox, "send", lambda *args: sent.append(1) or send(*args))
@@ -129,7 +129,7 @@ SAMPLES = {
 }
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, 2], ids=["here", "in workers"])
 @pytest.mark.parametrize("kind", SAMPLES)
 def test_each_kind_of_sample_is_the_plain_one_and_is_loaded_once(kind, workers):
     dataset = Made(SAMPLES[kind])
@@ -440,7 +440,7 @@ def test_output_keeps_its_order_and_a_report_has_only_that_of_its_sample(capsys,
     assert list(caught.value.failure.output) == ["sample 27"]
 
 
-def test_after_ctrl_c_no_result_is_left_for_a_later_call():
+def test_after_ctrl_c_no_result_is_left_for_a_later_call(with_ctrl_c):
     caller = os.getpid()
     dataset = Made(lambda index: os.kill(caller, signal.SIGINT) or time.sleep(30) if index == 20 else index)
     sandboxed = protected(dataset)

@@ -43,7 +43,7 @@ ACTIONS = {
 
 
 @pytest.fixture
-def dataset(monkeypatch):
+def dataset(monkeypatch, only_thread):
     """Its latest call has been a quick one."""
     made, quick, note = isolate.sandboxed(Scaled(), start="fork", timeout=1), [], Sandbox.note_exchange
     monkeypatch.setattr(Sandbox, "note_exchange", lambda *args: quick.append(args[1]) or note(*args))
@@ -93,7 +93,7 @@ def test_other_results_and_arguments_cross(dataset):
     ("action", "error"),
     [("raise", KeyError), ("crash", isolate.CrashError), ("spin", isolate.HangError), ("interrupt", KeyboardInterrupt)],
 )
-def test_a_failure_is_that_calls_alone(dataset, action, error):
+def test_a_failure_is_that_calls_alone(dataset, action, error, with_ctrl_c):
     with pytest.raises(error):
         dataset[action]
     assert dataset[8] == 8
@@ -112,3 +112,13 @@ def test_another_threads_change_arrives(dataset):
     thread.start()
     thread.join()
     assert dataset[2] == 8
+
+
+def test_calls_are_quick_again_once_another_thread_has_ended(dataset, monkeypatch):
+    thread = threading.Thread(target=lambda: dataset[4])
+    thread.start()
+    thread.join()
+    quick, note = [], Sandbox.note_exchange
+    monkeypatch.setattr(Sandbox, "note_exchange", lambda *args: quick.append(1) or note(*args))
+    assert [dataset[index] for index in range(2000, 3000)] == list(range(2000, 3000))
+    assert quick

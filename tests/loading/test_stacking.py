@@ -1,6 +1,7 @@
 """A worker copies a large sample into its batch at once and frees it, unless anything else could still change it."""
 
 import collections
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from same_support import bits
 
 import isolate
+from isolate._native import lib, rows
 
 torch = pytest.importorskip("torch")
 data = torch.utils.data
@@ -116,3 +118,15 @@ def test_a_worker_frees_a_tensor_before_it_makes_the_next():
 
     ours, torchs = (kind(Made(sample), 8, num_workers=1) for kind in (isolate.DataLoader, data.DataLoader))
     assert [max(max(alive) for _, alive in loader) for loader in (ours, torchs)] == [0, 7]
+
+
+def test_small_and_large_rows_are_copied_within_their_bounds():
+    for size, offset in itertools.product([0, 1, 63, 64, 65, 1000], [0, 1, 17, 63]):
+        source, target = np.arange(size, dtype=np.uint8), np.full(offset + size, 255, np.uint8)
+        lib.isolate_copy_past_cache(target.ctypes.data + offset, source.ctypes.data, size)
+        assert target.tolist() == [255] * offset + source.tolist()
+    alike, whole = tuple(np.arange(6.0).reshape(2, 3) + row for row in range(3)), np.empty((3, 2, 3))
+    assert rows.stack(alike, whole) and bits(whole) == bits(np.stack(alike))
+    others = np.zeros((3, 2)), np.zeros((2, 4)), np.zeros(6), np.zeros((2, 3), "q"), np.zeros((3, 2)).T, [[0.0] * 3] * 2
+    assert not any(rows.stack((*alike[:2], other), whole) for other in others)
+    assert not rows.stack(alike * 2, whole)

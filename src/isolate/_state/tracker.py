@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -123,7 +124,7 @@ class StateTracker:
         #: Set at a fork. Any change that is more than a generator's state clears it.
         self.has_only_drawn = False
         self._paused_by: int | None = None
-        _threads.add(threading.get_ident())
+        self._thread = _thread_marks.setdefault(threading.get_ident(), set())
 
     def add(self, tokens: list[int]) -> None:
         self._share = min(1.0, FULL_SHARES / len(tokens))
@@ -451,7 +452,7 @@ class StateTracker:
 
 
 def is_only_thread() -> bool:
-    """Whether no other thread has had a sandbox."""
+    """Whether no other thread has a sandbox."""
     return len(_threads) <= 1
 
 
@@ -482,15 +483,17 @@ def _only_scalars_changed(before: dict[Any, Any], now: dict[Any, Any]) -> bool:
 _claims: dict[StateTracker, dict[int, Rng]] = {}
 _claims_lock = threading.Lock()
 _salts = itertools.count()
-#: The ids of the threads that have had a sandbox. With only one, a call that expects no draws need claim nothing.
-_threads: set[int] = set()
+#: The ids of the threads that have a tracker, which holds the mark. With only one thread, a call that expects no draws
+#: need claim nothing. The plain dict is quicker to measure.
+_thread_marks: weakref.WeakValueDictionary[int, set[None]] = weakref.WeakValueDictionary()
+_threads: dict[int, Any] = _thread_marks.data  # type: ignore[attr-defined]
 
 
 def _after_fork_in_child() -> None:
     global _claims_lock
     _claims_lock = threading.Lock()
     _claims.clear()
-    _threads.clear()
+    _thread_marks.clear()
 
 
 _atfork.register("tracker", after_in_child=_after_fork_in_child)
