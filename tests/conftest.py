@@ -55,6 +55,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has a job in the background ignore Ctrl-C.
     if config.getoption("quick"):
         config.args = [str(TESTS / name) for name in QUICK]
         config.option.markexpr = config.option.markexpr or "not slow"
@@ -95,14 +96,6 @@ def only_thread():
     tracker = importlib.import_module("isolate._state.tracker")
     for thread in set(tracker._thread_marks) - {threading.get_ident()}:
         tracker._thread_marks.pop(thread, None)
-
-
-@pytest.fixture
-def with_ctrl_c():
-    """A test run in the background ignores SIGINT."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -440,7 +440,7 @@ def test_output_keeps_its_order_and_a_report_has_only_that_of_its_sample(capsys,
     assert list(caught.value.failure.output) == ["sample 27"]
 
 
-def test_after_ctrl_c_no_result_is_left_for_a_later_call(with_ctrl_c):
+def test_after_ctrl_c_no_result_is_left_for_a_later_call():
     caller = os.getpid()
     dataset = Made(lambda index: os.kill(caller, signal.SIGINT) or time.sleep(30) if index == 20 else index)
     sandboxed = protected(dataset)

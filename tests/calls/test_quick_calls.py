@@ -93,7 +93,7 @@ def test_other_results_and_arguments_cross(dataset):
     ("action", "error"),
     [("raise", KeyError), ("crash", isolate.CrashError), ("spin", isolate.HangError), ("interrupt", KeyboardInterrupt)],
 )
-def test_a_failure_is_that_calls_alone(dataset, action, error, with_ctrl_c):
+def test_a_failure_is_that_calls_alone(dataset, action, error):
     with pytest.raises(error):
         dataset[action]
     assert dataset[8] == 8
