@@ -31,6 +31,7 @@ HANG_SECONDS = 600
 #: How far the highest reading of the second half may lie above that of the first. A batch in flight, a worker's own
 #: sandbox or a zombie that is not yet noticed may be in one reading and not in another. A leak for each fault is more.
 SLACK = {"MB": 20, "sandbox MB": 40, "descriptors": 8, "mappings": 60, "processes": 2 * WORKERS, "zombies": 2 * WORKERS}
+SLACK["descriptors"] += 21  # Two spares and their template come and go with the rate of crashes.
 #: Ten times the size may cost this many times as much. A quadratic cost would show as 100.
 MAX_GROWTH = 25
 #: A sample may meet its own crash, an earlier one's late crash and a crashing start, all in a row.
