@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import operator
 import sys
@@ -15,7 +14,7 @@ from isolate._calls.bound_call import BoundCall
 from isolate._supervise.call_handler import CALL
 from isolate._supervise.request import Series
 from isolate._supervise.run_log import warn_once
-from isolate._supervise.subsets import inner_datasets, is_subset
+from isolate._supervise.subsets import inner_datasets, is_subset, part_at
 
 #: A call that was made ahead: its BoundCall, its index, and its result.
 Made = tuple[BoundCall, Any, Any]
@@ -125,13 +124,11 @@ def _locate_all(dataset: Any, indices: list[Any]) -> tuple[list[Any], list[Any]]
     """Where each index leads, as far as that can be told without running the user's code."""
     if is_subset(dataset) and type(dataset.indices).__module__ in ("builtins", "numpy", "torch"):
         return _locate_all(dataset.dataset, [dataset.indices[index] for index in indices])
-    if is_subset(dataset) or not (parts := inner_datasets(dataset)):
+    if is_subset(dataset) or not inner_datasets(dataset):
         return [dataset] * len(indices), indices
-    ends = dataset.cumulative_sizes
     located: tuple[list[Any], list[Any]] = [], []
-    for index in (index + ends[-1] if index < 0 else index for index in indices):
-        at = bisect.bisect_right(ends, index)
-        part, inner = parts[at], index - ends[at - 1] if at else index
+    for index in indices:
+        part, inner = part_at(dataset, index + len(dataset) if index < 0 else index)
         if inner_datasets(part):
             (part,), (inner,) = _locate_all(part, [inner])
         located[0].append(part)

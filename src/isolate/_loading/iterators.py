@@ -286,10 +286,12 @@ class WithoutWorkers(LoaderIterator, _SingleProcess):  # type: ignore[misc, vali
         self._state.needs_trainer, self._state.sandboxes = True, []
         del self._slot, self._pool, self._delivery
         say_unprotected(self._name, f"its first batch has been loaded again in this process. In a sandbox: {reason}")
-        return _torch_internals.pinned(batch, self._pin_memory_device) if self._pin_memory else batch
+        return self._pinned(batch)
 
     def _next_batch(self) -> Any:
-        batch = next(self._delivery)
+        return self._pinned(next(self._delivery))
+
+    def _pinned(self, batch: Any) -> Any:
         return _torch_internals.pinned(batch, self._pin_memory_device) if self._pin_memory else batch
 
 

@@ -184,7 +184,9 @@ class StateTracker:
             for node in changed:
                 if isinstance(node, Contents):
                     node.remember()
-                self._note_change(node, None if isinstance(node, Contents) else node.delta())
+                    self.has_only_drawn = False
+                else:
+                    self._note_change(node, node.delta())
             self._log.adopted.clear()
         self._is_just_walked = False
         self._budget.skipped.clear()

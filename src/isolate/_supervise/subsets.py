@@ -49,10 +49,14 @@ def trail(dataset: Any, index: Any, subclasses: bool = False) -> Iterator[tuple[
     if _is("Subset", dataset, subclasses):
         yield from trail(dataset.dataset, dataset.indices[index], subclasses)
     elif _is("ConcatDataset", dataset, subclasses):
-        index = index + len(dataset) if index < 0 else index
-        part = bisect.bisect_right(dataset.cumulative_sizes, index)
-        inner = index - (dataset.cumulative_sizes[part - 1] if part else 0)
-        yield from trail(dataset.datasets[part], inner, subclasses)
+        yield from trail(*part_at(dataset, index + len(dataset) if index < 0 else index), subclasses)
+
+
+def part_at(concatenated: Any, index: Any) -> tuple[Any, Any]:
+    """The part of a ConcatDataset that an index from its start leads to, and the index there."""
+    ends = concatenated.cumulative_sizes
+    at = bisect.bisect_right(ends, index)
+    return concatenated.datasets[at], index - (ends[at - 1] if at else 0)
 
 
 def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
@@ -66,11 +70,10 @@ def inner_indices(dataset: Any, indices: Sequence[Any]) -> Sequence[Any]:
         return inner_indices(dataset.dataset, list(map(dataset.indices.__getitem__, map(operator.index, indices))))
     if not _is("ConcatDataset", dataset, False):
         return indices
-    ends, parts, found = dataset.cumulative_sizes, dataset.datasets, []
+    found = []
     is_plain: dict[type, bool] = {}
     for index in map(operator.index, indices):
-        at = bisect.bisect_right(ends, index := index + ends[-1] if index < 0 else index)
-        part, inner = parts[at], index - ends[at - 1] if at else index
+        part, inner = part_at(dataset, index + len(dataset) if index < 0 else index)
         if (kind := type(part)) not in is_plain:
             is_plain[kind] = part is unwrap(part) and not inner_datasets(part)
         found.append(inner if is_plain[kind] else inner_indices(part, [inner])[0])
