@@ -6,8 +6,8 @@ from setuptools import Extension, setup
 if sys.platform == "linux":
     speedups = Extension(
         "isolate._speedups",
-        sources=sorted(glob("native/speedups/*.c")),
-        depends=sorted(glob("native/speedups/*.h")),
+        sources=sorted(glob("native/*/*.c")),
+        depends=sorted(glob("native/*/*.h")),
         extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-Wextra", "-fvisibility=hidden", "-fno-plt"],
     )
     setup(cffi_modules=["native/build.py:builder"], ext_modules=[speedups])

@@ -12,21 +12,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 #include "fftw.h"
+#include "imports.h"
 
 #define FORK_WAIT_SECONDS 5
 #define SYMBOL_SIZE 64
 
-#if __ELF_NATIVE_CLASS == 32
-#define RELOCATION_SYMBOL ELF32_R_SYM
-#else
-#define RELOCATION_SYMBOL ELF64_R_SYM
-#endif
-
 typedef void hook(void);
+typedef void *address_function(void *);
 typedef void set_hooks_function(hook *before, hook *after);
 typedef void awake_function(void *plan, int wakefulness);
 
@@ -84,90 +79,53 @@ static void guarded_plan_awake(void *plan, int wakefulness) {
     leave_planner();
 }
 
-static awake_function **import_entry(const struct link_map *library, const char *symbol) {
-    uintptr_t tags[DT_NUM] = {0};
-    for (const ElfW(Dyn) *entry = library->l_ld; entry->d_tag != DT_NULL; entry++)
-        if (entry->d_tag >= 0 && entry->d_tag < DT_NUM) tags[entry->d_tag] = entry->d_un.d_val;
-    if (!tags[DT_JMPREL] || tags[DT_PLTREL] != DT_RELA) return NULL;
-
-    /* Some loaders turn these offsets into addresses, and some leave them. */
-    uintptr_t base = tags[DT_SYMTAB] < library->l_addr ? library->l_addr : 0;
-    const ElfW(Rela) *imports = (const void *)(base + tags[DT_JMPREL]);
-    const ElfW(Sym) *symbols = (const void *)(base + tags[DT_SYMTAB]);
-    const char *names = (const void *)(base + tags[DT_STRTAB]);
-    for (size_t i = 0; i < tags[DT_PLTRELSZ] / sizeof *imports; i++)
-        if (strcmp(names + symbols[RELOCATION_SYMBOL(imports[i].r_info)].st_name, symbol) == 0)
-            return (awake_function **)(library->l_addr + imports[i].r_offset);
-    return NULL;
-}
-
-static uintptr_t page_of(uintptr_t address) { return address & -(uintptr_t)sysconf(_SC_PAGESIZE); }
-
-/* Whether the loader made this address read-only once it had relocated the library. */
-static int protects(struct dl_phdr_info *library, size_t size, void *address) {
-    (void)size;
-    for (int i = 0; i < library->dlpi_phnum; i++) {
-        const ElfW(Phdr) *segment = &library->dlpi_phdr[i];
-        uintptr_t start = library->dlpi_addr + segment->p_vaddr;
-        if (segment->p_type == PT_GNU_RELRO && page_of(start) <= (uintptr_t)address &&
-            (uintptr_t)address < page_of(start + segment->p_memsz))
-            return 1;
-    }
-    return 0;
-}
-
-static bool redirect(awake_function **entry, bool read_only, awake_function *original) {
-    void *page = (void *)page_of((uintptr_t)entry);
-    if (*entry == guarded_plan_awake) return true;
-    if (read_only && mprotect(page, 1, PROT_READ | PROT_WRITE)) return false;
+static bool redirect(void **entry, awake_function *original) {
     if (!plan_awake) plan_awake = original;
-    __atomic_store_n(entry, guarded_plan_awake, __ATOMIC_RELEASE);
-    if (read_only) mprotect(page, 1, PROT_READ);
-    return true;
+    return isolate_redirect_import(entry, guarded_plan_awake) == 0;
+}
+
+static void *symbol_named(void *handle, const char *prefix, const char *name) {
+    char symbol[SYMBOL_SIZE];
+    snprintf(symbol, sizeof symbol, "%s_%s", prefix, name);
+    return dlsym(handle, symbol);
 }
 
 /* dlsym also searches a library's dependencies, which are visited separately. */
-static void *own_symbol(void *handle, const struct link_map *library, const char *prefix, const char *name) {
-    char symbol[SYMBOL_SIZE];
-    snprintf(symbol, sizeof symbol, "%s_%s", prefix, name);
-    void *address = dlsym(handle, symbol);
+static bool lies_in(const struct link_map *library, const void *address) {
     Dl_info found, own;
-    return address && dladdr(address, &found) && dladdr(library->l_ld, &own) && found.dli_fbase == own.dli_fbase
-               ? address
-               : NULL;
+    return address && dladdr(address, &found) && dladdr(library->l_ld, &own) && found.dli_fbase == own.dli_fbase;
 }
 
-static int guard(void *handle, const char *prefix) {
+static int guard(void *handle, const char *prefix, address_function *real_address) {
     struct link_map *library;
     if (dlinfo(handle, RTLD_DI_LINKMAP, &library)) return -ENOENT;
     /* Other libraries offer FFTW's interface without its planner, and word their version differently. */
-    const char *version = own_symbol(handle, library, prefix, "version");
-    if (!version || strncmp(version, "fftw-", 5) != 0) return ISOLATE_FFTW_ABSENT;
-    set_hooks_function *set_hooks = own_symbol(handle, library, prefix, "set_planner_hooks");
+    const char *version = symbol_named(handle, prefix, "version");
+    if (!lies_in(library, version) || strncmp(version, "fftw-", 5) != 0) return ISOLATE_FFTW_ABSENT;
+    set_hooks_function *set_hooks = real_address(symbol_named(handle, prefix, "set_planner_hooks"));
     if (!set_hooks) return ISOLATE_FFTW_NO_HOOKS;
 
     char symbol[SYMBOL_SIZE];
     snprintf(symbol, sizeof symbol, "%s_plan_awake", prefix);
     bool skips_destroy = strncmp(version, "fftw-3.3.5", 10) == 0;
-    awake_function *original = skips_destroy ? own_symbol(handle, library, prefix, "plan_awake") : NULL;
-    awake_function **entry = original ? import_entry(library, symbol) : NULL;
-    bool read_only = entry && dl_iterate_phdr(protects, entry);
+    awake_function *original = skips_destroy ? real_address(dlsym(handle, symbol)) : NULL;
+    void **entry = original ? isolate_import_entry(library, symbol) : NULL;
 
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
     /* Under the mutex, so that no thread gets through the first hook before the second is set. */
     enter_planner();
     set_hooks(enter_planner, leave_planner);
-    bool complete = !skips_destroy || (entry && redirect(entry, read_only, original));
+    bool complete = !skips_destroy || (entry && redirect(entry, original));
     leave_planner();
     return complete ? ISOLATE_FFTW_GUARDED : ISOLATE_FFTW_PLANNING_ONLY;
 }
 
-int isolate_guard_fftw(const char *path, const char *prefix) {
+int isolate_guard_fftw(const char *path, const char *prefix, uintptr_t real_address) {
     if (lost_in_fork) return -ENOTRECOVERABLE;
     void *handle = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
     if (!handle) return -ENOENT;
-    int outcome = guard(handle, prefix);
+    int outcome = guard(handle, prefix, (address_function *)real_address);
     /* A guarded copy stays loaded, since plan_awake may point into it. */
     if (outcome != ISOLATE_FFTW_GUARDED) dlclose(handle);
     return outcome;

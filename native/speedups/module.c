@@ -1,5 +1,6 @@
-/* isolate._speedups: the code that runs for every sample, and the hooks on classes. It is written against Python's own
-   API, because a call through cffi drops the GIL and cannot take Python objects. It shares no state with the helper. */
+/* isolate._speedups: the code that runs for every sample, the hooks on classes, and ../module_lock. It is written
+   against Python's own API, because a call through cffi drops the GIL and cannot take Python objects. It shares no
+   state with the helper. */
 #include "module.h"
 
 /* Groups the functions of one source file under one attribute of the module. */
@@ -18,6 +19,7 @@ static int execute(PyObject *module) {
         {"calls", calls_methods},     {"checksums", checksums_methods}, {"constructors", constructors_methods},
         {"packets", packets_methods}, {"probes", probes_methods},       {"records", records_methods},
         {"rows", rows_methods},       {"series", series_methods},       {"simple", simple_methods},
+        {"module_locks", module_locks_methods},
     };
     for (size_t at = 0; at < sizeof groups / sizeof *groups; at++)
         if (add_namespace(module, groups[at].name, groups[at].methods)) return -1;

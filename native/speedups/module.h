@@ -20,6 +20,7 @@
 
 extern PyMethodDef checksums_methods[], constructors_methods[], packets_methods[], probes_methods[];
 extern PyMethodDef calls_methods[], records_methods[], rows_methods[], series_methods[], simple_methods[];
+extern PyMethodDef module_locks_methods[];
 extern PyTypeObject probes_unbound;
 
 /* Where a process is in a reply log. _transport/reply_log.py holds it in a bytearray, and names its fields. */

@@ -14,6 +14,7 @@ __all__ = [
     "failures",
     "install",
     "lock_fftw_planner",
+    "lock_module",
     "locked",
     "locked_library",
     "note",
@@ -26,7 +27,7 @@ __path__.append(_os.path.join(__path__[0], "_released"))
 
 # Each name is imported when it is first used, so that `import isolate` is quick and changes nothing.
 _HOMES = {
-    "locks": ("lock_fftw_planner", "locked", "locked_library"),
+    "locks": ("lock_fftw_planner", "lock_module", "locked", "locked_library"),
     "_errors": ("CrashError", "HangError", "SandboxError"),
     "_diagnosis.failure": ("Failure",),
     "_calls.decorator": ("note", "refresh", "sandboxed"),
@@ -45,7 +46,7 @@ if TYPE_CHECKING:
     from isolate._loading.dataloader import DataLoader
     from isolate._loading.install import install
     from isolate._supervise.run_log import failures
-    from isolate.locks import lock_fftw_planner, locked, locked_library
+    from isolate.locks import lock_fftw_planner, lock_module, locked, locked_library
 else:
     del TYPE_CHECKING
 

@@ -20,6 +20,8 @@ ORDER = (
     "openmp",
     # Waits for a pinning thread to finish taking in a reply. That may need any lock that a later hook takes.
     "pinning",
+    # Waits for other threads to leave the libraries of lock_module. They then hold off for a short while only.
+    "module_locks",
     # Keeps the garbage collector off until the hooks below have made the child's state safe for finalisers.
     "collector",
     # These only make the child forget its parent's objects, and do not depend on each other.

@@ -15,32 +15,39 @@ def when_imported(name: str, then: Callable[[], object]) -> None:
     if name in sys.modules:
         then()
     else:
-        sys.meta_path.insert(0, _Finder(name, then))
+        finder: _Finder = _Finder(name.__eq__, lambda module: finder.remove() and then())
+        sys.meta_path.insert(0, finder)
+
+
+def after_imports_from(package: str, then: Callable[[Any], object]) -> None:
+    """Calls `then` with each module below the package that is imported from now on."""
+    sys.meta_path.insert(0, _Finder(lambda name: name.startswith(f"{package}."), then))
 
 
 class _Finder:
-    def __init__(self, name: str, then: Callable[[], object]) -> None:
-        self._name, self._then = name, then
+    """It calls `then` from the loader, since programs also call find_spec just to see whether a module is installed."""
+
+    def __init__(self, wants: Callable[[str], bool], then: Callable[[Any], object]) -> None:
+        self._wants, self._then = wants, then
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self._name or self not in sys.meta_path:
+        if not self._wants(name) or self not in sys.meta_path:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
         spec: Any = next(filter(None, specs), None)
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader, self._finish)
+            spec.loader = _Loader(spec.loader, self._then)
         return spec
 
-    def _finish(self) -> None:
-        """Not in find_spec, which programs also call just to see whether the module is installed."""
-        if self in sys.meta_path:
+    def remove(self) -> bool:
+        if was_there := self in sys.meta_path:
             sys.meta_path.remove(self)
-            self._then()
+        return was_there
 
 
 class _Loader:
-    def __init__(self, loader: Any, then: Callable[[], object]) -> None:
+    def __init__(self, loader: Any, then: Callable[[Any], object]) -> None:
         self._loader, self._then = loader, then
 
     def __getattr__(self, name: str) -> Any:
@@ -49,4 +56,4 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        self._then()
+        self._then(module)

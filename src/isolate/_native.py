@@ -21,6 +21,7 @@ lib: Any = _helper.lib
 calls: Any = _speedups.calls
 checksums: Any = _speedups.checksums
 constructors: Any = _speedups.constructors
+module_locks: Any = _speedups.module_locks
 packets: Any = _speedups.packets
 probes: Any = _speedups.probes
 records: Any = _speedups.records

@@ -24,6 +24,7 @@ PUBLIC = [
     "failures",
     "install",
     "lock_fftw_planner",
+    "lock_module",
     "locked",
     "locked_library",
     "note",

@@ -17,7 +17,7 @@ from isolate._startup.environment import run_options, with_hook
 from isolate._startup.flags import FLAGS
 
 from . import CannotRun
-from .exception_names import why_not_exception
+from .flag_checks import try_lock, why_not_exception
 
 _PYTHON = re.compile(r"python[\d.]*t?")
 #: With these flags Python does not import the sitecustomize.py on PYTHONPATH.
@@ -67,6 +67,13 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
         from isolate._options import LOADER_OPTIONS, read_options  # It imports numpy, which takes time.
 
         options[flag.option] = flag.read(",".join(text) if flag.repeats else text)
+        if flag.option == "lock":
+            for name in options["lock"]:
+                problem, files = try_lock(name, arguments.passed_on)
+                if problem:
+                    raise CannotRun(f"--lock {name}: {problem}")
+                print(f"isolate: --lock {name}: one thread at a time will enter {files}", file=sys.stderr, flush=True)
+            continue
         if flag.option == "catch":
             for name in options["catch"]:
                 if problem := why_not_exception(name, arguments.passed_on):

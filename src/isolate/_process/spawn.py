@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from isolate import _locked_modules
 from isolate._diagnosis import procfs
 from isolate._diagnosis.blackbox import BlackBox
 from isolate._errors import SandboxError
@@ -51,6 +52,7 @@ class _Plan(NamedTuple):
     protected: dict[existing_files.Identity, str] | None
     #: For the reports that a worker writes.
     command: dict[str, Any]
+    locked_modules: dict[str, tuple[str, ...] | None]
 
 
 def spawn(
@@ -66,9 +68,20 @@ def spawn(
     names = procfs.descriptor_names("self")
     taken = [number for number, name in names.items() if not is_nameless_file(name)]
     protected = dict.fromkeys(existing_files.written_files().values(), "the caller") if protects else None
-    survived, started_by = survived_signals(), command.this_command()
     plan = _Plan(
-        ends, box.fd, launch, survived, path, sys.argv, authkey, script, taken, make_handler, protected, started_by
+        ends=ends,
+        box=box.fd,
+        launch=launch,
+        survived=survived_signals(),
+        path=path,
+        argv=sys.argv,
+        authkey=authkey,
+        script=script,
+        taken=taken,
+        make_handler=make_handler,
+        protected=protected,
+        command=command.this_command(),
+        locked_modules=_locked_modules.requests.copy(),
     )
     # The plan goes in a file: a command line is short, and other users can read it.
     with open(nameless_file("plan"), "w+b") as file:
@@ -108,6 +121,8 @@ def serve_fresh(plan_descriptor: int) -> None:
     sys.argv[:] = plan.argv
     command.inherited = plan.command
     multiprocessing.current_process().authkey = plan.authkey
+    for name, exempt in plan.locked_modules.items():
+        _locked_modules.lock_when_imported(name, exempt)
     with existing_files.protecting(
         plan.protected or {}, None if plan.protected is None else existing_files.now()
     ) as refused:

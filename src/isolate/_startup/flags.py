@@ -1,4 +1,4 @@
-"""The options of `install` that `run` takes as flags."""
+"""The flags of `run`. All but --lock are options of `install`."""
 
 from __future__ import annotations
 
@@ -55,9 +55,10 @@ FLAGS = (
     Flag("--report-dir", "report_dir", _path, "FOLDER", "where reports go (default: ~/.cache/isolate/reports)"),
     Flag("--avoid", "avoid", _list_or_indices, "FILE|I,J", "samples not to load: a file that lists them, or indices"),
     Flag("--remember", "remember", _path, "FILE", "keep the bad samples there, and do not load those of earlier runs"),
+    Flag("--lock", "lock", _names, "MODULE", "let one thread at a time into this module's native library", True),
 )
 
-_NAMES = {flag.option: flag.name for flag in FLAGS} | {"timeout": "--timeout"}
+_NAMES = {flag.option: flag.name for flag in FLAGS if flag.option != "lock"} | {"timeout": "--timeout"}
 _KEYWORD = re.compile(rf'\b({"|".join(_NAMES)})=(?:"(\w+)"|(\d+(?:\.\d+)?(?:e-\d+)?))?')
 
 

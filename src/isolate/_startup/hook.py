@@ -10,7 +10,7 @@ import sys
 import isolate
 from isolate._imports import when_imported
 from isolate._startup import command
-from isolate._startup.environment import RERUN, run_options
+from isolate._startup.environment import RERUN, RUN, run_options
 
 # The working folder may not be on sys.path, where a file could hide a standard module.
 _REPORTER = (
@@ -23,6 +23,9 @@ _has_installed = False
 def start() -> None:
     if RERUN in os.environ:
         importlib.import_module("isolate._cli.replay.intercept").start()
+    if '"lock"' in os.environ[RUN]:  # Otherwise json is not imported before the script.
+        for name in (run_options() or {}).get("lock", ()):
+            importlib.import_module("isolate._locked_modules").lock_when_imported(name)
     if os.environ.get("ISOLATE") != "off":
         when_imported("torch", _install)
         # Sooner if the script uses isolate's loaders: its own `install` must come after ours, so that it wins.
@@ -35,6 +38,7 @@ def _install() -> None:
     global _has_installed
     if not _has_installed and (options := run_options()) is not None:
         _has_installed = True
+        options.pop("lock", None)
         if "catch" in options:
             options["catch"] = tuple(map(importlib.import_module("isolate._options").ExceptionName, options["catch"]))
         isolate.install(**options)

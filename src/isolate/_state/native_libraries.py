@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 from isolate._maps import mappings
+from isolate._native import module_locks
 from isolate._state.contents import CannotTransfer
 from isolate._transport import classes
 from isolate._transport.arrays import Reduction
@@ -70,6 +71,7 @@ def _reduce_function(function: Any) -> Reduction:
         return ctypes.CDLL.__getitem__, (library, state["__name__"]), state, None, None, _set_attributes
     # ctypes.cast() would make the function keep itself alive.
     address = ctypes.c_size_t.from_address(ctypes.addressof(function)).value
+    address = module_locks.target_of(address)
     if library is None or _file_at(address) != _file_at(_link_map(library).dynamic_section):
         raise pickle.PicklingError("it is a callback or a bare address, and not a function of a ctypes library")
     place = type(function), library, address - _link_map(library).base
@@ -127,7 +129,7 @@ def _set_attributes(thing: Any, state: dict[str, Any]) -> None:
 
 
 def _function_at(kind: Any, library: Any, offset: int) -> Any:
-    return kind(_link_map(library).base + offset)
+    return kind(module_locks.stub_for(_link_map(library).base + offset))
 
 
 def _new_type(name: str, bases: tuple[Any, ...], members: dict[str, Any]) -> Any:

@@ -25,13 +25,13 @@ def lock_fftw_planner() -> list[str]:
     if sys.platform != "linux":
         raise NotImplementedError(f"lock_fftw_planner needs Linux. {_WAY_OUT}")
     try:
-        from isolate._native import lib
+        from isolate._native import lib, module_locks
     except ImportError as error:
         raise RuntimeError(f"lock_fftw_planner needs isolate's C helper, which did not load. {_WAY_OUT}") from error
     guarded, faults = [], []
     # Not only files named after FFTW: some extension modules link it statically.
     for path in loaded_libraries():
-        is_guarded, fault = _guard(lib, path)
+        is_guarded, fault = _guard(lib, path, module_locks.target_function())
         if fault:
             faults.append(f"{path!r} {fault}")
         if is_guarded:
@@ -49,9 +49,9 @@ def lock_fftw_planner() -> list[str]:
     return guarded
 
 
-def _guard(lib: Any, path: str) -> tuple[bool, str | None]:
+def _guard(lib: Any, path: str, real_address: int) -> tuple[bool, str | None]:
     """Returns whether the library has a planner that is now locked, and what is left unlocked in it."""
-    outcomes = {lib.isolate_guard_fftw(os.fsencode(path), prefix) for prefix in _PRECISIONS}
+    outcomes = {lib.isolate_guard_fftw(os.fsencode(path), prefix, real_address) for prefix in _PRECISIONS}
     if -errno.ENOTRECOVERABLE in outcomes:
         raise LockLostInFork(
             "FFTW's planner was held by another thread during the fork that made this process, so it cannot be used "

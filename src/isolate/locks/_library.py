@@ -12,11 +12,8 @@ from isolate.locks._locked import Guard, LockedCallable, Scope, locked
 
 Handle = TypeVar("Handle")
 
-# The entry points that need no lock, by a pattern for the library's name in lower case.
-_THREAD_SAFE = {
-    # Only execution is thread-safe, in double, single, long double and quad precision.
-    "fftw*": ("fftw_execute*", "fftw[flq]_execute*"),
-}
+#: Only execution is thread-safe, in double, single, long double and quad precision.
+FFTW_THREAD_SAFE = ("fftw_execute*", "fftw[flq]_execute*")
 
 
 def locked_library(
@@ -34,12 +31,12 @@ def locked_library(
         )
     if not isinstance(name, str):
         raise TypeError(f'locked_library takes the name of the lock second, such as "fftw", not {type(name).__name__}')
-    return cast(Handle, LockedLibrary(handle, locked(name, scope=scope), _exempt_patterns(name, exempt)))
+    default = FFTW_THREAD_SAFE if name.lower().startswith("fftw") else ()
+    patterns = default if exempt is None else read_patterns(exempt)
+    return cast(Handle, LockedLibrary(handle, locked(name, scope=scope), patterns))
 
 
-def _exempt_patterns(name: str, exempt: str | Iterable[str] | None) -> tuple[str, ...]:
-    if exempt is None:
-        return next((safe for known, safe in _THREAD_SAFE.items() if fnmatchcase(name.lower(), known)), ())
+def read_patterns(exempt: str | Iterable[str]) -> tuple[str, ...]:
     patterns = tuple(exempt) if isinstance(exempt, Iterable) and not isinstance(exempt, str) else (exempt,)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f'exempt takes names or patterns, as in exempt=["lib_version", "lib_read_*"], not {exempt!r}')

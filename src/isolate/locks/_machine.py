@@ -183,6 +183,9 @@ class MachineLock:
             if wait and not has_file:
                 has_local = False
                 self._local.release()
+                if _process.library_waits() is not None:  # Only the process's lock finds a cycle through a library.
+                    time.sleep(_process.POLL_SECONDS)
+                    return False
                 has_file = file.lock(wait=True)
                 has_local = self._local.try_acquire()
             if has_local and has_file and file.is_current():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import threading
 import time
@@ -15,12 +16,16 @@ T = TypeVar("T")
 
 FORK_WAIT_SECONDS = 5.0
 _EXIT_WAIT_SECONDS = 1.0
+POLL_SECONDS = 0.01
 # A wait with no deadline lets a sandbox's watchdog see a deadlock, but on Windows Ctrl-C cannot end such a wait.
 _WAIT_SLICE_SECONDS = 0.1 if sys.platform == "win32" else -1
 
 _locks: dict[str, ProcessLock] = {}
 # The threads that are about to fork, each with the locks that it has taken for that.
 _forkers: dict[int, list[ProcessLock]] = {}
+_awaited: dict[int, ProcessLock] = {}
+#: Set by lock_module. Inside a locked library it maps each thread that waits for one to the holder and the library.
+library_waits: Callable[[], dict[int, tuple[int, str]] | None] = type(None)
 
 
 class LockLostInFork(RuntimeError):
@@ -130,8 +135,29 @@ class ProcessLock:
             if self.mutex.acquire(timeout=_EXIT_WAIT_SECONDS):
                 return
             self.mutex._at_fork_reinit()
-        while not self.mutex.acquire(timeout=_WAIT_SLICE_SECONDS):
-            pass
+        thread = threading.get_ident()
+        _awaited[thread] = self
+        try:
+            if library_waits() is not None:
+                self._poll_in_library()
+                return
+            while not self.mutex.acquire(timeout=_WAIT_SLICE_SECONDS):
+                pass
+        finally:
+            _awaited.pop(thread, None)
+
+    def _poll_in_library(self) -> None:
+        """A thread that waits for a library cannot raise, so this one has to, even if the other closes the cycle."""
+        earlier = None
+        while not self.mutex.acquire(timeout=POLL_SECONDS):
+            library = _library_in_cycle()
+            if library and library == earlier:  # Threads may move on while a chain is read.
+                raise RuntimeError(
+                    f"lock-order deadlock: this thread is in a callback from {library}, which lock_module has locked, "
+                    f"and wants {self.name!r}, whose holder waits to enter that library. Take "
+                    f"isolate.locked({self.name!r}) around the call into the library, and not only in its callback."
+                )
+            earlier = library
 
     def chain_to(self, held: list[ProcessLock]) -> list[ProcessLock]:
         return waiting_chain(self, held, lambda lock: lock.holder_awaits)
@@ -171,6 +197,20 @@ def deadlock_error(names: list[str], other: str) -> RuntimeError:
         f"lock-order deadlock: this thread holds {names[-1]!r} and wants {names[0]!r}{links}. "
         f"Take them together, with isolate.locked({together}), or nest them in the same order everywhere."
     )
+
+
+def _library_in_cycle() -> str | None:
+    """The library of this thread's that is waited for at the end of the chain of waits that begins here."""
+    waits: dict[int, tuple[int, str | None]] = dict(library_waits() or {})
+    for thread, lock in _awaited.copy().items():
+        if owner := re.search(r"owner=(\d+)", repr(lock.mutex)):  # An RLock tells it in no other way.
+            waits[thread] = int(owner[1]), None
+    own = thread = threading.get_ident()
+    library = None
+    while thread in waits:
+        thread, awaited = waits.pop(thread)
+        library = awaited or library
+    return library if thread == own else None
 
 
 def _held_locks() -> list[ProcessLock]:
@@ -230,3 +270,4 @@ def _after_fork_in_child() -> None:
         lock.mutex = threading.RLock()
         lock.holder_awaits = None
     _forkers.clear()
+    _awaited.clear()

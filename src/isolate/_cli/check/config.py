@@ -12,8 +12,9 @@ FORKS = (FORK_BEFORE_USE, FORK_AFTER_USE)
 #: The ways of loading that each value of --way selects.
 WAYS = {"threads": (THREADS,), "fork": FORKS, "spawn": (SPAWN,)}
 
-LOCK, SANDBOX, DECORATOR = "lock", "sandbox", "decorator"
+MODULE_LOCK, LOCK, SANDBOX, DECORATOR = "lock_module", "lock", "sandbox", "decorator"
 LOADER, DECORATED_LOADER = "isolate.DataLoader", "loader + decorator"
+LOCKS = (MODULE_LOCK, LOCK)
 
 
 def scan_advice(factory: str) -> str:
@@ -36,6 +37,8 @@ class TrialConfig:
     min_loads: int = 0
     #: Find out which inherited descriptors the worker uses.
     watches_descriptors: bool = False
+    #: The library in which the threads crashed or hung.
+    blamed: str | None = None
 
     # What the serial runs found out.
     #: Samples per second.

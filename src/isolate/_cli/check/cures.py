@@ -12,7 +12,7 @@ from typing import Any
 
 import isolate
 
-from .config import DECORATED_LOADER, DECORATOR, LOADER, LOCK, SANDBOX, TrialConfig
+from .config import DECORATED_LOADER, DECORATOR, LOADER, LOCK, MODULE_LOCK, SANDBOX, TrialConfig
 from .dataset import IndexedStream
 from .seeding import Seeded, ThreadSeeded
 
@@ -52,7 +52,7 @@ def unprotected() -> Iterator[None]:
 
 def can_seed_threads(config: TrialConfig) -> bool:
     """Whether each sample is seeded where no other thread can interfere."""
-    return config.cure in (LOCK, SANDBOX) or (config.cure is None and config.can_seed_per_thread)
+    return config.cure in (LOCK, SANDBOX) or (config.cure in (None, MODULE_LOCK) and config.can_seed_per_thread)
 
 
 def load_function_for_threads(config: TrialConfig, dataset: Any, is_random: bool) -> Callable[[int], Any]:
@@ -60,7 +60,7 @@ def load_function_for_threads(config: TrialConfig, dataset: Any, is_random: bool
         return isolate.locked("dataset")(Seeded(dataset).__getitem__)
     if config.cure == SANDBOX and is_random:
         return isolate.sandboxed(Seeded(dataset), report_dir=_report_dir(config)).__getitem__
-    if config.cure is None and config.can_seed_per_thread:
+    if config.cure in (None, MODULE_LOCK) and config.can_seed_per_thread:
         return ThreadSeeded(dataset).__getitem__
     return Seeded(_sandbox_if_asked(config, dataset)).__getitem__
 

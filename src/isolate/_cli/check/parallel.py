@@ -19,10 +19,11 @@ from typing import Any, NoReturn
 from ..doctor.events import Reporter, summarise
 from ..doctor.location import record_crashes
 from . import cures, inherited
-from .config import FORK_AFTER_USE, FORKS, SPAWN, TrialConfig
+from .config import FORK_AFTER_USE, FORKS, MODULE_LOCK, SPAWN, TrialConfig
 from .dataset import build, describe_error, user_line_in
 from .seeding import Seeded
 from .serial import Reference
+from .suspects import lock_suspects
 from .values import differences, snapshot
 
 _SECONDS_BETWEEN_EVENTS = 0.1
@@ -95,10 +96,17 @@ def load_in_threads(factory: Callable[[], Any], config: TrialConfig, reporter: R
     reference = Reference.read(config.reference)
     cures.decorate_if_asked(config)
     sandboxed = config.cure in cures.SANDBOXES
+    load = None
+    if config.cure == MODULE_LOCK:
+        load = cures.load_function_for_threads(config, build(factory), bool(reference.random))
+        load(next(iter(reference.samples)))  # A sample may be the first to import the library.
+        modules = lock_suspects(config.blamed, [module for module, _ in config.classes])
+        reporter.send("locked", modules=modules)
+        if not modules:
+            return {}
     checker = SampleChecker(reference, config, reporter, () if cures.can_seed_threads(config) else reference.random)
     usual_interval = sys.getswitchinterval()
     gc.freeze()  # The collection between rounds then looks only at the previous dataset, and stays quick.
-    load = None
     for number in checker.rounds(min_rounds=2):
         if load is None or (config.can_rebuild and not sandboxed):
             if load:

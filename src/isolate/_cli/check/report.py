@@ -13,6 +13,8 @@ from .config import (
     DECORATOR,
     LOADER,
     LOCK,
+    LOCKS,
+    MODULE_LOCK,
     SANDBOX,
     SERIAL,
     SERIAL_AGAIN,
@@ -31,6 +33,7 @@ def cure_as_code(result: Result) -> str | None:
     loader = "loader = isolate.DataLoader(dataset, ...)  # in place of "
     loader += "the threads" if THREADS in result.failed_ways() else "torch's"
     return {
+        MODULE_LOCK: "\n".join(f'isolate.lock_module("{name}")  # or: run --lock {name}' for name in result.modules),
         LOCK: f'@isolate.locked("{_lock_name(result)}")  # on {methods}',
         SANDBOX: "dataset = isolate.sandboxed(dataset)",
         DECORATOR: decorator,
@@ -61,7 +64,7 @@ def report(factory: str, environment: Environment, result: Result) -> list[str]:
 
 def comparison(factory: str, compared: Sequence[Environment], results: Sequence[Result]) -> list[str]:
     by_trial = [{(row.way, row.cure): row for row in result.rows} for result in results]
-    order = [None, LOCK, SANDBOX, DECORATOR, LOADER, DECORATED_LOADER]
+    order = [None, *LOCKS, SANDBOX, DECORATOR, LOADER, DECORATED_LOADER]
     trials = sorted(
         dict.fromkeys(trial for rows in by_trial for trial in rows), key=lambda trial: order.index(trial[1])
     )
@@ -120,7 +123,7 @@ def _conclusion(factory: str, result: Result) -> list[str]:
         lines = paragraph(f"Fault in: {'; '.join(failed)}. The cheapest change that made everything right:")
         lines += ["", *(f"    {printable(part)}" for part in line.split("\n"))]
     else:
-        tried = any(row.cure not in (None, LOCK) and row.outcome in FAULTS for row in result.rows)
+        tried = any(row.cure not in (None, *LOCKS) and row.outcome in FAULTS for row in result.rows)
         lines = paragraph(f"Fault in: {'; '.join(failed)}.{' None of the cures made everything right.' * tried}")
     if result.length and any(row.outcome == RAISED and not row.cure for row in result.rows):
         lines += ["", "The samples that raised had passed in the serial run. Others may raise even there."]

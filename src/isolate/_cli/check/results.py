@@ -45,6 +45,8 @@ class Result:
     rows: list[Row] = field(default_factory=list)
     #: The first cure that made everything right.
     cure: str | None = None
+    #: Those that `lock_module` was tried on.
+    modules: list[str] = field(default_factory=list)
     #: What limits the evidence.
     remarks: list[str] = field(default_factory=list)
 

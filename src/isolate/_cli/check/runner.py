@@ -22,6 +22,8 @@ from .config import (
     FORKS,
     LOADER,
     LOCK,
+    LOCKS,
+    MODULE_LOCK,
     SANDBOX,
     SERIAL,
     SERIAL_AGAIN,
@@ -124,8 +126,10 @@ class TrialRunner:
     def _try_cures(self, ways: list[str]) -> None:
         """Goes from the smallest change to the largest. The first cure that works in every way is recommended."""
         failed = self._result.failed_ways()
-        if THREADS in ways and self._try(THREADS, LOCK) and failed == [THREADS]:
-            self._result.cure = LOCK  # A lock cannot cure a fault in workers, so only threads may have failed.
+        locks = LOCKS if THREADS in failed and not self._environment.no_sandbox else (LOCK,) * (THREADS in ways)
+        working = [cure for cure in locks if self._try(THREADS, cure)]
+        if working and failed == [THREADS]:
+            self._result.cure = working[0]  # A lock cannot cure a fault in workers, so only threads may have failed.
         if self._environment.no_sandbox:
             self._result.rows += [Row(FORK_AFTER_USE, cure, SKIPPED, "see below") for cure in (SANDBOX, LOADER)]
             self._result.remarks.append(f"The sandbox was not tried: {self._environment.no_sandbox}")
@@ -152,14 +156,22 @@ class TrialRunner:
         config = dataclasses.replace(self._config, way=way, cure=cure)
         fault = next((row for row in self._result.rows if row.way == way and row.outcome in FAULTS), None)
         if fault:
-            config = dataclasses.replace(config, min_loads=_LOADS_FACTOR * fault.loads)
+            config = dataclasses.replace(config, min_loads=_LOADS_FACTOR * fault.loads, blamed=fault.library)
         elif way == THREADS and not cure:
             loads = _LOADS_FACTOR * self._result.samples
             config = dataclasses.replace(config, seconds=_RACE_TIME_FACTOR * config.seconds, min_loads=loads)
         elif way in FORKS and not cure:
             config = dataclasses.replace(config, min_loads=_MIN_LOADS_IN_FORKS)
+        if cure == MODULE_LOCK:  # It leaves the threads parallel, so a race that remains needs as long to show.
+            config = dataclasses.replace(config, seconds=_RACE_TIME_FACTOR * config.seconds)
         ending = self._run_child(config)
         row = row_for(config, ending)
+        if locked := ending.last("locked"):
+            self._result.modules = locked["modules"]
+            if not locked["modules"]:
+                row = Row(way, cure, SKIPPED, "no module was found whose library it can lock")
+            elif row.outcome == RIGHT and (said := [line for line in ending.output if line.startswith("isolate: ")]):
+                row = Row(way, cure, SKIPPED, f"it could not be kept throughout: {said[0].removeprefix('isolate: ')}")
         if row.outcome in FAULTS and not cure:
             row = dataclasses.replace(row, why=self._explain(row, ending))
         self._result.rows.append(row)
@@ -196,7 +208,7 @@ class TrialRunner:
 
     def _run_child(self, config: TrialConfig) -> Ending:
         name = ", ".join(filter(None, [config.way, config.cure]))
-        protected = config.cure not in (None, LOCK)
+        protected = config.cure not in (None, *LOCKS)
         started, start_up, has_loaded = time.monotonic(), 0.0, False
 
         def tick(event: Event | None) -> None:

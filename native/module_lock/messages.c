@@ -1,0 +1,43 @@
+/* What a waiter has to say. It may not run Python code, so it writes to stderr. */
+#include "module_lock.h"
+#include <signal.h>
+
+#ifndef NO_TRAMPOLINE
+static void write_text(const char *text) {
+    ssize_t written = write(STDERR_FILENO, text, strlen(text));
+    (void)written;
+}
+
+void say(const char *format, ...) {
+    char sentence[1500], line[sizeof sentence + 16];
+    va_list values;
+    va_start(values, format);
+    vsnprintf(sentence, sizeof sentence, format, values);
+    va_end(values);
+    snprintf(line, sizeof line, "isolate: %s\n", sentence);
+    write_text(line);
+}
+
+/* Python raises KeyboardInterrupt when a native call returns, which a waiter's never does if the holder's does not. */
+static struct sigaction python_handler;
+static atomic_bool is_replaced;
+
+static void on_first_interrupt(int number) {
+    int error = errno;
+    write_text("isolate: this thread waits for another to leave a locked library, and Ctrl-C takes effect after that. "
+               "Press it again to end the process now.\n");
+    errno = error;
+    python_handler.sa_handler(number);
+}
+
+void allow_second_interrupt(void) {
+    if (is_replaced || sigaction(SIGINT, NULL, &python_handler) || python_handler.sa_flags & SA_SIGINFO) return;
+    if (!contains(interpreter, (uintptr_t)python_handler.sa_handler)) return;
+    is_replaced = true;
+    sigaction(SIGINT, &(struct sigaction){.sa_handler = on_first_interrupt, .sa_flags = SA_RESETHAND}, NULL);
+}
+
+void restore_interrupts(void) {
+    if (atomic_exchange(&is_replaced, false)) sigaction(SIGINT, &python_handler, NULL);
+}
+#endif

@@ -1,0 +1,58 @@
+"""Chooses the modules that `lock_module` is tried on, inside a trial's process, and locks them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+
+import isolate
+from isolate._diagnosis.distributions import distribution_of
+from isolate.locks._module import libraries_behind
+
+#: Every dataset uses these, and they are thread-safe.
+_NOT_SUSPECTED = {"isolate", "numpy", "torch", *sys.stdlib_module_names}
+
+
+def lock_suspects(blamed: str | None, dataset_modules: Iterable[str]) -> list[str]:
+    """Returns the modules that it has locked. `blamed` is a distribution with its version, or a library's file.
+
+    A damaged heap, an exception or a wrong value blames no library. The suspects are then the modules that the
+    dataset's own module is, or has imported.
+    """
+    names = _used_by(dataset_modules)
+    if blamed:
+        loaded = {name for name in sys.modules.copy() if name.isidentifier() and name not in _NOT_SUSPECTED}
+        for name in [*names, *sorted(loaded - set(names))]:
+            if any(_is_blamed(path, blamed) for path in _files_of(name)) and _try_lock(name):
+                return [name]
+    return list(filter(_try_lock, names))
+
+
+def _used_by(modules: Iterable[str]) -> list[str]:
+    names = list(modules)
+    for value in [value for name in names for value in list(vars(sys.modules[name]).values())]:
+        if issubclass(type(value), ModuleType):
+            names.append(value.__name__)
+        elif issubclass(type(value), type) or type(value).__name__.endswith(("function", "function_or_method")):
+            names.append(str(value.__module__))
+    packages = dict.fromkeys(name.partition(".")[0] for name in names)
+    return [name for name in packages if name in sys.modules and name not in _NOT_SUSPECTED]
+
+
+def _files_of(name: str) -> list[str]:
+    module = sys.modules[name]
+    libraries = libraries_behind(module, name) if issubclass(type(module), ModuleType) else []
+    return libraries and [*libraries, str(getattr(module, "__file__", ""))]
+
+
+def _is_blamed(path: str, blamed: str) -> bool:
+    return blamed in (os.path.basename(path), " ".join(distribution_of(path) or ()))
+
+
+def _try_lock(name: str) -> bool:
+    with contextlib.suppress(RuntimeError):
+        return bool(isolate.lock_module(name))
+    return False
