@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from marks import needs
 from scripts import run_command
+from toy_modules import lockable_system, toy_variables
 
 # One check starts a dozen interpreters that import torch.
 pytestmark = [needs("torch"), pytest.mark.timeout(600)]
@@ -56,6 +57,41 @@ def test_the_lock_is_named_after_the_library_that_crashed():
     status, result = check("CrashesInThreads", "--way", "threads")
     assert (status, result["line"]) == (1, '@isolate.locked("faults")  # on CrashesInThreads.__getitem__')
     assert result["rows"]["threads", None]["library"] == "libfaults.so"
+
+
+RACES_IN_A_MODULE = """
+import ctypes, os, time
+import by_hand
+
+class Wrong:
+    def __len__(self): return 24
+    def __getitem__(self, index): return by_hand.race(index)
+
+class Crashes(Wrong):
+    def __getitem__(self, index): return index if by_hand.race(index) == index else by_hand.crash(0)
+
+class Sequence(Wrong):
+    def __getitem__(self, index):
+        self.position = index
+        return by_hand.race(0) + self.position
+"""
+
+
+@lockable_system
+@pytest.mark.parametrize(
+    ("name", "outcome", "line"),
+    [
+        ("Crashes", "right", 'isolate.lock_module("by_hand")  # or: run --lock by_hand'),
+        ("Wrong", "right", 'isolate.lock_module("by_hand")  # or: run --lock by_hand'),
+        ("Sequence", "wrong data", '@isolate.locked("sequence")  # on Sequence.__getitem__'),
+    ],
+)
+def test_lock_module_is_recommended_where_it_is_enough(tmp_path, name, outcome, line):
+    (tmp_path / "data.py").write_text(RACES_IN_A_MODULE)
+    words = ["check", f"data.py:{name}", "--seconds", 4, "--json", "--way", "threads"]
+    (result,) = json.loads(run_command(tmp_path, *words, env=toy_variables("by_hand")).stdout)["environments"]
+    assert [row["outcome"] for row in result["rows"] if row["cure"] == "lock_module"] == [outcome]
+    assert (result["line"], result["modules"]) == (line, ["by_hand"])
 
 
 def test_a_shared_file_offset_is_cured_by_the_sandbox():

@@ -214,15 +214,16 @@ def test_a_sandbox_has_the_lock_too(tmp_path, start):
 
 def test_a_crash_is_still_blamed_on_the_library():
     code = """
-        isolate.lock_module(toy)
+        import by_hand
+        isolate.lock_module(by_hand)
         try:
-            isolate.sandboxed(lambda: toy.toy_crash(0), retries=0)()
+            isolate.sandboxed(by_hand.crash, retries=0)(0)
         except isolate.CrashError as error:
             print(error.failure.library, *error.failure.native_stack)
     """
     said = run_with_toy(code).stdout
     assert said.startswith("libtoy.so toy_crash")
-    assert "ffi" in said  # The stack goes on beyond the trampoline.
+    assert "by_hand" in said  # The stack goes on beyond the trampoline.
 
 
 UNEDITED = """

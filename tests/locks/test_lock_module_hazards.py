@@ -32,7 +32,8 @@ def test_every_kind_of_argument_and_result_gets_through_also_after_a_wait():
                 toy.toy_sleep(1)
         alone = by_hand.arguments_arrive(None)
         busy = enter(keep_busy)
-        print(alone, all(ThreadPoolExecutor(3).map(by_hand.arguments_arrive, range(600))), by_hand.addresses_agree(None))
+        after_waits = ThreadPoolExecutor(3).map(by_hand.arguments_arrive, range(600))
+        print(alone, all(after_waits), by_hand.addresses_agree(None))
         stop.set()
     """
     assert printed(code) == "1 True True"

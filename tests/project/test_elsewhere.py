@@ -44,17 +44,20 @@ def test_all_but_the_sandbox_works_and_that_names_the_way_out(tmp_path, platform
         for kind in isolate.CrashError, isolate.HangError:
             assert isinstance(pickle.loads(pickle.dumps(kind("lost"))), isolate.SandboxError)
         assert all(callable(getattr(isolate, name)) for name in sys.argv[1:])
-        for attempt in lambda: isolate.sandboxed(len), lambda: isolate.sandboxed(timeout=1), isolate.lock_fftw_planner:
+        sandboxes = lambda: isolate.sandboxed(len), lambda: isolate.sandboxed(timeout=1)
+        for attempt in *sandboxes, isolate.lock_fftw_planner, lambda: isolate.lock_module("netCDF4"):
             try:
                 attempt()
             except RuntimeError as error:
                 print(error)
     """
-    bare, with_options, fftw = run(tmp_path, BECOME + code, platform, *set(isolate.__all__) - LOADERS)[0].splitlines()
+    said = run(tmp_path, BECOME + code, platform, *set(isolate.__all__) - LOADERS)[0]
+    bare, with_options, fftw, module = said.splitlines()
     assert bare == with_options
     assert f"needs Linux, and this is {platform}. Set ISOLATE=off" in bare
     assert "needs Linux" in fftw
     assert "isolate.locked(" in fftw
+    assert module.endswith("needs Linux. Put the code that uses it under isolate.locked(...), or in isolate.sandboxed.")
 
 
 PROGRAM = """

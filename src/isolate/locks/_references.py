@@ -79,8 +79,9 @@ def _in_cffi(library: object, is_readable: object) -> Iterator[range]:
 def _in_pybind11(function: Any, is_readable: Callable[[int], bool]) -> Iterator[range]:
     """`def("name", &function)` keeps the address in a record, to which the function's `__self__` points.
 
-    The records of the overloads form a list. Each ends with the fields `def`, `scope`, `sibling` and `next`, and the
-    first one's `def` is the function's own definition. That shows both that it is such a record, and how long.
+    The records of the overloads form a list. Each begins with the name, and ends with the fields `def`, `scope`,
+    `sibling` and `next`. The first one shares its name and its `def` with the function. That shows both that it is such
+    a record, and how long.
     """
     holder = function.__self__
     kind = type(holder).__name__
@@ -89,10 +90,10 @@ def _in_pybind11(function: Any, is_readable: Callable[[int], bool]) -> Iterator[
     record, definition = word_at(id(holder) + _HEADER), word_at(id(function) + _HEADER)
     fields = range(record, record + _MAX_RECORD_WORDS * WORD, WORD)
     end = next((at for at in fields if is_readable(at) and word_at(at) == definition), None)
-    if end is None and kind != "PyCapsule":
+    if end is None or word_at(record) != word_at(definition):
+        if kind == "PyCapsule":
+            return
         raise UnknownLayout
-    if end is None or end - record < 10 * WORD or definition in fields:
-        return
     size = end - record
     while record and is_readable(record) and is_readable(record + size + 3 * WORD):
         yield range(record, record + size)

@@ -16,7 +16,7 @@ template <class Work> static PyObject *without_gil(Work work) {
 FUNCTION(race) { return without_gil([value = NUMBER] { return toy_race(value); }); }
 FUNCTION(race_with_gil) { return PyLong_FromLong(toy_race(NUMBER)); }
 FUNCTION(indirect) { return without_gil([value = NUMBER] { return toy_indirect(value); }); }
-FUNCTION(nap) { return without_gil([value = NUMBER] { return toy_sleep(value); }); }
+FUNCTION(crash) { return PyLong_FromLong(toy_crash(NUMBER)); }
 
 static toy_callback *volatile stored;
 FUNCTION(race_by_pointer) { return without_gil([value = NUMBER] { return stored(value); }); }
@@ -142,7 +142,7 @@ FUNCTION(arguments_arrive) {
 
 #define ENTRY(name) {#name, name, METH_O, nullptr}
 static PyMethodDef methods[] = {
-    ENTRY(race), ENTRY(race_with_gil), ENTRY(indirect), ENTRY(nap), ENTRY(race_by_pointer), ENTRY(race_in_own_thread),
+    ENTRY(race), ENTRY(race_with_gil), ENTRY(indirect), ENTRY(crash), ENTRY(race_by_pointer), ENTRY(race_in_own_thread),
     ENTRY(reopen), ENTRY(close_once), ENTRY(call), ENTRY(call_with_gil), ENTRY(through_thread), ENTRY(through_openmp),
     ENTRY(start_thread), ENTRY(catch_exception), ENTRY(throw_through), ENTRY(jump_from_library),
     ENTRY(jump_from_callback), ENTRY(end_a_thread_inside), ENTRY(addresses_agree), ENTRY(arguments_arrive), {},
