@@ -62,9 +62,9 @@ class Cloud(Workload):
     length = 768
     shape = (1024, 6)
 
-    def __init__(self, length=None, points=20_000):
+    def __init__(self, length=None):
         super().__init__(length)
-        self.points = np.random.default_rng(0).random((points, 3))
+        self.points = np.random.default_rng(0).random((20_000, 3))
 
     def make(self, index):
         cloud = open3d.geometry.PointCloud(open3d.utility.Vector3dVector(self.points + index % 7))

@@ -25,10 +25,10 @@ def names_read(dataset: Any) -> set[str]:
     return _reach(type(dataset))[0]
 
 
-def numbers_read(dataset: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:
+def numbers_read(dataset: Any) -> Iterator[tuple[str, Any]]:
     """The whole numbers, and short lists of them, that `names_read` leads to. A seed or an epoch is among them."""
     names, variables = _reach(type(dataset))
-    yield from _numbers_in(variables | _members(dataset), names, depth)
+    yield from _numbers_in(variables | _members(dataset), names, depth=2)
 
 
 def _numbers_in(members: dict[Any, Any], names: set[str], depth: int) -> Iterator[tuple[str, Any]]:

@@ -106,12 +106,12 @@ class BadSamples:
     def dataset(self) -> Any:
         return self._subject.get() if self._is_dataset else None
 
-    def known(self, index: Any, only_listed: bool = False) -> Failure | None:
+    def known(self, index: Any) -> Failure | None:
         """The failure of a sample that `avoid=` lists, or that has failed already in a run that goes on past it."""
         options = self._options
         if self._avoided and (listed := self._avoided.failure_at(self.dataset, index, options.policy)):
             return self._at(index, listed)
-        if only_listed or options.on_crash == "raise":
+        if options.on_crash == "raise":
             return None
         self._recall_once()
         if not (bad_indices := run_log().bad_indices()):

@@ -204,12 +204,11 @@ class Channel:
             for descriptor in packet[2]:
                 os.close(descriptor)
 
-    def send_event(self, event: tuple[Any, ...]) -> bool:
-        """Sends a small message from any thread, at any time. False if it is too large."""
+    def send_event(self, event: tuple[Any, ...]) -> None:
+        """Sends a small message from any thread, at any time. One that is too large is dropped."""
         payload = Encoder(self.side).encode(event)
         if len(payload) <= _MAX_BODY:
             self.post((EVENT, payload, ()))
-        return len(payload) <= _MAX_BODY
 
     def receive(self) -> Packet | None:
         """The next packet, or None when the socket's wait ends. EOFError if the peer is gone."""

@@ -142,7 +142,7 @@ class Checkpoints:
             "sampler": sampler,
             "bad_samples": self._known_bad.dump() if self._known_bad else "",
             "other_ranks": (),
-            **self._own_entries(loader, position if is_in_pass else None, saving),
+            **self._own_entries(loader, position if is_in_pass else None),
         }
 
     def _load(self, loader: Any, resume: Resume) -> None:
@@ -237,7 +237,7 @@ class Checkpoints:
     def _settings(self, loader: Any) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _own_entries(self, loader: Any, position: Position | None, saving: lightning.Saving) -> dict[str, Any]:
+    def _own_entries(self, loader: Any, position: Position | None) -> dict[str, Any]:
         """`position` is None between passes."""
         raise NotImplementedError
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from isolate._loading.resume import lightning, plain
+from isolate._loading.resume import plain
 from isolate._loading.resume.checkpoints import Checkpoints, Resume
 from isolate._loading.resume.progress import Position, Progress
 from isolate._loading.resume.sampler_history import Reading
@@ -48,7 +48,7 @@ class BatcherCheckpoints(Checkpoints):
         size = getattr(batcher.batch_sampler, "batch_size", None) if batcher.sampler is not None else None
         return {"num_workers": None, "persistent_workers": None, "batch_size": size}
 
-    def _own_entries(self, batcher: Any, position: Position | None, saving: lightning.Saving) -> dict[str, Any]:
+    def _own_entries(self, batcher: Any, position: Position | None) -> dict[str, Any]:
         draws = self._draws if position and self._sampler and self._sampler.is_stateful else None
         return {
             "seed": batcher.seed,

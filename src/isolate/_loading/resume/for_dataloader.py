@@ -101,7 +101,7 @@ class DataLoaderCheckpoints(Checkpoints):
         size = loader.batch_size and int(loader.batch_size)
         return {"num_workers": int(loader.num_workers), "persistent_workers": _persists(loader), "batch_size": size}
 
-    def _own_entries(self, loader: Any, position: Position | None, saving: lightning.Saving) -> dict[str, Any]:
+    def _own_entries(self, loader: Any, position: Position | None) -> dict[str, Any]:
         workers = position.workers if position else self._workers_between_passes(loader)
         if reason := _why_not_resumable(workers):
             self._say_once(f"a job will not be able to go on from this loader's state: {reason}")
