@@ -12,6 +12,7 @@ import torch
 from isolate._diagnosis.origin import exempt
 from isolate._options import whole_number
 from isolate._process.protocol import POSITION
+from isolate._transport.tensors import NUMPY_TYPES
 
 if TYPE_CHECKING:
     from isolate._transport.blocks import Bytes
@@ -21,7 +22,6 @@ Layout = dict[Any, tuple[tuple[int, ...], torch.dtype]]
 
 #: A slot of this size is cleared just before it is filled, while that brings it into the cache.
 _LARGE_SLOT = 32 << 10
-_NUMPY_TYPES = {torch.float32: np.float32, torch.float16: np.float16, torch.uint8: np.uint8, torch.int64: np.int64}
 
 
 def layout_of(shape: Any, dtype: Any) -> Layout:
@@ -50,8 +50,8 @@ def _dtype(dtype: Any) -> torch.dtype:
 
 def empty(shape: Sequence[int], dtype: torch.dtype, allocate: Callable[[int], Bytes]) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
-    if size and dtype in _NUMPY_TYPES:  # Each of torch's views takes microseconds.
-        return torch.from_numpy(np.ndarray(shape, _NUMPY_TYPES[dtype], allocate(size)))
+    if size and dtype in NUMPY_TYPES:  # Each of torch's views takes microseconds.
+        return torch.from_numpy(np.ndarray(shape, NUMPY_TYPES[dtype], allocate(size)))
     return torch.from_numpy(allocate(size)).view(dtype).view(shape) if size else torch.empty(shape, dtype=dtype)
 
 

@@ -16,9 +16,9 @@ from isolate._state.targets import Target, target_for
 from isolate._supervise import records
 from isolate._supervise.avoid_list import AvoidList
 from isolate._supervise.bad_entry import Entry
-from isolate._supervise.fingerprint import description_of, index_key, index_keys, length_of
+from isolate._supervise.fingerprint import Describe, description_of, index_key, index_keys, length_of
 from isolate._supervise.run_log import run_log, warn_once
-from isolate._supervise.same_record import GIVE_DESCRIBE, Describe, View
+from isolate._supervise.same_record import GIVE_DESCRIBE, View
 from isolate._supervise.subsets import inner_datasets, layers_of, locate, trail, unwrap
 
 Listed = tuple[Failure, Entry | None]

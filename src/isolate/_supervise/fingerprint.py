@@ -16,6 +16,8 @@ import numpy as np
 
 from isolate._diagnosis.text import safe_repr
 
+Describe = Callable[[Any, Any], object] | None
+
 _SHOWN = 8
 
 
@@ -54,7 +56,7 @@ def length_of(dataset: Any) -> int | None:
         return None
 
 
-def description_of(describe: Callable[[Any, Any], object] | None, dataset: Any, index: Any) -> str | None:
+def description_of(describe: Describe, dataset: Any, index: Any) -> str | None:
     try:
         return str(describe(dataset, index)) if describe else None
     except Exception as error:  # The report matters more than its caption.

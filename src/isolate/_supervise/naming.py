@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from isolate import _torch_internals
 from isolate._diagnosis.failure import Failure
 from isolate._diagnosis.origin import origin_of
 from isolate._diagnosis.text import plain, safe_repr
-from isolate._supervise.fingerprint import description_of, index_key, length_of
+from isolate._supervise.fingerprint import Describe, description_of, index_key, length_of
 from isolate._supervise.subsets import locate, unwrap
-
-Describe = Callable[[Any, Any], object] | None
 
 
 def name_sample(error: BaseException, dataset: Any, index: Any, describe: Describe) -> None:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from isolate._diagnosis.failure import Failure
 from isolate._state.state_digest import code_marks, state_digest
 from isolate._supervise import records
 from isolate._supervise.bad_entry import Entry
-from isolate._supervise.fingerprint import description_of, index_key, length_of, record_mark, sources_of
+from isolate._supervise.fingerprint import Describe, description_of, index_key, length_of, record_mark, sources_of
 from isolate._supervise.subsets import locate
 
-Describe = Callable[[Any, Any], object] | None
 GIVE_DESCRIBE = "describe= would show which record an index means"
 
 

@@ -1,20 +1,21 @@
 """How torch tensors are pickled: as NumPy arrays. torch's own way goes through torch.save and takes the whole storage.
 
-Imported only once a tensor is seen.
+The codec imports this only once it sees a tensor.
 """
 
 from __future__ import annotations
 
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from isolate._transport.arrays import Reduction
+if TYPE_CHECKING:  # Batcher imports this module where there is no C helper.
+    from isolate._transport.arrays import Reduction
 
-_NUMPY_TYPES = {
+NUMPY_TYPES = {
     getattr(torch, name): np.dtype(name)
     for name in (
         "bool",
@@ -46,7 +47,7 @@ def array_view(tensor: torch.Tensor) -> Any:
     Tensor.numpy() would make the user's tensor refuse resize_() from then on.
     """
     size, strides = tensor.element_size(), None
-    kind = _NUMPY_TYPES[tensor.dtype] if tensor.dtype in _NUMPY_TYPES else np.dtype(f"i{size}")
+    kind = NUMPY_TYPES[tensor.dtype] if tensor.dtype in NUMPY_TYPES else np.dtype(f"i{size}")
     if not (address := tensor.data_ptr()):  # It is empty, or one of torch's zeros that have no memory.
         return np.zeros(tensor.shape, kind)
     if not tensor.is_contiguous():
@@ -65,7 +66,7 @@ def array_view(tensor: torch.Tensor) -> Any:
 
 def dense_memory(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     """The NumPy dtype, shape, address and size of a tensor that these four describe completely."""
-    dtype = _NUMPY_TYPES.get(tensor.dtype)
+    dtype = NUMPY_TYPES.get(tensor.dtype)
     if dtype is not None and not _special_reducer(tensor) and tensor.is_contiguous() and (address := tensor.data_ptr()):
         return dtype, tensor.shape, address, tensor.nbytes
     return None
@@ -78,7 +79,7 @@ def reduce_tensor(tensor: torch.Tensor) -> Reduction:
         )
     if reducer := _special_reducer(tensor):
         return reducer(tensor)
-    if tensor.dtype in _NUMPY_TYPES:
+    if tensor.dtype in NUMPY_TYPES:
         return _from_numpy, (array_view(tensor),)
     return _viewed_as, (array_view(tensor), tensor.dtype)
 
