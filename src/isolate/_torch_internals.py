@@ -7,7 +7,7 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -220,6 +220,18 @@ def is_batched(loader: Any) -> bool:
 def index_sampler(loader: Any) -> Any:
     """Its batch sampler, or without batches its sampler."""
     return loader._index_sampler
+
+
+def population_of(sampler: Any, is_batched: bool = True) -> Sequence[Any] | None:
+    """All that one of torch's own samplers may draw. Without batches, a BatchSampler's list is itself an index."""
+    data = sys.modules["torch.utils.data"]
+    if is_batched and type(sampler) is data.BatchSampler:
+        sampler = sampler.sampler
+    if type(sampler) is data.SubsetRandomSampler:
+        return sampler.indices  # type: ignore[no-any-return]
+    if type(sampler) in (data.SequentialSampler, data.RandomSampler):
+        return range(len(sampler.data_source))
+    return range(len(sampler.dataset)) if type(sampler) is data.DistributedSampler else None
 
 
 def dataset_of(iterator: Any) -> Any:

@@ -240,6 +240,19 @@ def test_max_failures_stops_the_run(workers):
         list(forked(Numbers(12, [1, 5, 9]), num_workers=workers, on_crash="drop", max_failures=2))
 
 
+class ByList(Numbers):
+    def __getitem__(self, indices):
+        return [Numbers.__getitem__(self, index) for index in indices]
+
+
+@with_and_without_workers
+def test_where_a_list_is_one_index_its_replacement_is_another_list(workers):
+    batches = data.BatchSampler(data.SequentialSampler(range(12)), 4, False)
+    first, second, third = forked(ByList(12, [5]), None, sampler=batches, num_workers=workers, on_crash="replace")
+    assert (first, third) == ([0, 1, 2, 3], [8, 9, 10, 11])
+    assert second in (first, third)
+
+
 @with_and_without_workers
 def test_a_replacement_comes_from_the_sampler_even_for_its_first_index(workers):
     ahead = {"prefetch_factor": 1} if workers else {}

@@ -121,10 +121,6 @@ def _population_of(batch_sampler: Any) -> Sequence[Any] | None:
     kind = type(sampler)
     if kind in (list, tuple, range) or (kind.__module__ in ("numpy", "torch") and hasattr(kind, "__dlpack__")):
         return sampler  # type: ignore[no-any-return]
-    if kind is data.SubsetRandomSampler:
-        return sampler.indices  # type: ignore[no-any-return]
     if kind is data.WeightedRandomSampler:
         return sampler.weights.nonzero().flatten().tolist()  # type: ignore[no-any-return]
-    if kind in (data.SequentialSampler, data.RandomSampler):
-        return range(len(sampler.data_source))
-    return range(len(sampler.dataset)) if kind is data.DistributedSampler else None
+    return _torch_internals.population_of(sampler, is_batched=False)

@@ -27,7 +27,7 @@ from isolate._loading.resume.for_batcher import BatcherCheckpoints
 from isolate._loading.resume.progress import Progress
 from isolate._loading.samplers import NamedSampler, SeededDraws, samplers_for, seed_for
 from isolate._loading.source import WorkerContext, as_error
-from isolate._loading.tasks import Task, Tasks, population_of
+from isolate._loading.tasks import Task, Tasks
 from isolate._options import (
     LOADER_OPTIONS,
     Options,
@@ -117,7 +117,9 @@ class Batcher:
         self._lock = None if lock is None else locked(lock)
         checked = read_options(given, decorator_options(dataset), may_drop=True)
         population = (
-            self.sampler.population if isinstance(self.sampler, NamedSampler) else population_of(self.batch_sampler)
+            self.sampler.population
+            if isinstance(self.sampler, NamedSampler)
+            else _torch_internals.population_of(self.batch_sampler)
         )
         self._source = BatcherSource(dataset, checked, population, processor, options, shape, dtype, self.seed)
         if lock is None and sys.platform == "linux":

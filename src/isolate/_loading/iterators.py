@@ -28,7 +28,7 @@ from isolate._loading.resume.for_dataloader import checkpoints_of
 from isolate._loading.resume.progress import Position, Progress
 from isolate._loading.resume.sampler_history import Reading
 from isolate._loading.source import as_error
-from isolate._loading.tasks import Drawn, Task, Tasks, drawn_from, population_of
+from isolate._loading.tasks import Drawn, Task, Tasks, drawn_from
 from isolate._loading.tracked_slot import OPENING, TrackedSandbox, TrackedSlot
 from isolate._loading.worker_handle import WorkerHandle
 from isolate._loading.worker_processes import WorkerProcesses
@@ -78,8 +78,9 @@ class LoaderIterator(_Base):  # type: ignore[misc, valid-type]
     def __init__(self, loader: data.DataLoader[Any], options: Options, is_stock: bool) -> None:
         self._process, self._options, self._is_stock = os.getpid(), options, is_stock
         self._is_iterable = _torch_internals.is_iterable(loader)
-        self._population = None if self._is_iterable else population_of(_torch_internals.index_sampler(loader))
         self._is_batched = _torch_internals.is_batched(loader)
+        sampler = None if self._is_iterable else _torch_internals.index_sampler(loader)
+        self._population = _torch_internals.population_of(sampler, self._is_batched)
         self._name = name_of(loader)
         self._as_error = functools.partial(_stopping, self._name) if is_stock and not self._is_iterable else as_error
         #: None unless the loader is isolate's own.

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils import data
 
 from isolate._options import Options
 from isolate._supervise.fingerprint import index_key
@@ -147,14 +146,3 @@ class Tasks:
             self._first_samples += len(indices)
             self._longest = max(self._longest, len(indices) * self._lacks_candidates(task))
         return task
-
-
-def population_of(sampler: Iterable[Any] | None) -> Sequence[Any] | None:
-    """All that one of torch's own samplers may draw."""
-    if type(sampler) is data.BatchSampler:
-        return population_of(sampler.sampler)
-    if type(sampler) is data.SubsetRandomSampler:
-        return sampler.indices
-    if type(sampler) is data.SequentialSampler or type(sampler) is data.RandomSampler:
-        return range(len(sampler.data_source))
-    return range(len(sampler.dataset)) if type(sampler) is data.DistributedSampler else None  # type: ignore[arg-type]
