@@ -1,6 +1,5 @@
 """`lock_module` on real libraries. The control of each program fails without it."""
 
-
 import pytest
 from marks import needs
 from scripts import SUPPORT, run_code, run_python
@@ -15,6 +14,7 @@ every_race = pytest.mark.parametrize(
         pytest.param("netcdf_destructors", marks=needs("netCDF4")),
         pytest.param("beside_xarray", marks=needs("netCDF4", "xarray")),
         pytest.param("fftw_planner", marks=needs("pyfftw")),
+        pytest.param("pdfium", marks=needs("pypdfium2")),
     ],
 )
 
@@ -58,9 +58,9 @@ def test_libjpeg_leaves_by_longjmp_when_a_file_is_damaged():
 
 
 @needs("soundfile", "pypdfium2")
-def test_libraries_behind_cffi_ctypes_and_a_private_module_are_found():
+def test_libraries_behind_cffi_ctypes_and_a_large_package_are_found():
     code = """
-        import isolate, os, sqlite3
+        import isolate, os
         for name in "soundfile", "pypdfium2", "numpy":
             print(*map(os.path.basename, isolate.lock_module(name)))
     """
@@ -82,7 +82,7 @@ def test_fftws_transforms_are_exempt_and_the_planner_lock_works_beside_it(order)
         plan = pyfftw.builders.fft(numpy.ones(64, complex))
         fftw = ctypes.CDLL(next(path for path in module() if "libfftw3-" in path or "libfftw3." in path))
         inside, leave = threading.Event(), threading.Event()
-        writer = ctypes.CFUNCTYPE(None, ctypes.c_char, ctypes.c_void_p)(lambda *_: (inside.set(), leave.wait()) and None)
+        writer = ctypes.CFUNCTYPE(None)(lambda: (inside.set(), leave.wait()) and None)
         holder = in_thread(fftw.fftw_export_wisdom, writer, None)
         inside.wait()
         plan.execute()

@@ -3,7 +3,9 @@
 Without the lock they go on until something is wrong, which may be a crash or a hang.
 """
 
+import ctypes
 import gc
+import re
 import resource
 import signal
 import sys
@@ -14,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import isolate
+from isolate._maps import loaded_libraries
 
 FILES, ROWS = 8, 16
 
@@ -70,13 +73,25 @@ def beside_xarray(folder):
 
 
 def fftw_planner(folder):
-    """pyFFTW plans under a lock of its own, but destroys plans outside it."""
+    """pyFFTW plans under a lock of its own, which the callers that use its copy through ctypes do not take."""
     import pyfftw
 
+    fftw = ctypes.CDLL(next(path for path in loaded_libraries("libfftw3") if re.search(r"libfftw3[-.]", path)))
+    fftw.fftw_plan_dft_1d.restype = pointer = ctypes.c_void_p
+    fftw.fftw_plan_dft_1d.argtypes = [ctypes.c_int, pointer, pointer, ctypes.c_int, ctypes.c_uint]
+    fftw.fftw_execute.argtypes = fftw.fftw_destroy_plan.argtypes = [pointer]
+
     def is_right(index):
-        signal = np.random.default_rng(index).normal(size=200 + index % 40).astype(complex)
-        plan = pyfftw.builders.fft(signal, planner_effort="FFTW_ESTIMATE", threads=1 + (index % 8 == 0))
-        return np.allclose(plan(), np.fft.fft(signal))
+        samples = np.random.default_rng(index).normal(size=200 + index % 40).astype(complex)
+        spectrum = np.empty_like(samples)
+        if index % 4:
+            plan = fftw.fftw_plan_dft_1d(len(samples), samples.ctypes.data, spectrum.ctypes.data, -1, 64)
+            fftw.fftw_execute(plan)
+            fftw.fftw_destroy_plan(plan)
+        else:  # Measuring runs OpenMP's threads inside the planner.
+            effort, threads = ("FFTW_ESTIMATE", 1) if index % 500 else ("FFTW_MEASURE", 2)
+            spectrum = pyfftw.builders.fft(samples, planner_effort=effort, threads=threads)()
+        return np.allclose(spectrum, np.fft.fft(samples))
 
     return "pyfftw", is_right
 
@@ -102,12 +117,11 @@ def main(name, *flags):
         module, is_right = globals()[name](folder)
         if flags:
             isolate.lock_module(module)
-        else:
-            signal.alarm(60)
-        while all(pool.map(is_right, range(2000 if name == "fftw_planner" else 300))):
-            if flags:
-                return print("right")
-    return "wrong"
+        for _ in range(1 if flags else 200):
+            signal.alarm(60)  # Damage can also end in a hang.
+            if not all(pool.map(is_right, range(2000 if name == "fftw_planner" else 300))):
+                return "wrong"
+    print("right")
 
 
 if __name__ == "__main__":

@@ -69,9 +69,9 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
         options[flag.option] = flag.read(",".join(text) if flag.repeats else text)
         if flag.option == "lock":
             for name in options["lock"]:
-                problem, files = try_lock(name, arguments.passed_on)
-                if problem:
-                    raise CannotRun(f"--lock {name}: {problem}")
+                reason, files = try_lock(name, arguments.passed_on)
+                if reason:
+                    raise CannotRun(f"--lock {name}: {reason}")
                 print(f"isolate: --lock {name}: one thread at a time will enter {files}", file=sys.stderr, flush=True)
             continue
         if flag.option == "catch":

@@ -149,7 +149,7 @@ def _is_lockable(one: SharedObject, process: Process) -> bool:
 
 
 def _called_by(binding: SharedObject, process: Process) -> list[SharedObject]:
-    found = []
+    found: list[SharedObject] = []
     for slot, symbol in binding.relocations():
         if not symbol.is_defined:
             address = word_at(slot)
