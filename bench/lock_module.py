@@ -83,10 +83,11 @@ def make_fields(folder):
             file.createDimension("t", ROWS), file.createDimension("x", COLUMNS)
             variable = file.createVariable("v", "i4", ("t", "x"), zlib=True, chunksizes=(1, COLUMNS))
             variable[:] = np.random.default_rng(number).integers(0, 99, (ROWS, COLUMNS))
-    probe = Fields(folder, 1 << 22)
-    read = np.median(timeit.repeat(partial(probe.read, 0), number=10, repeat=15))
-    hashing = np.median(timeit.repeat(lambda: hashlib.sha256(probe.data), number=10, repeat=15))
-    return folder, int(4 * read / hashing * len(probe.data))
+    size = 1 << 22
+    for _ in range(4):  # Hashing pushes netCDF out of the caches, so the share is not linear in the size.
+        share = netcdf_share((folder, size))
+        size = int(size * 4 * share / (1 - share))
+    return folder, size
 
 
 def load(arguments, threads, is_locked=False):

@@ -40,14 +40,25 @@ struct call *begin_call(struct call *call, struct function *function, struct loc
     return call;
 }
 
-void end_calls(struct thread *thread, size_t depth) {
-    while (thread->depth > depth) {
-        struct call *call = &thread->calls[--thread->depth];
-        atomic_store_explicit(&call->function, NULL, memory_order_release);
-        atomic_store_explicit(&call->number, call->number + 1, memory_order_release);
-        atomic_store_explicit(&call->came_with_gil, false, memory_order_relaxed);
-        unlock(call->lock, call);
-    }
+struct call *unused_call(struct thread *thread) {
+    struct call *call = thread->calls;
+    while (call->function) call++;
+    return call;
+}
+
+void end_call(struct call *call) {
+    call->thread->depth--;
+    atomic_store_explicit(&call->function, NULL, memory_order_release);
+    atomic_store_explicit(&call->number, call->number + 1, memory_order_release);
+    atomic_store_explicit(&call->came_with_gil, false, memory_order_relaxed);
+    atomic_store_explicit(&call->waits_for_own_threads, false, memory_order_relaxed);
+    unlock(call->lock, call);
+}
+
+/* Those that were made at this place in the stack, or deeper. */
+void end_calls_within(struct thread *thread, uintptr_t stack_pointer) {
+    for (struct call *call = thread->calls; thread->depth && call < thread->calls + MAX_LOCKS; call++)
+        if (call->function && call->stack_pointer <= stack_pointer) end_call(call);
 }
 
 /* glibc keeps the stack pointer of a jmp_buf scrambled, with a random key and a rotation. */
@@ -79,16 +90,20 @@ bool learn_jump_buffers(void) {
 /* libjpeg and libpng report their errors so. A jump to another stack switches coroutines, and leaves nothing. */
 static void leave_by_jump(struct thread *thread, const struct __jmp_buf_tag *buffer) {
     uintptr_t destination = unscrambled(buffer->__jmpbuf[JMP_BUF_STACK_POINTER]);
-    size_t depth = thread->depth;
-    while (depth && thread->calls[depth - 1].stack_pointer <= destination) depth--;
-    if (contains(thread->stack, destination)) end_calls(thread, depth);
+    if (contains(thread->stack, destination)) end_calls_within(thread, destination);
 }
 
 /* It never asks the unwinder anything, so it suits GCC's, LLVM's, and copies that are linked statically. */
 __attribute__((used)) _Unwind_Reason_Code leave_by_exception(int version, _Unwind_Action actions) {
     (void)version;
     struct thread *thread = pthread_getspecific(thread_key);
-    if (actions & _UA_CLEANUP_PHASE && thread && thread->depth) end_calls(thread, thread->depth - 1);
+    if (!(actions & _UA_CLEANUP_PHASE) || !thread) return _URC_CONTINUE_UNWIND;
+    struct call *innermost = NULL;
+    for (struct call *call = thread->calls; call < thread->calls + MAX_LOCKS; call++)
+        if (call->function && call->stack_pointer > (uintptr_t)__builtin_frame_address(0) &&
+            (!innermost || call->stack_pointer < innermost->stack_pointer))
+            innermost = call;
+    if (innermost) end_call(innermost);
     return _URC_CONTINUE_UNWIND;
 }
 
@@ -97,15 +112,16 @@ __attribute__((used)) _Unwind_Reason_Code leave_by_exception(int version, _Unwin
 static void pass_real_addresses(uintptr_t *arguments) {
     for (int i = 0; i < ARGUMENT_REGISTERS; i++) {
         const struct function *given = function_of(arguments[i]);
-        if (given && given->kind == EXPORTED_FUNCTION) arguments[i] = given->target;
+        if (given && given->kind == EXPORTED_FUNCTION && !given->has_one_address) arguments[i] = given->target;
     }
 }
 
 __attribute__((used)) void leave_library(struct call *call, uintptr_t *result) {
     const struct function *function = call->function;
-    uintptr_t stub = function && contains(function->library, *result) ? stub_for(*result) : 0;
+    if (!function) return;
+    uintptr_t stub = contains(function->library, *result) ? stub_for(*result) : 0;
     if (stub) *result = stub;
-    end_calls(call->thread, call - call->thread->calls);
+    end_call(call);
 }
 
 __attribute__((used)) struct call *enter(struct function *function, uintptr_t stack_pointer, uintptr_t *arguments,
@@ -123,8 +139,9 @@ __attribute__((used)) struct call *enter(struct function *function, uintptr_t st
     if (any_contains(ranges->at, function->kind == VIRTUAL_FUNCTION ? ranges->count : ranges->own, caller))
         return WITHOUT_LOCK;
     if (!thread) return MUST_WAIT;
-    struct call *holder = lock->holder, *call = &thread->calls[thread->depth];
+    struct call *holder = lock->holder;
     if ((holder && holder->thread == thread) || thread->depth == MAX_LOCKS) return WITHOUT_LOCK;
+    struct call *call = unused_call(thread);
     if (holder || !try_lock(lock, call)) return MUST_WAIT;
     if (forker_count || function->lock != lock) {
         unlock(lock, call);

@@ -42,6 +42,10 @@ void before_fork(void) {
         Py_END_ALLOW_THREADS
     } while (nanoseconds() < deadline);
     hold_off_for(TIME_FOR_OTHER_HOOKS);
+    static atomic_bool has_warned;
+    if (!thread->saw_locks_free && !atomic_exchange(&has_warned, true))
+        say("a fork has waited 5 s for another thread to leave a library that lock_module has locked, and now goes "
+            "ahead. The child will abort if it calls that library.");
 }
 
 void after_fork(void) {

@@ -1,5 +1,6 @@
 /* What a waiter has to say. It may not run Python code, so it writes to stderr. */
 #include "module_lock.h"
+#include <dlfcn.h>
 #include <signal.h>
 
 #ifndef NO_TRAMPOLINE
@@ -16,6 +17,18 @@ void say(const char *format, ...) {
     va_end(values);
     snprintf(line, sizeof line, "isolate: %s\n", sentence);
     write_text(line);
+}
+
+/* A C++ name is decoded when it is first shown, and loses its parameters. */
+const char *name_of(struct function *function) {
+    char *(*demangle)(const char *, char *, size_t *, int *) = NULL, *plain;
+    void *runtime = strncmp(function->name, "_Z", 2) ? NULL : dlopen("libstdc++.so.6", RTLD_LAZY | RTLD_NOLOAD);
+    if (runtime) demangle = dlsym(runtime, "__cxa_demangle");
+    if (demangle && (plain = demangle(function->name, NULL, NULL, NULL))) {
+        plain[strcspn(plain, "(")] = '\0';
+        function->name = plain;
+    }
+    return function->name;
 }
 
 /* Python raises KeyboardInterrupt when a native call returns, which a waiter's never does if the holder's does not. */

@@ -71,6 +71,15 @@ static PyObject *loaded_objects(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED
     return result;
 }
 
+/* tracked_objects(gc): gc.get_objects() without its tuples. If one that another thread is still filling were held when
+   threads switch, that thread would fail. */
+static PyObject *tracked_objects(PyObject *Py_UNUSED(module), PyObject *gc) {
+    PyObject *found = PyObject_CallMethod(gc, "get_objects", NULL);
+    for (Py_ssize_t i = 0; found && i < PyList_GET_SIZE(found); i++)
+        if (PyTuple_CheckExact(PyList_GET_ITEM(found, i))) PyList_SetItem(found, i, Py_NewRef(Py_None));
+    return found;
+}
+
 static int to_lock(PyObject *index, void *lock) {
     long at = index == Py_None ? 0 : PyLong_AsLong(index);
     if (at < 0 || at >= MAX_LOCKS) return os_error(ENOBUFS), 0;
@@ -114,6 +123,14 @@ static PyObject *assign(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+/* use_one_address(stub): the library is about to know the function by its stub. */
+static PyObject *use_one_address(PyObject *Py_UNUSED(module), PyObject *stub) {
+    struct function *function = function_of(PyLong_AsUnsignedLong(stub));
+    if (!function) return os_error(EINVAL);
+    function->has_one_address = true;
+    Py_RETURN_NONE;
+}
+
 /* merge(old, new): moves every function from one lock to the other, at a moment when no other thread holds the old. */
 static PyObject *merge(PyObject *Py_UNUSED(module), PyObject *arguments) {
     struct lock *old, *new;
@@ -121,13 +138,12 @@ static PyObject *merge(PyObject *Py_UNUSED(module), PyObject *arguments) {
     static struct function merging = {.name = "lock_module"};
     merging.lock = old;
     struct thread *thread = this_thread();
-    size_t depth = thread->depth;
     struct call *holder = old->holder;
     Py_BEGIN_ALLOW_THREADS;
-    if (!holder || holder->thread != thread) enter_slowly(&merging, 0);
+    struct call *call = holder && holder->thread == thread ? NULL : enter_slowly(&merging, 0);
     for (size_t i = 0; i < function_count; i++)
         if (functions[i].lock == old) functions[i].lock = new;
-    end_calls(thread, depth);
+    if (call) end_call(call);
     Py_END_ALLOW_THREADS;
     Py_RETURN_NONE;
 }
@@ -211,6 +227,8 @@ PyMethodDef module_locks_methods[] = {
     {"new_stub", new_stub, METH_VARARGS, NULL},
     {"replace_word", replace_word, METH_VARARGS, NULL},
     {"set_up", set_up, METH_VARARGS, NULL},
+    {"tracked_objects", tracked_objects, METH_O, NULL},
+    {"use_one_address", use_one_address, METH_O, NULL},
     {"waits", waits, METH_NOARGS, NULL},
 #endif
     {NULL},

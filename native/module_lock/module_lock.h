@@ -47,10 +47,11 @@ struct function {
     uintptr_t target;
     struct range library;
     struct lock *_Atomic lock; /* NULL if it is exempt */
-    const char *name;
+    const char *_Atomic name;
     enum kind kind;
+    atomic_bool has_one_address; /* The library, too, knows it by its stub. */
     /* What waiters have found out about its calls. */
-    atomic_bool calls_python, waits_for_gil_user, waits_for_own_threads, waits_for_callers, was_reported;
+    atomic_bool calls_python, waits_for_gil_user, waits_for_callers, was_reported;
 };
 
 /* A thread's outermost call into one library. The trampoline knows the places of the first three fields. */
@@ -62,7 +63,7 @@ struct call {
     struct lock *lock;
     struct function *_Atomic function; /* NULL until the library is entered */
     _Atomic uint64_t number;           /* tells one use of this record from the next */
-    atomic_bool came_with_gil;
+    atomic_bool came_with_gil, waits_for_own_threads;
 };
 
 struct thread {
@@ -73,7 +74,7 @@ struct thread {
     struct range stack;
     struct thread *next;
     size_t depth;
-    struct call calls[MAX_LOCKS];
+    struct call calls[MAX_LOCKS]; /* in no order, since greenlets can end them in any */
 };
 
 struct lock {
@@ -120,7 +121,9 @@ enum { ANY_WAITER = 1, HEIR = 2 };
 bool try_lock(struct lock *lock, struct call *call);
 void unlock(struct lock *lock, struct call *call);
 struct call *begin_call(struct call *call, struct function *function, struct lock *lock);
-void end_calls(struct thread *thread, size_t depth);
+struct call *unused_call(struct thread *thread);
+void end_call(struct call *call);
+void end_calls_within(struct thread *thread, uintptr_t stack_pointer);
 bool learn_jump_buffers(void);
 
 /* waiting.c */
@@ -147,4 +150,5 @@ int watch_forks(void);
 
 /* messages.c */
 void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
+const char *name_of(struct function *function);
 void allow_second_interrupt(void), restore_interrupts(void);

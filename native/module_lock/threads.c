@@ -13,13 +13,11 @@ struct thread *_Atomic threads;
 /* A thread can end inside a library, as Python's daemon threads do in a callback. */
 static void forget_thread(void *ended) {
     struct thread *thread = ended;
-    end_calls(thread, 0);
+    end_calls_within(thread, UINTPTR_MAX);
     thread->awaited = NULL;
     thread->is_pythons = thread->is_forking = false;
     thread->id = 0;
 }
-
-int set_up_threads(void) { return pthread_key_create(&thread_key, forget_thread); }
 
 static struct thread *unused_thread(int id) {
     for (struct thread *thread = threads; thread; thread = thread->next)
@@ -63,15 +61,28 @@ void forget_other_threads(void) {
     if (survivor) survivor->id = syscall(SYS_gettid);
 }
 
+static bool read_system_call(int id, char text[static 256]) {
+    snprintf(text, 256, "/proc/self/task/%d/syscall", id);
+    int file = open(text, O_RDONLY | O_CLOEXEC);
+    if (file < 0) return false;
+    ssize_t size = read(file, text, 255);
+    close(file);
+    text[size < 0 ? 0 : size] = '\0';
+    return size > 0;
+}
+
+/* Under an emulator, /proc shows the host's system calls. */
+static bool shows_system_calls;
+
+int set_up_threads(void) {
+    char text[256];
+    shows_system_calls = read_system_call(syscall(SYS_gettid), text) && isdigit(text[0]) && atol(text) == SYS_read;
+    return pthread_key_create(&thread_key, forget_thread);
+}
+
 enum activity activity_of(int id) {
     char text[256];
-    snprintf(text, sizeof text, "/proc/self/task/%d/syscall", id);
-    int file = open(text, O_RDONLY | O_CLOEXEC);
-    if (file < 0) return UNKNOWN;
-    ssize_t size = read(file, text, sizeof text - 1);
-    close(file);
-    if (size <= 0) return UNKNOWN;
-    text[size] = '\0';
+    if (!shows_system_calls || !read_system_call(id, text)) return UNKNOWN;
     long number;
     unsigned long address, operation, value, deadline;
     if (sscanf(text, "%ld %lx %lx %lx %lx", &number, &address, &operation, &value, &deadline) < 5) return RUNNING;

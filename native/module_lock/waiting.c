@@ -2,7 +2,7 @@
 
    The caller may rely on the GIL across its call, as in `if (self->handle) close(self->handle); self->handle = NULL`.
    So a waiter keeps the GIL. It wakes now and then to see whether the holder needs something that the wait withholds:
-   the GIL, the library's own thread, or another caller. Each finding is remembered for the holder's function. */
+   the GIL, the library's own thread, or another caller. */
 #include "module_lock.h"
 #include <linux/futex.h>
 #include <sys/syscall.h>
@@ -22,6 +22,9 @@
 #define KNOWN (10 * MILLISECOND)
 #define EVIDENT SECOND
 #define SUSPECTED (10 * SECOND)
+/* As for a sandbox, a deadlock beside threads that still wake is never proven, and so is given much longer. */
+#define UNPROVEN_DEADLOCK (35 * SECOND)
+#define WORTH_SAYING_IF_IDLE (3 * SECOND)
 #define WORTH_SAYING (60 * SECOND)
 #define WITHOUT_PROC (100 * MILLISECOND)
 
@@ -33,7 +36,7 @@ struct wait {
     struct lock *lock;
     struct call *call;
     PyThreadState *given_up;
-    bool has_gil, has_slept;
+    bool has_gil, has_slept, knows_origin, is_librarys;
     int lost_turns;
     int64_t start, nap;
     /* The call that holds the lock: for how long it has been seen, and for how long the process has been idle. */
@@ -111,22 +114,33 @@ static bool holder_needs_gil(struct wait *wait, struct function *running, enum a
     return running->waits_for_gil_user = true;
 }
 
-static void warn_of_gil(const struct wait *wait, const struct function *running) {
+static void warn_of_gil(const struct wait *wait, struct function *running) {
     /* The caller of a function that calls Python cannot have relied on the GIL. */
     if (wait->function->calls_python || !running || atomic_exchange(&wait->lock->has_warned_of_gil, true)) return;
     say("%s() had to let other Python threads run while it waited for %s, since %s() needed them or took long. That is "
         "harmless unless threads share an object that calls this library: put its uses under isolate.locked(...).",
-        wait->function->name, wait->lock->name, running->name);
+        name_of(wait->function), wait->lock->name, name_of(running));
 }
 
+/* A thread of the library's enters only if the holder sleeps until some thread wakes it, or else with a message. */
 static bool holder_needs_this_thread(struct wait *wait, struct function *running, enum activity activity) {
-    bool may_need = running->waits_for_own_threads || activity == WAITS_FOR_THREAD || wait->held >= EVIDENT;
-    return may_need && was_started_by(wait->lock, wait->call->thread) && (running->waits_for_own_threads = true);
+    if (!wait->is_librarys) return false;
+    bool is_guess = activity != WAITS_FOR_THREAD;
+    if (is_guess && wait->held < (activity == UNKNOWN ? WITHOUT_PROC : SUSPECTED)) return false;
+    if (is_guess && !atomic_exchange(&running->was_reported, true))
+        say("a thread that %s has started now enters it beside %s(), which may be waiting for that thread. The library "
+            "is NOT protected from its own threads during such a call.",
+            wait->lock->name, name_of(running));
+    return wait->holder->waits_for_own_threads = true;
 }
 
-static bool is_deadlock(const struct wait *wait, struct function *running, enum activity activity) {
-    if (activity != WAITS_FOR_THREAD && activity != WAITS_FOR_LOCK) return false;
-    if (wait->idle >= (running->waits_for_callers ? KNOWN : SUSPECTED)) return true;
+static bool waits_for_a_thread(enum activity activity) {
+    return activity == WAITS_FOR_THREAD || activity == WAITS_FOR_LOCK;
+}
+
+static bool is_proven_deadlock(const struct wait *wait, struct function *running, enum activity activity) {
+    if (!waits_for_a_thread(activity)) return false;
+    if (running->waits_for_callers) return wait->idle >= KNOWN;
     return wait->idle >= EVIDENT && !(activities_of_other_threads() & ~(1 << WAITS_FOR_THREAD | 1 << WAITS_FOR_LOCK));
 }
 
@@ -135,42 +149,48 @@ static bool break_lock(struct wait *wait) {
     return is_same_call(wait) && atomic_compare_exchange_strong(&wait->lock->holder, &holder, NULL);
 }
 
-static void end_deadlock(struct wait *wait, struct function *running) {
-    if (!break_lock(wait) || atomic_exchange(&running->waits_for_callers, true)) return;
-    say("deadlock in %1$s: %2$s() waits for another thread, while %3$s() waits to enter. Whenever that happens, other "
-        "threads now enter beside %2$s(), so the library is NOT protected then. If %2$s() is thread-safe, name it in "
-        "exempt=. Otherwise use isolate.locked(...) or isolate.sandboxed.",
-        wait->lock->name, running->name, wait->function->name);
+static void end_deadlock(struct wait *wait, struct function *running, bool is_proven) {
+    if (!break_lock(wait) || (is_proven && atomic_exchange(&running->waits_for_callers, true))) return;
+    say("%4$sdeadlock in %1$s: %2$s() waits for another thread, while %3$s() waits to enter. Other threads now enter "
+        "beside %2$s()%5$s, so the library is NOT protected then. If %2$s() is thread-safe, name it in exempt=. "
+        "Otherwise use isolate.locked(...) or isolate.sandboxed.",
+        wait->lock->name, name_of(running), name_of(wait->function), is_proven ? "" : "probable ",
+        is_proven ? " whenever it waits so" : " until it returns");
 }
 
-static void report_long_wait(const struct wait *wait, struct function *running) {
-    if (wait->held < WORTH_SAYING && wait->idle < SUSPECTED + EVIDENT) return;
-    if (atomic_exchange(&running->was_reported, true)) return;
-    say("%s() has waited %d s to enter %s, where another thread is in %s(). If that call waits for other calls, and is "
-        "thread-safe, name it in exempt=.",
-        wait->function->name, (int)(wait->held / SECOND), wait->lock->name, running->name);
+/* A holder that waits for I/O, or polls, may be waiting for a waiter or for a slow server. Nothing tells which. */
+static void look_for_deadlock(struct wait *wait, struct function *running, enum activity activity) {
+    bool is_proven = is_proven_deadlock(wait, running, activity);
+    if (is_proven || (wait->idle >= UNPROVEN_DEADLOCK && (waits_for_a_thread(activity) || activity == UNKNOWN)))
+        end_deadlock(wait, running, is_proven);
+    else if ((wait->idle >= WORTH_SAYING_IF_IDLE || wait->held >= WORTH_SAYING) &&
+             !atomic_exchange(&running->was_reported, true))
+        say("%s() has waited %d s to enter %s, where another thread is in %s(). If that call waits for other threads' "
+            "calls, it cannot end under the lock: name it in exempt=.",
+            name_of(wait->function), (int)(wait->held / SECOND), wait->lock->name, name_of(running));
 }
 
 /* Returns whether this thread is part of the holder's call, and so goes on without the lock. */
 static bool examine_holder(struct wait *wait) {
     struct call *holder = wait->lock->holder;
     if (!holder) return false;
+    if (!wait->knows_origin) wait->is_librarys = was_started_by(wait->lock, wait->call->thread);
+    wait->knows_origin = true;
+    if (wait->is_librarys && holder->waits_for_own_threads) return true;
     time_holder(wait, holder);
     struct function *running = holder->function;
-    bool is_due = wait->has_slept && (wait->has_gil || wait->held >= STARVING);
+    bool is_due = wait->has_slept && (wait->has_gil || wait->is_librarys || wait->held >= STARVING);
     enum activity activity = is_due || (running && running->calls_python) ? activity_of(holder->thread->id) : RUNNING;
     if (!is_same_call(wait)) return false;
     if (running && holder_needs_this_thread(wait, running, activity)) return true;
     if (Py_IsFinalizing()) { /* Python has stopped the other threads for good, unless they are still in C. */
         if (wait->held >= EVIDENT && (activity != RUNNING || wait->held >= SUSPECTED)) break_lock(wait);
-    } else if (wait->has_gil) {
-        if (!holder_needs_gil(wait, running, activity)) return false;
+    } else if (wait->has_gil && holder_needs_gil(wait, running, activity)) {
         warn_of_gil(wait, running);
         give_up_gil(wait);
         wait->holder = NULL; /* The holder gets its time anew. */
     } else if (running) {
-        if (is_deadlock(wait, running, activity)) end_deadlock(wait, running);
-        else report_long_wait(wait, running);
+        look_for_deadlock(wait, running, activity);
     }
     return false;
 }
@@ -235,7 +255,7 @@ static bool wait_for_lock(struct wait *wait) {
         if (wait->lock->is_lost) {
             say("another thread was in %s during the fork that made this process, so %s() cannot be called here. Let "
                 "that thread finish before forking, or start workers with multiprocessing_context=\"spawn\".",
-                wait->lock->name, wait->function->name);
+                wait->lock->name, name_of(wait->function));
             abort();
         }
         bool holds_off = must_let_fork_pass(wait);
@@ -254,7 +274,7 @@ static bool wait_for_lock(struct wait *wait) {
 __attribute__((used)) struct call *enter_slowly(struct function *function, uintptr_t stack_pointer) {
     int error = errno;
     struct thread *thread = this_thread();
-    struct wait wait = {.function = function, .lock = function->lock, .call = &thread->calls[thread->depth]};
+    struct wait wait = {.function = function, .lock = function->lock, .call = unused_call(thread)};
     wait.start = nanoseconds();
     wait.nap = FIRST_NAP;
     take_gil_back(&wait);

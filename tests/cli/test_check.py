@@ -94,6 +94,17 @@ def test_lock_module_is_recommended_where_it_is_enough(tmp_path, name, outcome, 
     assert (result["line"], result["modules"]) == (line, ["by_hand"])
 
 
+@lockable_system
+def test_the_submodule_is_named_if_its_package_does_not_import_it(tmp_path):
+    environment = toy_variables()
+    (tmp_path / "racy").mkdir()
+    (tmp_path / "racy/__init__.py").touch()
+    (tmp_path / "racy/core.py").write_text(f"import ctypes; race = ctypes.CDLL({environment['TOY']!r}).toy_race")
+    (tmp_path / "data.py").write_text(RACES_IN_A_MODULE.replace("import by_hand", "import racy.core as by_hand"))
+    done = run_command(tmp_path, "check", "data.py:Wrong", "--seconds", 4, "--way", "threads", env=environment)
+    assert 'isolate.lock_module("racy.core")  # or: run --lock racy.core' in done.stdout
+
+
 def test_a_shared_file_offset_is_cured_by_the_sandbox():
     status, result = check("SharedOffset", "--way", "fork")
     assert (status, result["line"]) == (1, "dataset = isolate.sandboxed(dataset)")

@@ -1,5 +1,6 @@
 """`lock_module` reaches every caller of a library, and says so when it cannot."""
 
+import os
 import shutil
 import subprocess
 import sysconfig
@@ -7,8 +8,8 @@ import sysconfig
 import pytest
 from c_libraries import build_library
 from marks import both_starts, needs
-from scripts import ROOT, run_command, run_script
-from toy_modules import IN_PYTHON, SUFFIX, build, folder, lockable_system, run_with_toy, toy_variables
+from scripts import ROOT, run_code, run_command, run_script
+from toy_modules import IN_PYTHON, SUFFIX, build, folder, library_path, lockable_system, run_with_toy, toy_variables
 
 import isolate
 
@@ -148,8 +149,8 @@ def test_a_package_is_followed_when_it_imports_more(tmp_path):
     [
         ("'static'", "linked statically"),
         ("'sys'", "linked statically into this Python"),
-        ("'wrapper'", "no extension of its own, and holds no library from ctypes or cffi. Name the module that does, "
-         "such as by_hand"),
+        ("'wrapper'", "no extension of its own, and holds no library from ctypes or cffi. Name the module or "
+         "submodule that does, such as by_hand"),
         ("ctypes.CDLL('libc.so.6')", "a runtime such as libc"),
     ],
 )  # fmt: skip
@@ -164,6 +165,46 @@ def test_what_it_cannot_reach_is_refused(what, reason):
     assert said.startswith("RuntimeError: lock_module cannot lock ")
     assert reason in said
     assert said.endswith("under isolate.locked(...), or in isolate.sandboxed.")
+
+
+@needs("PIL")
+def test_a_package_that_has_loaded_nothing_yet_names_its_extensions():
+    assert "such as PIL._" in run_code("import isolate; isolate.lock_module('PIL')", status=1).stderr
+
+
+def test_an_extension_that_dwarfs_its_libraries_gets_a_warning(tmp_path):
+    build()
+    source = """
+        #include <Python.h>
+        int toy_race(int);
+        __asm__(".text; .fill 5 << 20");
+        static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "large"};
+        PyObject *PyInit_large(void) { return toy_race(0), PyModuleDef_Init(&definition); }
+    """
+    words = [f"-I{sysconfig.get_path('include')}", "-xnone", library_path()]
+    os.rename(build_library(tmp_path, "large", source, *words), tmp_path / "large.so")
+    said = run_script(tmp_path, "import isolate; isolate.lock_module('large')").stderr
+    assert "RuntimeWarning: large is not fully locked: large.so has 5 MB of code" in said
+
+
+def test_odd_objects_and_busy_threads_are_left_alone():
+    code = """
+        import with_ctypes
+        nameless = eval("type('Nameless', (), {})", {})
+        with_ctypes.odd = {"class": nameless, "object": nameless()}
+        with_ctypes.Alias, with_ctypes.Nameless = dict, nameless
+        def slowly():
+            for number in range(11):
+                yield time.sleep(0.002)
+        stop = threading.Event()
+        builder = in_thread(lambda: [tuple(slowly()) for _ in iter(stop.is_set, True)])
+        sys.setswitchinterval(1e-5)
+        for _ in range(20):
+            isolate.lock_module(with_ctypes)
+        stop.set()
+        print(builder.exception(), wrong_answers(with_ctypes.race))
+    """
+    assert run_with_toy(code, modules=["with_ctypes"]).stdout == "None 0\n"
 
 
 def test_bad_arguments():
@@ -262,7 +303,6 @@ def test_run_with_a_lock_still_protects_the_loaders(tmp_path):
     [
         ("static", "is linked statically"),
         ("no_such_module", "importing it raised ModuleNotFoundError"),
-        ("libtoy.so,", "importing it raised"),
         ("netcdf-python", "it is not the name of a module"),
         ("train", "that is the script"),
     ],

@@ -1,10 +1,11 @@
 """`lock_module` adds no fault of its own, or says that it has met one."""
 
-import select
 import signal
 import textwrap
 
 import pytest
+from c_libraries import build_library
+from marks import needs
 from scripts import start_python
 from toy_modules import PRELUDE, lockable_system, run_with_toy, toy_variables
 
@@ -179,6 +180,40 @@ def test_a_thread_that_outlives_its_call_takes_turns():
     assert printed(code) == "0 0 0"
 
 
+def test_a_long_call_does_not_let_that_thread_in():
+    code = """
+        by_hand.start_thread(3000)
+        toy.toy_sleep(1300)
+        print(wrong_answers(by_hand.race), toy.toy_join_thread(0), overlaps.value)
+    """
+    assert printed(code) == "0 0 0"
+
+
+def test_an_address_that_is_looked_up_later_is_the_librarys_own():
+    code = """
+        isolate.lock_module(toy)
+        toy.toy_get_race.restype = ctypes.c_void_p
+        print(toy.toy_is_race(toy.toy_race), toy.toy_get_race() == ctypes.cast(toy.toy_race, ctypes.c_void_p).value)
+    """
+    assert run_with_toy(code).stdout == "1 True\n"
+
+
+@needs("greenlet")
+def test_greenlets_may_leave_two_libraries_in_any_order(tmp_path):
+    code = """
+        from greenlet import getcurrent, greenlet
+        other, main = ctypes.CDLL(sys.argv[1]), getcurrent()
+        isolate.lock_module(other)
+        pause = Callback(lambda value: main.switch() or value)
+        for value in range(100):
+            first, second = greenlet(toy.toy_call), greenlet(other.call)
+            first.switch(pause, value), second.switch(pause, value)
+            assert first.switch(0) == by_hand.race(value) == second.switch(0) - 1
+        print(in_thread(lambda: other.call(Callback(by_hand.race), 3)).result())
+    """
+    assert printed(code, build_library(tmp_path, "other", "int call(int f(int), int x) { return f(x) + 1; }")) == "4"
+
+
 def test_a_busy_thread_starves_no_other():
     code = """
         stop = threading.Event()
@@ -192,11 +227,12 @@ def test_a_busy_thread_starves_no_other():
     assert run_locked(code).stdout == "True 0\n"
 
 
-def test_a_call_that_waits_for_another_call_is_reported_and_ends():
-    code = """
+@pytest.mark.parametrize("kind", ["CDLL", "PyDLL"])
+def test_a_call_that_waits_for_another_call_is_reported_and_ends(kind):
+    code = f"""
         for value in range(20):
             popper = enter(toy.toy_pop, 0)
-            toy.toy_push(value)
+            ctypes.{kind}(PATH).toy_push(value)
             assert popper.result() == value
         overlaps.value = 0
         print(wrong_answers(by_hand.race), overlaps.value)
@@ -217,19 +253,22 @@ def test_that_ends_also_beside_a_thread_that_never_sleeps_for_long():
         print(popper.result())
     """
     done = run_locked(code)
-    assert (done.stdout, "isolate: deadlock in libtoy.so" in done.stderr) == ("3\n", True)
+    first, second = done.stderr.splitlines()
+    assert first.startswith("isolate: toy_push() has waited 3 s to enter libtoy.so, where another thread is in toy_pop")
+    assert (done.stdout, second.startswith("isolate: probable deadlock in libtoy.so")) == ("3\n", True)
 
 
 def test_a_slow_callback_is_no_deadlock():
     code = """
         go = threading.Event()
         holder, waiter = enter(by_hand.call, lambda value: go.wait() and value), in_thread(by_hand.race, 3)
-        time.sleep(2.5)
+        time.sleep(1.5)
         print(waiter.done())
         go.set()
         print(holder.result(), waiter.result(), overlaps.value)
     """
-    assert printed(code) == "False\n7 3 0"
+    done = run_locked(code)
+    assert (done.stdout, "NOT protected" in done.stderr) == ("False\n7 3 0\n", False)
 
 
 def test_it_nests_with_locked_in_both_orders_of_threads():
@@ -305,7 +344,9 @@ def test_a_lock_that_stays_held_is_lost_in_the_child():
     """
     done = run_locked(FORK + textwrap.dedent(code))
     assert done.stdout == f"{-signal.SIGABRT}\n120 3\n"
-    assert done.stderr.startswith("isolate: another thread was in libtoy.so during the fork that made this process")
+    in_parent, in_child = done.stderr.splitlines()
+    assert in_parent.startswith("isolate: a fork has waited 5 s")
+    assert in_child.startswith("isolate: another thread was in libtoy.so during the fork that made this process")
 
 
 def test_a_fork_in_a_callback_leaves_the_child_a_free_lock():
@@ -362,22 +403,22 @@ def waiting_in_main():
     return start_python(None, "-c", code, env=toy_variables("by_hand"), text=True)
 
 
-def interrupt_until_it_answers(process):
+def interrupt_once(process):
     assert process.stdout.readline() == "waiting\n"
-    while not select.select([process.stderr], [], [], 1.5)[0]:
-        process.send_signal(signal.SIGINT)
+    assert "has waited 3 s" in process.stderr.readline()
+    process.send_signal(signal.SIGINT)
     assert "Press it again to end the process now" in process.stderr.readline()
 
 
 def test_ctrl_c_in_a_waiter_is_raised_after_its_call():
     with waiting_in_main() as process:
-        interrupt_until_it_answers(process)
+        interrupt_once(process)
         assert process.communicate("x")[0] == "0 4\nas before\n"
 
 
 def test_a_second_ctrl_c_ends_a_wait_that_would_not_end():
     with waiting_in_main() as process:
-        interrupt_until_it_answers(process)
+        interrupt_once(process)
         process.send_signal(signal.SIGINT)
         assert process.wait() == -signal.SIGINT
 

@@ -22,7 +22,7 @@ every_race = pytest.mark.parametrize(
 @every_race
 def test_control_it_goes_wrong(tmp_path, race):
     done = run_python(tmp_path, SUPPORT / "library_races.py", race)
-    assert done.returncode < 0 or "NetCDF: " in done.stderr or done.stderr.endswith("wrong\n")
+    assert done.returncode < 0 or "in is_right" in done.stderr or done.stderr.endswith("wrong\n")
 
 
 @every_race

@@ -22,6 +22,7 @@ EXAMPLES = {
     ),
     "failures.md": ([], "train[BAD][0] != BAD and not isolate.failures()"),
     "frameworks.md": ([], "sum(map(len, loader)) == 40 and [one.index for one in isolate.failures()] == [BAD]"),
+    "lock-module.md": (["netCDF4"], "'netCDF4' in sys.modules"),
     "loaders.md": ([], "sum(map(len, loader)) == 40 and sum(len(one.input) for one in batcher) == 39"),
     "resume.md": ([], "loader.stats()['samples'] == 80 and loader.stats()['bad_samples'] == 1"),
     "reference.md": (["pyfftw"], "spectrum[0] == 8 and codec.codec_version() == 7"),

@@ -44,7 +44,7 @@ def why_not_exception(name: str, command: list[str]) -> str | None:
     module, _, inner = name.partition(".")
     if f"{module}.py" in map(os.path.basename, _scripts_in(command)):
         return f"importing it would run the script. Write __main__.{inner}"
-    return None if module == "__main__" else _try_in_child(_IS_EXCEPTION, name, command)[0] or None
+    return None if module == "__main__" else _try_in_child(_IS_EXCEPTION, name, _folders_of(command))[0] or None
 
 
 def try_lock(name: str, command: list[str]) -> tuple[str, str]:
@@ -53,15 +53,22 @@ def try_lock(name: str, command: list[str]) -> tuple[str, str]:
         return "it is not the name of a module as it is imported, such as netCDF4 or PIL.Image", ""
     if name == "__main__" or f"{name.partition('.')[0]}.py" in map(os.path.basename, _scripts_in(command)):
         return "that is the script. Name a module that it imports, or call isolate.lock_module in it", ""
-    return _try_in_child(_LOCK, name, command)
+    return lock_in_child(name, _folders_of(command))
+
+
+def lock_in_child(name: str, folders: list[str]) -> tuple[str, str]:
+    return _try_in_child(_LOCK, name, folders)
 
 
 def _scripts_in(command: list[str]) -> list[str]:
     return [word for word in command if word.endswith(".py") and os.path.isfile(word)]
 
 
-def _try_in_child(code: str, name: str, command: list[str]) -> tuple[str, str]:
-    folders = [os.path.dirname(os.path.realpath(script)) for script in _scripts_in(command)]
+def _folders_of(command: list[str]) -> list[str]:
+    return [os.path.dirname(os.path.realpath(script)) for script in _scripts_in(command)]
+
+
+def _try_in_child(code: str, name: str, folders: list[str]) -> tuple[str, str]:
     words = [sys.executable, "-c", _IN_CHILD.format(code), name, *folders]
     try:
         done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, timeout=_IMPORT_SECONDS)

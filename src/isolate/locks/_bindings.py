@@ -65,9 +65,13 @@ class NativeParts:
                 self.names.add(name)
 
 
+def module_of(value: object) -> str:
+    return str(getattr(value, "__module__", ""))
+
+
 def is_cffi_library(value: object) -> bool:
     kind = type(value)
-    return (kind.__module__, kind.__qualname__.rpartition(".")[2]) in (
+    return (module_of(kind), kind.__qualname__.rpartition(".")[2]) in (
         ("_cffi_backend", "Lib"),
         ("cffi.api", "FFILibrary"),
     )
@@ -91,7 +95,7 @@ def extension_of(value: Any) -> ModuleType | None:
     if type(value) is BuiltinFunctionType and extension_file(value.__self__):
         value = value.__self__
     elif type(value) is BuiltinFunctionType or issubclass(type(value), type):
-        value = sys.modules.get(str(getattr(value, "__module__", None)))
+        value = sys.modules.get(module_of(value))
     return value if extension_file(value) else None
 
 
@@ -114,9 +118,8 @@ def _values_in(module: ModuleType, package: str) -> Iterator[Any]:
     """Its globals, and what its own dicts, classes and instances hold."""
     for name, value in namespace_of(module).items():
         yield value
-        kind = value if issubclass(type(value), type) else type(value)
-        home = str(getattr(kind, "__module__", ""))
-        if kind is dict and name != "__builtins__" and value is not sys.modules:
+        home = module_of(value if issubclass(type(value), type) else type(value))
+        if type(value) is dict and name != "__builtins__" and value is not sys.modules:
             yield from list(value.values())
         elif _is_related(home, package) or home.startswith("isolate.locks"):
             yield from namespace_of(value).values()

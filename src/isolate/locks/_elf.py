@@ -8,7 +8,7 @@ import functools
 import os
 import struct
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from isolate._native import module_locks
@@ -16,12 +16,14 @@ from isolate._native import module_locks
 WORD = 8
 _SEGMENT = struct.Struct("=II8xQ16xQ8x")  # type, flags, address, size
 _SYMBOL = struct.Struct("=IBBHQQ")  # name, type, other, section, value, size
-_RELOCATION = struct.Struct("=Q4xI8x")  # address, symbol
+_RELOCATION = struct.Struct("=QII8x")  # address, type, symbol
 _PT_LOAD, _PT_DYNAMIC, _PT_GNU_RELRO = 1, 2, 0x6474E552
 _PF_X, _PF_W = 1, 2
 _DT_NEEDED, _DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ = 1, 2, 4, 5, 6, 7, 8
 _DT_JMPREL, _DT_GNU_HASH = 23, 0x6FFFFEF5
 STT_FUNC, STT_GNU_IFUNC = 2, 10
+#: The types of relocation for a call, and for an address that code takes, on x86-64 and on Arm.
+JUMP_SLOT, GLOB_DAT = (7, 1026), (6, 1025)
 
 _loader = ctypes.CDLL(None)
 _loader.dlopen.argtypes = ctypes.c_char_p, ctypes.c_int
@@ -122,12 +124,12 @@ class SharedObject:
             )
         ]
 
-    def relocations(self) -> Iterator[tuple[int, Symbol]]:
+    def relocations(self, kinds: Container[int] | None = None) -> Iterator[tuple[int, Symbol]]:
         """Each word that the loader fills with a symbol's address."""
         for table, size in ((_DT_RELA, _DT_RELASZ), (_DT_JMPREL, _DT_PLTRELSZ)):
             if self._tags.get(size):
-                for offset, index in _unpack(_RELOCATION, self._table(table), self._tags[size]):
-                    if index:
+                for offset, kind, index in _unpack(_RELOCATION, self._table(table), self._tags[size]):
+                    if index and (kinds is None or kind in kinds):
                         yield self.base + offset, self.symbols[index]
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import pkgutil
 import platform
 import sys
 import warnings
 from collections.abc import Iterable
 from fnmatch import filter as matching
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +21,7 @@ from isolate.locks._library import FFTW_THREAD_SAFE, read_patterns
 from isolate.locks._locked import locked
 
 _WAY_OUT = "Put the code that uses it under isolate.locked(...), or in isolate.sandboxed."
+_MOST_CODE_OF_BINDINGS = 4 << 20
 _exempt_by_name: dict[str, tuple[str, ...]] = {}
 
 
@@ -102,11 +105,25 @@ def _lock(module: Any, name: str | None, exempt: tuple[str, ...]) -> tuple[list[
         except _references.UnknownLayout:
             reason = "a loaded module was made with a version of pybind11 whose functions cannot be found"
             raise RuntimeError(f"lock_module has locked only a part of {label}: {reason}. {_WAY_OUT}") from None
-    if any(binding.file_name.startswith("libboost_python") for binding in bindings):
-        message = f"{label} is not fully locked: Boost.Python keeps functions where they cannot be found. {_WAY_OUT}"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    if gap := _gap(objects, bindings):
+        warnings.warn(f"{label} is not fully locked: {gap}. {_WAY_OUT}", RuntimeWarning, stacklevel=3)
     functions = [one for library in libraries for function in library.functions for one in function.names]
     return [library.path for library in libraries], functions
+
+
+def _gap(libraries: list[Any], bindings: list[Any]) -> str | None:
+    def code_size(shared: Any) -> int:
+        return sum(map(len, shared.code))
+
+    for binding in bindings:
+        if binding.file_name.startswith("libboost_python"):
+            return "Boost.Python keeps functions where they cannot be found"
+        if code_size(binding) > max(_MOST_CODE_OF_BINDINGS, *map(code_size, libraries)):
+            return (
+                f"{binding.file_name} has {code_size(binding) >> 20} MB of code, more than any library that it calls, "
+                "so it seems to have another linked in statically"
+            )
+    return None
 
 
 def _lock_submodule(package: ModuleType, name: str, module: ModuleType) -> None:
@@ -120,6 +137,10 @@ def _lock_submodule(package: ModuleType, name: str, module: ModuleType) -> None:
             is_covered = _groups.covers(name, _bindings.resolve(parts, process)[0])
         if not is_covered:
             _lock(package, name, _exempt_by_name[name])
+
+
+def _is_extension(name: str) -> bool:
+    return str(getattr(find_spec(name), "origin", "")).endswith(".so")
 
 
 def _why_unreachable(module: Any, bindings: list[Any]) -> str:
@@ -137,8 +158,11 @@ def _why_unreachable(module: Any, bindings: list[Any]) -> str:
         return "it is linked statically into this Python."
     others = filter(None, map(_bindings.extension_of, _bindings.namespace_of(module).values()))
     names = sorted({one.__name__.partition(".")[0] for one in others} - sys.stdlib_module_names - {"numpy", "torch"})
+    # A package such as PIL imports none of its parts by itself.
+    parts = [part.name for part in pkgutil.iter_modules(getattr(module, "__path__", []), f"{module.__name__}.")]
+    names += [part for part in parts if part not in sys.modules and _is_extension(part)]
     example = f", such as {' or '.join(names[:3])}" if names else ""
     return (
-        "it has loaded no extension of its own, and holds no library from ctypes or cffi. Name the module that "
-        f"does{example}, or import the part that loads the library first."
+        "it has loaded no extension of its own, and holds no library from ctypes or cffi. Name the module or submodule "
+        f"that does{example}."
     )

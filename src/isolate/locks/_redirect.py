@@ -1,7 +1,7 @@
 """Gives each function of a library a stub, and points its callers at the stubs. native/module_lock has the other half.
 
-The library itself keeps the real addresses, so what it does inside is as before. Its table of symbols gets the stubs,
-for the code that is loaded later and the functions that are looked up later.
+The library itself keeps the real addresses, so what it does inside is as before. Its virtual tables get the stubs, and
+so does its table of symbols, for the code that is loaded later and the functions that are looked up later.
 """
 
 from __future__ import annotations
@@ -10,13 +10,24 @@ import bisect
 import mmap
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import isolate
 from isolate._maps import Mapping, mappings
 from isolate._native import module_locks
-from isolate.locks._elf import STT_FUNC, STT_GNU_IFUNC, WORD, Process, SharedObject, Symbol, word_at, words_in
+from isolate.locks._elf import (
+    GLOB_DAT,
+    JUMP_SLOT,
+    STT_FUNC,
+    STT_GNU_IFUNC,
+    WORD,
+    Process,
+    SharedObject,
+    Symbol,
+    word_at,
+    words_in,
+)
 from isolate.locks._references import stored_addresses
 
 _EXPORTED_FUNCTION, _VIRTUAL_FUNCTION, _LONGJMP = range(3)
@@ -50,13 +61,13 @@ class Memory:
         mapping = self._mapping_at(address)
         return mapping is not None and "r" in mapping.permissions and address % WORD == 0
 
-    def readable_parts(self, span: range) -> Iterator[range]:
+    def data_of(self, shared: SharedObject) -> Iterator[range]:
         """A program may have put guard pages among its variables."""
-        for mapping in self._mappings[max(bisect.bisect(self._starts, span.start) - 1, 0) :]:
-            if mapping.start >= span.stop:
-                break
-            if "r" in mapping.permissions:
-                yield range(max(span.start, mapping.start), min(span.stop, mapping.end))
+        for span in shared.data:
+            first, last = bisect.bisect(self._starts, span.start) - 1, bisect.bisect_left(self._starts, span.stop)
+            for mapping in self._mappings[max(first, 0) : last]:
+                if "r" in mapping.permissions:
+                    yield range(max(span.start, mapping.start), min(span.stop, mapping.end))
 
     def replace(self, address: int, old: int, new: int) -> None:
         """Does nothing if another thread has changed the word meanwhile."""
@@ -170,19 +181,46 @@ def redirect_callers(process: Process, memory: Memory, group: Collection[Library
     nothing else is taken for one.
     """
 
-    def redirect(span: range, libraries: Collection[Library]) -> None:
-        low, high = min(one.span.start for one in libraries), max(one.span.stop for one in libraries)
-        for address, target, stub in module_locks.find_pointers(span.start, len(span), low, high):
-            if any(target in library.span for library in libraries):
-                memory.replace(address, target, stub)
+    def redirect(spans: Iterable[range], libraries: Collection[Library]) -> dict[int, int]:
+        found = {}
+        for address, target, stub in _pointers(spans, libraries):
+            memory.replace(address, target, stub)
+            found[address] = target
+        return found
 
-    inside = {library.span for library in group}
+    inside = {library.span: library for library in group}
+    taken = set(redirect(stored_addresses(memory.is_readable), group).values())
     for one in process.objects:
         if not _KEEPS_REAL_ADDRESSES.match(one.file_name) and not _is_ours(one):
-            for span in (part for data in one.data for part in memory.readable_parts(data)):
-                redirect(span, jumps if one.span in inside else [*group, *jumps])
-    for span in stored_addresses(memory.is_readable):
-        redirect(span, group)
+            redirect(memory.data_of(one), jumps)
+            if one.span not in inside and (found := redirect(memory.data_of(one), group)):
+                taken.update(found[slot] for slot in found.keys() - dict(one.relocations(JUMP_SLOT)).keys())
+    for one in process.objects:
+        if one.span in inside:
+            _share_addresses(one, inside[one.span], taken, memory)
+
+
+def _pointers(spans: Iterable[range], libraries: Collection[Library]) -> Iterator[tuple[int, int, int]]:
+    low, high = min(one.span.start for one in libraries), max(one.span.stop for one in libraries)
+    for span in spans:
+        for address, target, stub in module_locks.find_pointers(span.start, len(span), low, high):
+            if any(target in library.span for library in libraries):
+                yield address, target, stub
+
+
+def _share_addresses(shared: SharedObject, library: Library, taken: set[int], memory: Memory) -> None:
+    """If both a caller and the library take a function's address, the two may be compared, and must stay equal.
+
+    It is not done for the other functions, since the library may have copies of their addresses on its heap.
+    """
+    calls = dict(shared.relocations(JUMP_SLOT))
+    if not calls:  # It was built with -fno-plt, so its calls look like addresses.
+        return
+    both = taken.intersection(word_at(slot) for slot, _ in shared.relocations(GLOB_DAT))
+    for address, target, stub in _pointers(memory.data_of(shared), [library]):
+        if target in both and address not in calls:
+            module_locks.use_one_address(stub)
+            memory.replace(address, target, stub)
 
 
 def _is_ours(one: SharedObject) -> bool:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType
 from typing import Any
 
-from isolate.locks._bindings import CtypesFunction, is_cffi_library
+from isolate._native import module_locks
+from isolate.locks._bindings import CtypesFunction, is_cffi_library, module_of
 from isolate.locks._elf import WORD, word_at
 
 _HEADER = object.__basicsize__
@@ -32,17 +33,17 @@ def stored_addresses(is_readable: Callable[[int], bool]) -> Iterator[range]:
 
 
 def _containers() -> list[Any]:
-    found = gc.get_objects()
+    found: list[Any] = module_locks.tracked_objects(gc)
     if any(value is sys.modules for value in found):
         return found
     # gc.freeze() has hidden the older objects.
-    seen = set(map(id, found))
-    layer = [*found, sys.modules]
+    seen: dict[int, Any] = {}
+    layer = [sys.modules]
     while layer:
         new = {id(value): value for value in filter(gc.is_tracked, gc.get_referents(*layer)) if id(value) not in seen}
-        seen.update(new)
-        found += (layer := list(new.values()))
-    return found
+        seen |= new
+        layer = list(new.values())
+    return [*found, *seen.values()]
 
 
 def _reader_for(value: object) -> Any:
@@ -51,7 +52,7 @@ def _reader_for(value: object) -> Any:
         return _in_ctypes
     if kind is BuiltinFunctionType:
         return _in_pybind11
-    if (kind.__module__, kind.__name__) in (("nanobind", "nb_func"), ("nanobind", "nb_method")):
+    if (module_of(kind), kind.__name__) in (("nanobind", "nb_func"), ("nanobind", "nb_method")):
         return _in_object
     return _in_cffi if is_cffi_library(value) else None
 

@@ -113,7 +113,10 @@ FUNCTION(end_a_thread_inside) {
     return Py_NewRef(argument);
 }
 
-FUNCTION(addresses_agree) { return PyBool_FromLong(toy_is_race(toy_race) && toy_get_race() == toy_race); }
+FUNCTION(addresses_agree) {
+    toy_callback *field = toy_race;
+    return PyBool_FromLong(toy_is_race(toy_race) && toy_get_race() == toy_race && toy_points_to_race(&field));
+}
 
 #ifdef __x86_64__
 typedef double wide __attribute__((vector_size(32)));

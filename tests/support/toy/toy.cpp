@@ -154,6 +154,7 @@ void toy_close(void *handle) {
 }
 
 int toy_is_race(toy_callback *function) { return function == toy_race; }
+int toy_points_to_race(toy_callback **function) { return *function == toy_race; }
 toy_callback *toy_get_race() { return toy_race; }
 
 double toy_sum(int count, ...) {

@@ -12,6 +12,8 @@ import isolate
 from isolate._diagnosis.distributions import distribution_of
 from isolate.locks._module import libraries_behind
 
+from ..flag_checks import lock_in_child
+
 #: Every dataset uses these, and they are thread-safe.
 _NOT_SUSPECTED = {"isolate", "numpy", "torch", *sys.stdlib_module_names}
 
@@ -27,8 +29,19 @@ def lock_suspects(blamed: str | None, dataset_modules: Iterable[str]) -> list[st
         loaded = {name for name in sys.modules.copy() if name.isidentifier() and name not in _NOT_SUSPECTED}
         for name in [*names, *sorted(loaded - set(names))]:
             if any(_is_blamed(path, blamed) for path in _files_of(name)) and _try_lock(name):
-                return [name]
-    return list(filter(_try_lock, names))
+                return _names_that_work(name)
+    return [part for name in filter(_try_lock, names) for part in _names_that_work(name)]
+
+
+def _names_that_work(package: str) -> list[str]:
+    """At the top of a script, a package that does not import its native parts by itself has nothing to lock."""
+    if not hasattr(sys.modules[package], "__path__") or not lock_in_child(package, sys.path)[0]:
+        return [package]
+    first_with: dict[str, str] = {}
+    for name in sorted(sys.modules.copy(), key=lambda name: (name.count("._"), len(name))):
+        for path in _files_of(name)[:-1] if name.startswith(f"{package}.") else ():
+            first_with.setdefault(path, name)
+    return sorted(set(first_with.values())) or [package]
 
 
 def _used_by(modules: Iterable[str]) -> list[str]:
