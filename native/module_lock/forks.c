@@ -30,22 +30,34 @@ static bool another_thread_is_inside(const struct thread *forker) {
     return found;
 }
 
-void before_fork(void) {
-    struct thread *thread = this_thread();
-    int64_t deadline = nanoseconds() + FORK_WAIT;
-    thread->is_forking = true;
-    forker_count++;
-    do {
+static bool wait_until_free(struct thread *thread) {
+    for (int64_t deadline = nanoseconds() + FORK_WAIT; nanoseconds() < deadline;) {
         hold_off_for(FORK_WAIT);
-        if ((thread->saw_locks_free = !another_thread_is_inside(thread))) break;
-        Py_BEGIN_ALLOW_THREADS usleep(200);
-        Py_END_ALLOW_THREADS
-    } while (nanoseconds() < deadline);
-    hold_off_for(TIME_FOR_OTHER_HOOKS);
+        if (!another_thread_is_inside(thread)) return true;
+        Py_BEGIN_ALLOW_THREADS;
+        usleep(200);
+        Py_END_ALLOW_THREADS;
+    }
     static atomic_bool has_warned;
-    if (!thread->saw_locks_free && !atomic_exchange(&has_warned, true))
+    if (!atomic_exchange(&has_warned, true))
         say("a fork has waited 5 s for another thread to leave a library that lock_module has locked, and now goes "
             "ahead. The child will abort if it calls that library.");
+    return false;
+}
+
+void before_fork(void) {
+    struct thread *thread = this_thread();
+    thread->is_forking = true;
+    forker_count++;
+    thread->saw_locks_free = wait_until_free(thread);
+    hold_off_for(TIME_FOR_OTHER_HOOKS);
+}
+
+/* A caller with the GIL may have entered during the other hooks, and lost the GIL in a callback. This comes too late
+   to be the only wait, since those hooks have taken locks that a callback may need. */
+void after_other_hooks(void) {
+    struct thread *thread = this_thread();
+    if (thread->is_forking && thread->saw_locks_free) thread->saw_locks_free = wait_until_free(thread);
 }
 
 void after_fork(void) {
@@ -54,7 +66,7 @@ void after_fork(void) {
     thread->is_forking = false;
 }
 
-/* If the other hooks were slow, a caller may be inside again. A fork from C, which is for an exec, does not wait. */
+/* The last chance, at which the GIL cannot be given up. A fork from C, which is for an exec, does not wait. */
 static void just_before_fork(void) {
     struct thread *thread = pthread_getspecific(thread_key);
     if (!thread || !thread->is_forking || !thread->saw_locks_free) return;

@@ -200,15 +200,14 @@ static PyObject *waits(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)
     return found;
 }
 
-static PyObject *before_fork_method(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
-    before_fork();
-    Py_RETURN_NONE;
-}
-
-static PyObject *after_fork_method(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
-    after_fork();
-    Py_RETURN_NONE;
-}
+#define FORK_HOOK(name) \
+    static PyObject *name##_method(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) { \
+        name(); \
+        Py_RETURN_NONE; \
+    }
+FORK_HOOK(before_fork)
+FORK_HOOK(after_other_hooks)
+FORK_HOOK(after_fork)
 #endif
 
 PyMethodDef module_locks_methods[] = {
@@ -217,6 +216,7 @@ PyMethodDef module_locks_methods[] = {
     {"target_of", target_of_method, METH_O, NULL},
 #ifndef NO_TRAMPOLINE
     {"after_fork", after_fork_method, METH_NOARGS, NULL},
+    {"after_other_hooks", after_other_hooks_method, METH_NOARGS, NULL},
     {"assign", assign, METH_VARARGS, NULL},
     {"before_fork", before_fork_method, METH_NOARGS, NULL},
     {"describe_lock", describe_lock, METH_VARARGS, NULL},

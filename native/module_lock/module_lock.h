@@ -145,7 +145,7 @@ bool was_started_by(const struct lock *lock, struct thread *thread);
 /* forks.c */
 extern atomic_int forker_count;
 bool fork_is_due(void);
-void before_fork(void), after_fork(void);
+void before_fork(void), after_other_hooks(void), after_fork(void);
 int watch_forks(void);
 
 /* messages.c */

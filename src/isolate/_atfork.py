@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import operator
 import os
 import threading
@@ -68,6 +69,16 @@ def register(
             after_in_parent=after_in_parent or _NO_HOOK,
             after_in_child=after_in_child or _NO_HOOK,
         )
+
+
+def register_last(before: Hook) -> None:
+    """Runs it after every other `before` hook, of any library. Those run from the end of Python's list to its start."""
+    hook = functools.partial(before)
+    os.register_at_fork(before=hook)
+    for hooks in gc.get_referrers(hook):  # gc.freeze() hides the list, and the hook then stays where it is.
+        if type(hooks) is list:
+            hooks.remove(hook)
+            hooks.insert(0, hook)
 
 
 def _reserve(name: str) -> None:

@@ -370,6 +370,17 @@ def test_another_fork_hook_may_need_a_lock_that_a_caller_holds():
     assert run_with_toy(FORK + textwrap.dedent(code)).stdout == "{3}\n"
 
 
+def test_a_fork_also_waits_for_a_callback_that_starts_during_the_other_hooks():
+    code = """
+        go = threading.Event()
+        os.register_at_fork(before=lambda: (go.set(), wait_until(lambda: inside.value)))
+        import by_hand; isolate.lock_module(by_hand)
+        in_thread(lambda: go.wait() and by_hand.call_with_gil(lambda _: time.sleep(0.2) or 1))
+        print(in_child(lambda: inside.value + by_hand.race(3)))
+    """
+    assert run_with_toy(FORK + textwrap.dedent(code)).stdout == "3\n"
+
+
 @pytest.mark.parametrize("holder", ["by_hand.call, lambda _: time.sleep(1e4)", "toy.toy_read, os.pipe()[0]"])
 def test_a_daemon_thread_in_the_library_does_not_hold_up_the_exit(holder):
     code = f"""

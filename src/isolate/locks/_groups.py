@@ -72,6 +72,7 @@ def _set_up(process: Process) -> None:
         raise OSError("a longjmp out of it cannot be followed with this version of glibc")
     _jumps.extend(stub_jumps(process))
     _atfork.register("module_locks", before=module_locks.before_fork, after_in_parent=module_locks.after_fork)
+    _atfork.register_last(module_locks.after_other_hooks)
     _process.library_waits = module_locks.waits
 
 
