@@ -70,7 +70,7 @@ def test_a_subinterpreter_does_not_confuse_it():
 def test_it_says_when_a_waiter_has_had_to_give_the_gil_up():
     code = """
         by_hand.reopen(None)
-        holder = enter(by_hand.call, lambda value: time.sleep(0.3) or value)
+        holder = enter(by_hand.call, lambda value: time.sleep(0.3) or 0 * gc.collect() + value)
         by_hand.close_once(None)
         print(holder.result())
     """

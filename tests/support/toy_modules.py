@@ -37,6 +37,7 @@ from processes import wait_until
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 PATH = os.environ["TOY"]
+warnings.filterwarnings("error", "The global interpreter lock")
 toy = ctypes.CDLL(PATH, os.RTLD_LAZY)
 inside, overlaps, flag = (ctypes.c_int.in_dll(toy, name) for name in ("toy_inside", "toy_overlaps", "toy_flag"))
 Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)

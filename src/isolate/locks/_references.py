@@ -6,11 +6,11 @@ import ctypes
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from isolate._native import module_locks
-from isolate.locks._bindings import CtypesFunction, is_cffi_library, module_of
+from isolate.locks._bindings import CtypesFunction, extension_file, is_cffi_library, module_of, namespace_of
 from isolate.locks._elf import WORD, word_at
 
 _HEADER = object.__basicsize__
@@ -24,7 +24,7 @@ class UnknownLayout(Exception):
 def stored_addresses(is_readable: Callable[[int], bool]) -> Iterator[range]:
     """Spans of memory that may hold one. Each is valid until the iterator ends, since that holds the objects."""
     readers: dict[int, Any] = {}
-    for value in _containers():
+    for value in [*_containers(), *_members_of_extensions()]:
         kind = type(value)
         if id(kind) not in readers:
             readers[id(kind)] = _reader_for(value)
@@ -44,6 +44,21 @@ def _containers() -> list[Any]:
         seen |= new
         layer = list(new.values())
     return [*found, *seen.values()]
+
+
+def _members_of_extensions() -> list[Any]:
+    """Without a GIL, nanobind hides its functions from the garbage collector."""
+    found: list[Any] = [module for module in sys.modules.copy().values() if extension_file(module)]
+    seen = set(map(id, found))
+    for value in found:
+        is_submodule = type(value) is ModuleType and not namespace_of(value).get("__file__")
+        if extension_file(value) or is_submodule or issubclass(type(value), type):
+            members = list(namespace_of(value).values())
+        else:
+            members = gc.get_referents(value) if issubclass(type(value), property) else []
+        found += [member for member in members if id(member) not in seen]
+        seen.update(map(id, members))
+    return found
 
 
 def _reader_for(value: object) -> Any:
