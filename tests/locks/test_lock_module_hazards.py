@@ -437,6 +437,7 @@ def test_a_second_ctrl_c_ends_a_wait_that_would_not_end():
 def test_ctrl_c_at_any_moment_leaves_it_free():
     code = """
         signal.signal(signal.SIGALRM, signal.default_int_handler)
+        other = ThreadPoolExecutor(1)  # Python would swallow an interrupt in the clean-up of an ended thread.
         for turn in range(300):
             try:
                 signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + turn % 40))
@@ -444,7 +445,7 @@ def test_ctrl_c_at_any_moment_leaves_it_free():
                     by_hand.race(1), by_hand.call_with_gil(lambda value: value)
             except KeyboardInterrupt:
                 pass
-            assert in_thread(by_hand.race, turn).result() == turn
+            assert other.submit(by_hand.race, turn).result() == turn
         print(overlaps.value)
     """
     assert printed(code) == "0"
