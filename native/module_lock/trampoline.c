@@ -19,8 +19,8 @@ bool has_wide_vectors;
 #define END(name) ".size " #name ", . - " #name "\n"
 /* DW_CFA_expression: the register's value is stored at DW_OP_breg<base> + offset. */
 #define STORED_AT(reg, base, offset) ".cfi_escape 0x10, " #reg ", 2, 0x70 + " #base ", " #offset "\n"
-/* DW_CFA_val_offset: the caller's stack pointer is 8 below the frame's address. */
-#define REAL_STACK_POINTER(reg) ".cfi_escape 0x14, " #reg ", 1\n"
+/* DW_CFA_val_expression: the caller's stack pointer is 8 below the frame's address. LLVM has no DW_CFA_val_offset. */
+#define REAL_STACK_POINTER(reg) ".cfi_escape 0x16, " #reg ", 2, 0x38, 0x1c\n"
 #endif
 
 #if defined(NO_TRAMPOLINE)

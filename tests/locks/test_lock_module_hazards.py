@@ -1,5 +1,7 @@
 """`lock_module` adds no fault of its own, or says that it has met one."""
 
+import glob
+import os
 import signal
 import textwrap
 
@@ -12,6 +14,7 @@ from toy_modules import PRELUDE, lockable_system, run_with_toy, toy_variables
 pytestmark = lockable_system
 
 LOCKED = "import by_hand; isolate.lock_module(by_hand)\n"
+LLVM_UNWINDER = next(iter(glob.glob("/usr/lib/llvm-*/lib/libunwind.so.1")), None)
 
 
 def run_locked(code, *words, **options):
@@ -140,6 +143,13 @@ def test_leaving_without_a_return_frees_it(way):
         print(by_hand.{way}(3), in_thread(by_hand.race, 4).result())
     """
     assert printed(code) == "0 0\n3 4"
+
+
+@pytest.mark.skipif(not LLVM_UNWINDER, reason="needs LLVM's libunwind")
+def test_so_does_an_exception_under_llvms_unwinder(monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", f"{os.environ.get('LD_PRELOAD', '')} {LLVM_UNWINDER}")
+    code = "print(wrong_answers(lambda value: by_hand.race(by_hand.catch_exception(by_hand.throw_through(value)))))"
+    assert printed(code) == "0"
 
 
 def test_a_jump_within_the_library_does_not():
