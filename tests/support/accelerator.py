@@ -6,6 +6,7 @@ import hashlib
 import multiprocessing
 import os
 import subprocess
+import sys
 import tempfile
 import traceback
 import types
@@ -26,8 +27,9 @@ def library():
         folder.mkdir(mode=0o700, exist_ok=True)
         flags = ["-std=c++20", "-shared", "-fPIC", f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"]
         built = folder / f"{os.getpid()}.so"
+        headers = [f"-I{home}/include", f"-I{sys.prefix}/include"]  # conda keeps them in the latter.
         linked = [f"-L{home}/lib", "-lc10", "-ltorch_cpu"]
-        subprocess.run(["c++", *flags, f"-I{home}/include", SOURCE, *linked, "-o", built], check=True)
+        subprocess.run(["c++", *flags, *headers, SOURCE, *linked, "-o", built], check=True)
         built.rename(path)
     return ctypes.CDLL(str(path))
 
