@@ -61,6 +61,8 @@ def version_of(tensor: Any) -> int | None:
 
 def has_own_memory(tensor: Any) -> bool:
     """Whether only this tensor leads to its memory. torch cannot tell that of memory that NumPy or a file lends it."""
+    if not hasattr(loaded()._C, "_storage_Use_Count"):  # Older versions have it only in their builds for CUDA.
+        return False
     storage = tensor.untyped_storage()
     is_torchs = storage.resizable() and not storage.is_shared()
     return bool(is_torchs and tensor._base is None and _references_to(tensor, storage) == _references_to_new_tensor())

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import tracemalloc
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -87,6 +88,11 @@ def test_the_batches_are_torchs(name):
     assert ours == torchs
 
 
+def test_large_tensors_load_with_a_torch_that_does_not_count_the_users_of_a_storage(monkeypatch):
+    monkeypatch.delattr(torch._C, "_storage_Use_Count", raising=False)
+    test_the_batches_are_torchs("a tensor")
+
+
 def test_shapes_that_differ_raise_torchs_error():
     with pytest.raises(RuntimeError, match="stack expects each tensor to be equal size"):
         list(isolate.DataLoader(Made(lambda _, index: array(0)[index % 2 :]), 8, num_workers=1))
@@ -103,10 +109,15 @@ def test_a_worker_holds_one_array_at_a_time(kind, most):
     def sample(_, index):
         return {"x": np.full(SHAPE, index), "held": tracemalloc.get_traced_memory()[0] // array(0).nbytes}
 
-    loader = kind(Made(sample), 8, num_workers=1, worker_init_fn=lambda _: tracemalloc.start())
+    def start_tracing(_):
+        ForkingPickler.dumps(torch.zeros(0))  # In torch 2.4, the first tensor that is sent imports megabytes.
+        tracemalloc.start()
+
+    loader = kind(Made(sample), 8, num_workers=1, worker_init_fn=start_tracing)
     assert max(max(batch["held"]) for batch in loader) == most
 
 
+@pytest.mark.skipif(not hasattr(torch._C, "_storage_Use_Count"), reason="this torch does not count a storage's users")
 def test_a_worker_frees_a_tensor_before_it_makes_the_next():
     storages = []
 
