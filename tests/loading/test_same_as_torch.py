@@ -312,9 +312,14 @@ def test_a_loader_with_persistent_workers_can_be_copied():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="has an accelerator")
-def test_pin_memory_without_an_accelerator_warns():
-    with pytest.warns(UserWarning, match="no accelerator"):
-        assert flat(isolate.DataLoader(Numbers(3), pin_memory=True)) == [0, 1, 2]
+def test_pin_memory_without_an_accelerator_warns_as_torch_does():
+    said = []
+    for kind in (isolate.DataLoader, data.DataLoader):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            assert flat(kind(Numbers(3), pin_memory=True)) == [0, 1, 2]
+        said.append([str(one.message) for one in caught if one.category is UserWarning])
+    assert said[0] == said[1]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an accelerator")

@@ -151,6 +151,7 @@ def test_skipped_batches_are_not_loaded_again_and_prefetched_ones_are(tmp_path, 
     assert len(flat(second)) == 20
 
 
+@pytest.mark.skipif(not hasattr(data.DataLoader([]), "in_order"), reason="this torch's DataLoader has no in_order=")
 def test_batches_that_came_out_of_order_are_neither_lost_nor_repeated(tmp_path):
     first, second = (isolate.DataLoader(SlowFirst(tmp_path / "gate"), num_workers=2, in_order=False) for _ in "ab")
     batches = iter(first)
