@@ -29,8 +29,8 @@ def parameters_of(thing):
 def flags_of(command):
     parser = argparse.ArgumentParser()
     command_module(command).add_arguments(parser)
-    return {
-        name: [type(action).__name__, action.nargs, action.required]
+    return {  # Older versions of argparse mark a positional "*" as required, though it may be left out.
+        name: [type(action).__name__, action.nargs, action.required or (action.nargs == "*" and name[0] != "-")]
         for action in parser._actions
         for name in action.option_strings or [action.dest]
     }
