@@ -39,7 +39,7 @@ class Scans(torch.utils.data.Dataset):
         return faults.library().segfault() if index == 5 else index
 def make_loader(): return torch.utils.data.DataLoader(Scans(), batch_size=2, num_workers=1)
 """
-TRAIN = DATASET + 'print("loaded", sum(map(len, make_loader())))'
+TRAIN = DATASET + 'if __name__ == "__main__": print("loaded", sum(map(len, make_loader())))'
 
 
 def write(folder, name, *parts):
