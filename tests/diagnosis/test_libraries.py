@@ -5,6 +5,8 @@ import importlib.metadata
 import importlib.util
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from diagnosis_support import fresh_death_of, fresh_victim, report_of
@@ -92,6 +94,10 @@ def built(folder, compiler, name, source, *flags):
     return f"import ctypes; own = ctypes.CDLL({str(folder / 'libown.so')!r})\n"
 
 
+@pytest.mark.skipif(
+    "gomp" not in Path(sys.prefix, "lib", "libgomp.so.1").resolve().name,
+    reason="conda has put LLVM's OpenMP, which survives a fork, in the place of GNU's",
+)
 def test_openmp_after_a_fork_gets_its_hint(tmp_path):
     source = "int count;\nvoid run(void) {\n#pragma omp parallel num_threads(2)\ncount++;\n}"
     code = built(tmp_path, "gcc", "own.c", source, "-fopenmp")

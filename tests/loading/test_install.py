@@ -67,6 +67,7 @@ def test_it_undoes_itself():
             return [dict(vars(one)) for one in (data.DataLoader, data.dataloader._BaseDataLoaderIter, Own, Numbers)]
         def iterator():
             return type(iter(Own(Numbers(2), num_workers=1))).__module__.partition(".")[0]
+        Numbers(2).__reduce_ex__(2)  # Pickling adds __slotnames__ to the class, and Python 3.14's workers get a pickle.
         before = classes()
         with isolate.install():
             with isolate.install():
