@@ -112,8 +112,8 @@ uintptr_t stub_for(uintptr_t address);
 static inline uintptr_t stub_of(const struct function *function) { return stubs + (function - functions) * STUB_BYTES; }
 
 static inline struct function *function_of(uintptr_t stub) {
-    return stub - stubs < function_count * STUB_BYTES && stub % STUB_BYTES == 0 ? &functions[(stub - stubs) / STUB_BYTES]
-                                                                                : NULL;
+    uintptr_t offset = stub - stubs;
+    return offset < function_count * STUB_BYTES && offset % STUB_BYTES == 0 ? &functions[offset / STUB_BYTES] : NULL;
 }
 
 /* entering.c */

@@ -116,7 +116,8 @@ static _Unwind_Reason_Code note_frame(struct _Unwind_Context *frame, void *argum
     struct origin *origin = argument;
     uintptr_t address = _Unwind_GetIP(frame);
     bool is_library = any_contains(origin->ranges->at, origin->ranges->own, address);
-    if (is_library || contains(interpreter, address)) *origin = (struct origin){origin->ranges, is_library, !is_library};
+    if (is_library || contains(interpreter, address))
+        *origin = (struct origin){origin->ranges, is_library, !is_library};
     return _URC_NO_REASON;
 }
 

@@ -78,7 +78,7 @@ __asm__(
 
 void write_stub(void *stub, const struct function *function) {
     /* endbr64; lea function(%rip), %r11; jmp *(%r11) */
-    unsigned char code[STUB_BYTES] = {0xf3, 0x0f, 0x1e, 0xfa, 0x4c, 0x8d, 0x1d, 0, 0, 0, 0, 0x41, 0xff, 0x23, 0xcc, 0xcc};
+    unsigned char code[STUB_BYTES] = {0xf3, 0x0f, 0x1e, 0xfa, 0x4c, 0x8d, 0x1d, 0, 0, 0, 0, 0x41, 0xff, 0x23};
     int32_t distance = (uintptr_t)function - ((uintptr_t)stub + 11);
     memcpy(code + 7, &distance, sizeof distance);
     memcpy(stub, code, sizeof code);
@@ -129,8 +129,8 @@ __asm__(
 void write_stub(void *stub, const struct function *function) {
     uint32_t pages = ((uintptr_t)function >> 12) - ((uintptr_t)stub >> 12), rest = (uintptr_t)function & 0xfff;
     /* adrp x16, function; add x16, x16, rest; ldr x17, [x16]; br x17 */
-    uint32_t code[] = {0x90000010 | (pages & 3) << 29 | (pages >> 2 & 0x7ffff) << 5, 0x91000210 | rest << 10, 0xf9400211,
-                       0xd61f0220};
+    uint32_t code[] = {0x90000010 | (pages & 3) << 29 | (pages >> 2 & 0x7ffff) << 5, 0x91000210 | rest << 10,
+                       0xf9400211, 0xd61f0220};
     memcpy(stub, code, sizeof code);
 }
 

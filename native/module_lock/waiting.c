@@ -227,8 +227,8 @@ static bool must_let_fork_pass(const struct wait *wait) {
     return fork_is_due() && !thread->is_forking && !thread->depth && (!wait->has_gil || wait->function->calls_python);
 }
 
-/* The GIL comes before the lock, or the next caller would have to give up the GIL in turn. An heir takes the lock first,
-   because a holder that calls Python may never let it have the GIL while the lock is free. */
+/* The GIL comes before the lock, or the next caller would have to give up the GIL in turn. An heir takes the lock
+   first, because a holder that calls Python may never let it have the GIL while the lock is free. */
 static bool try_enter(struct wait *wait) {
     struct lock *lock = wait->lock;
     if (lock->holder) return false;

@@ -135,7 +135,8 @@ FUNCTION(arguments_arrive) {
         bool right = toy_fail_with(ERANGE) == EDOM && errno == ERANGE;
         toy_block sum = toy_add(block, 1, 2, 3, 4, 5, 6, 7, 8, 9, block);
         for (int at = 0; at < 64; at++) right &= sum.values[at] == 2 * at + 285;
-        right &= toy_sum(10, 1., 2., 3., 4., 5., 6., 7., 8., 9., 10.) == 385 && toy_triple(1 + 0x1p-60L) == 3 + 0x3p-60L;
+        right &= toy_sum(10, 1., 2., 3., 4., 5., 6., 7., 8., 9., 10.) == 385;
+        right &= toy_triple(1 + 0x1p-60L) == 3 + 0x3p-60L;
 #ifdef __x86_64__
         right &= !__builtin_cpu_supports("avx") || wide_vectors_arrive();
 #endif
@@ -157,7 +158,7 @@ static PyModuleDef_Slot slots[] = {
 #endif
     {},
 };
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "by_hand", nullptr, 0, methods, slots, nullptr, nullptr, nullptr};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "by_hand", nullptr, 0, methods, slots};
 
 PyMODINIT_FUNC INITIALISE() {
     stored = toy_race;

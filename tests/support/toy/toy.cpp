@@ -166,7 +166,8 @@ double toy_sum(int count, ...) {
     return sum;
 }
 
-toy_block toy_add(toy_block first, long a, long b, long c, long d, long e, long f, long g, long h, long i, toy_block last) {
+toy_block toy_add(toy_block first, long a, long b, long c, long d, long e, long f, long g, long h, long i,
+                  toy_block last) {
     long weighted = a + 2 * b + 3 * c + 4 * d + 5 * e + 6 * f + 7 * g + 8 * h + 9 * i;
     for (int at = 0; at < 64; at++) first.values[at] += last.values[at] + weighted;
     return first;

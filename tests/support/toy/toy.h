@@ -51,7 +51,8 @@ int toy_is_race(toy_callback *function);
 toy_callback *toy_get_race(void);
 int toy_points_to_race(toy_callback **function);
 double toy_sum(int count, ...);
-toy_block toy_add(toy_block first, long a, long b, long c, long d, long e, long f, long g, long h, long i, toy_block last);
+toy_block toy_add(toy_block first, long a, long b, long c, long d, long e, long f, long g, long h, long i,
+                  toy_block last);
 long double toy_triple(long double value);
 
 extern volatile int toy_inside, toy_overlaps, toy_flag;
