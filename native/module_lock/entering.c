@@ -116,12 +116,20 @@ static void pass_real_addresses(uintptr_t *arguments) {
     }
 }
 
+static bool is_table_of_functions(const struct function *function, uintptr_t address) {
+    int count = 0;
+    for (uintptr_t at = address; at < address + 32 && at % 8 == 0 && contains(function->data, at); at += 8)
+        count += contains(function->code, read_word(at));
+    return count > 1;
+}
+
 __attribute__((used)) void leave_library(struct call *call, uintptr_t *result) {
-    const struct function *function = call->function;
+    struct function *function = call->function;
     if (!function) return;
     uintptr_t stub = contains(function->library, *result) ? stub_for(*result) : 0;
     if (stub) *result = stub;
     end_call(call);
+    if (is_table_of_functions(function, *result)) warn_of_table(function);
 }
 
 __attribute__((used)) struct call *enter(struct function *function, uintptr_t stack_pointer, uintptr_t *arguments,

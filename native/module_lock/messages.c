@@ -31,6 +31,15 @@ const char *name_of(struct function *function) {
     return function->name;
 }
 
+void warn_of_table(struct function *function) {
+    int error = errno;
+    if (!function->returns_table && !atomic_exchange(&function->returns_table, true))
+        say("%s() has returned a table of functions. Calls through it are NOT locked by lock_module: put the code that "
+            "makes any under isolate.locked(...).",
+            name_of(function));
+    errno = error;
+}
+
 /* Python raises KeyboardInterrupt when a native call returns, which a waiter's never does if the holder's does not. */
 static struct sigaction python_handler;
 static atomic_bool is_replaced;

@@ -102,14 +102,15 @@ static PyObject *describe_lock(PyObject *Py_UNUSED(module), PyObject *arguments)
     Py_RETURN_NONE;
 }
 
-/* new_stub(target, kind, start, size, name), with the place of its library. It starts out exempt. */
+/* new_stub(target, kind, name, library, code, data), where the last three are (start, size). It starts out exempt. */
 static PyObject *new_stub(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    uintptr_t target;
-    int kind;
-    struct range library;
+    struct function model = {0};
     const char *name;
-    if (!PyArg_ParseTuple(arguments, "kikky", &target, &kind, &library.start, &library.size, &name)) return NULL;
-    const struct function *function = add_function(target, kind, library, name);
+    if (!PyArg_ParseTuple(arguments, "kiy(kk)(kk)(kk)", &model.target, &model.kind, &name, &model.library.start,
+                          &model.library.size, &model.code.start, &model.code.size, &model.data.start,
+                          &model.data.size))
+        return NULL;
+    const struct function *function = (model.name = strdup(name)) ? add_function(&model) : NULL;
     return function ? PyLong_FromUnsignedLong(stub_of(function)) : os_error(errno);
 }
 
@@ -154,14 +155,13 @@ static PyObject *is_lost(PyObject *Py_UNUSED(module), PyObject *index) {
 }
 
 /* find_pointers(start, size, low, high) -> [(address, value, stub)], for the words that point to a function between
-   `low` and `high` that has a stub. ASan would object to the gaps between a library's variables. */
-__attribute__((no_sanitize("address", "thread"))) static PyObject *find_pointers(PyObject *Py_UNUSED(module),
-                                                                                 PyObject *arguments) {
+   `low` and `high` that has a stub. */
+static PyObject *find_pointers(PyObject *Py_UNUSED(module), PyObject *arguments) {
     uintptr_t start, size, low, high;
     if (!PyArg_ParseTuple(arguments, "kkkk", &start, &size, &low, &high)) return NULL;
     PyObject *found = PyList_New(0);
     for (uintptr_t at = (start + 7) & -8; found && at + 8 <= start + size; at += 8) {
-        uintptr_t value = *(volatile uintptr_t *)at, stub = value >= low && value < high ? stub_for(value) : 0;
+        uintptr_t value = read_word(at), stub = value >= low && value < high ? stub_for(value) : 0;
         if (!stub) continue;
         PyObject *item = Py_BuildValue("kkk", at, value, stub);
         if (!item || PyList_Append(found, item)) Py_CLEAR(found);

@@ -45,13 +45,14 @@ enum kind { EXPORTED_FUNCTION, VIRTUAL_FUNCTION, LONGJMP };
 struct function {
     void (*trampoline)(void);
     uintptr_t target;
-    struct range library;
+    struct range library, code, data; /* of its library */
     struct lock *_Atomic lock; /* NULL if it is exempt */
     const char *_Atomic name;
     enum kind kind;
     atomic_bool has_one_address; /* The library, too, knows it by its stub. */
     /* What waiters have found out about its calls. */
     atomic_bool calls_python, waits_for_gil_user, waits_for_callers, was_reported;
+    atomic_bool returns_table;
 };
 
 /* A thread's outermost call into one library. The trampoline knows the places of the first three fields. */
@@ -97,6 +98,11 @@ static inline bool any_contains(const struct range *ranges, size_t count, uintpt
     return false;
 }
 
+/* ASan would object to the gaps between a library's variables. */
+__attribute__((no_sanitize("address", "thread"), unused)) static uintptr_t read_word(uintptr_t address) {
+    return *(volatile uintptr_t *)address;
+}
+
 /* trampoline.c */
 extern bool has_wide_vectors;
 void trampoline(void), trampoline_unwinding(void);
@@ -106,7 +112,7 @@ void write_stub(void *stub, const struct function *function);
 extern struct function *functions;
 extern uintptr_t stubs;
 extern atomic_size_t function_count;
-struct function *add_function(uintptr_t target, enum kind kind, struct range library, const char *name);
+struct function *add_function(const struct function *model);
 uintptr_t stub_for(uintptr_t address);
 
 static inline uintptr_t stub_of(const struct function *function) { return stubs + (function - functions) * STUB_BYTES; }
@@ -151,4 +157,5 @@ int watch_forks(void);
 /* messages.c */
 void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
 const char *name_of(struct function *function);
+void warn_of_table(struct function *function);
 void allow_second_interrupt(void), restore_interrupts(void);

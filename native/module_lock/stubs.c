@@ -41,16 +41,16 @@ static bool write_page_of_stubs(struct function *first, size_t page_size) {
     return mprotect(page, page_size, PROT_READ | PROT_EXEC) == 0;
 }
 
-struct function *add_function(uintptr_t target, enum kind kind, struct range library, const char *name) {
+struct function *add_function(const struct function *model) {
     if (function_count == MAX_FUNCTIONS) return errno = ENOBUFS, NULL;
     if (!functions && !reserve()) return NULL;
     struct function *function = &functions[function_count];
     size_t page_size = sysconf(_SC_PAGESIZE);
     if (stub_of(function) % page_size == 0 && !write_page_of_stubs(function, page_size)) return NULL;
-    *function = (struct function){.trampoline = trampoline, .target = target, .library = library, .kind = kind};
-    if (!(function->name = strdup(name))) return NULL;
+    *function = *model;
+    function->trampoline = trampoline;
     size_t count = ++function_count;
-    if (kind != VIRTUAL_FUNCTION) *bucket_for(target) = count;
+    if (model->kind != VIRTUAL_FUNCTION) *bucket_for(model->target) = count;
     return function;
 }
 #endif

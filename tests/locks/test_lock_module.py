@@ -187,6 +187,23 @@ def test_an_extension_that_dwarfs_its_libraries_gets_a_warning(tmp_path):
     assert "RuntimeWarning: large is not fully locked: large.so has 5 MB of code" in said
 
 
+def test_a_table_of_functions_gets_a_warning_when_it_is_held_or_returned(tmp_path):
+    table = "static int one() { return 1; } static int two() { return 2; } int (*const api[])() = {one, two};"
+    library = build_library(tmp_path, "table", table + "const void *get_api(void) { return api; }")
+    source = """
+        #include <Python.h>
+        const void *get_api(void), *kept;
+        static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "user"};
+        PyObject *PyInit_user(void) { return kept = get_api(), PyModuleDef_Init(&definition); }
+    """
+    words = [f"-I{sysconfig.get_path('include')}", "-xnone", library]
+    os.rename(build_library(tmp_path, "user", source, *words), tmp_path / "user.so")
+    code = f"import ctypes, isolate; isolate.lock_module('user'); [ctypes.CDLL({library!r}).get_api() for _ in 'ab']"
+    said = run_script(tmp_path, code).stderr
+    assert "user is not fully locked: user.so has a table of libtable.so's functions" in said
+    assert said.count("isolate: get_api() has returned a table of functions. Calls through it are NOT locked") == 1
+
+
 def test_odd_objects_and_busy_threads_are_left_alone():
     code = """
         import with_ctypes

@@ -69,7 +69,8 @@ class SharedObject:
         self.constants = self._spans(_PT_GNU_RELRO) or self.data
 
     def _spans(self, wanted: int, flag: int = 0) -> list[range]:
-        return [span for kind, flags, span in self._segments if kind == wanted and flags & flag == flag]
+        spans = (span for kind, flags, span in self._segments if kind == wanted and flags & flag == flag)
+        return [range(span.start - span.start % WORD, span.stop) for span in spans]
 
     def has_code_at(self, address: int) -> bool:
         return any(address in span for span in self.code)

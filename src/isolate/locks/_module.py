@@ -105,13 +105,16 @@ def _lock(module: Any, name: str | None, exempt: tuple[str, ...]) -> tuple[list[
         except _references.UnknownLayout:
             reason = "a loaded module was made with a version of pybind11 whose functions cannot be found"
             raise RuntimeError(f"lock_module has locked only a part of {label}: {reason}. {_WAY_OUT}") from None
-    if gap := _gap(objects, bindings):
+        gap = _gap(objects, bindings)
+    if gap:
         warnings.warn(f"{label} is not fully locked: {gap}. {_WAY_OUT}", RuntimeWarning, stacklevel=3)
     functions = [one for library in libraries for function in library.functions for one in function.names]
     return [library.path for library in libraries], functions
 
 
 def _gap(libraries: list[Any], bindings: list[Any]) -> str | None:
+    from isolate.locks._redirect import holds_table_of
+
     def code_size(shared: Any) -> int:
         return sum(map(len, shared.code))
 
@@ -123,6 +126,9 @@ def _gap(libraries: list[Any], bindings: list[Any]) -> str | None:
                 f"{binding.file_name} has {code_size(binding) >> 20} MB of code, more than any library that it calls, "
                 "so it seems to have another linked in statically"
             )
+        for library in libraries:
+            if holds_table_of(binding, library):
+                return f"{binding.file_name} has a table of {library.file_name}'s functions, and may call through it"
     return None
 
 

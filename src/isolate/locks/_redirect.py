@@ -87,10 +87,13 @@ class Library:
         self._exported: dict[int, Function] = {}
         self._has_virtual_functions = False
         self._base = shared.base
+        tables = [span for span in shared.data if span.start <= shared.constants[0].start < span.stop]
+        code, data = (max(spans, key=len, default=range(0)) for spans in (shared.code, tables))
+        self._layout = [(span.start, len(span)) for span in (shared.span, code, data)]
 
     def _new_function(self, target: int, kind: int, names: list[str]) -> Function:
         name = os.fsencode(names[0] if names else "a virtual function")
-        self.functions.append(Function(names, module_locks.new_stub(target, kind, self.span[0], len(self.span), name)))
+        self.functions.append(Function(names, module_locks.new_stub(target, kind, name, *self._layout)))
         return self.functions[-1]
 
     def add_exports(self, shared: SharedObject) -> None:
@@ -147,7 +150,6 @@ def _virtual_slots(shared: SharedObject) -> list[int]:
         for slot in range(symbol.address, symbol.address + symbol.size, WORD)
     }
     for span in shared.constants if type_infos else ():
-        span = range(span.start + -span.start % WORD, span.stop)
         is_in_table, previous = False, 1
         for slot, word in zip(span[::WORD], words_in(span), strict=False):
             if word in type_infos:
@@ -221,6 +223,17 @@ def _share_addresses(shared: SharedObject, library: Library, taken: set[int], me
         if target in both and address not in calls:
             module_locks.use_one_address(stub)
             memory.replace(address, target, stub)
+
+
+def holds_table_of(binding: SharedObject, library: SharedObject) -> bool:
+    """Whether it points to a struct of the library's that begins with functions. entering.c has the same rule."""
+    pointers = {word for span in Memory().data_of(binding) for word in words_in(span) if word in library.span}
+    return any(
+        sum(map(library.has_code_at, words_in(range(pointer, min(pointer + 4 * WORD, span.stop))))) > 1
+        for pointer in pointers
+        for span in library.data
+        if pointer in span and pointer % WORD == 0
+    )
 
 
 def _is_ours(one: SharedObject) -> bool:
