@@ -57,7 +57,7 @@ def test_what_describes_a_handle_stays_and_all_else_is_the_callers(tmp_path):
                 rng.shuffle(items)
                 self.items, self.rng, self.stamp = items, rng, time.time_ns()
                 self.order = random.SystemRandom().sample(range(40), 40)
-                self.like_a_descriptor = self.fd if "CALLER" not in os.environ else 1000
+                self.like_a_descriptor = 1000 if os.path.exists("built") else self.fd
 
             def state(self):
                 return self.items, self.rng.getstate(), self.stamp, self.order, self.like_a_descriptor
@@ -87,7 +87,7 @@ def test_what_describes_a_handle_stays_and_all_else_is_the_callers(tmp_path):
                 print(name, end="", file=open(name, "w"))
             padding = [open("rows") for _ in range(30)]
             data = Data(list(range(20)), random.Random(1))
-            os.environ["CALLER"] = "done"
+            os.mkdir("built")
             data.order.pop(), data.files.reverse()
             failed, state = data[0]
             print(failed, state == data.state())
@@ -111,7 +111,7 @@ def test_a_constructor_neither_empties_a_file_nor_picks_another(tmp_path):
         @fresh
         class Choosy:
             def __init__(self):
-                self.file = open(os.environ.get("CHOICE", os.__file__), "rb")
+                self.file = open(random.__file__ if os.path.exists("changed") else os.__file__, "rb")
             def __getitem__(self, index):
                 return self.file.name
 
@@ -121,7 +121,7 @@ def test_a_constructor_neither_empties_a_file_nor_picks_another(tmp_path):
                 os.write(data.logs["a"].file.fileno(), b"precious")
                 print(refusal(data), open("log").read())
             data = Choosy()
-            os.environ["CHOICE"] = random.__file__
+            os.mkdir("changed")
             print(refusal(data))
     """
     emptying, updating, choosy = run(tmp_path, script)
@@ -269,3 +269,70 @@ def test_native_libraries_are_loaded_again(ending, tmp_path):
     assert sandboxed == plain
     assert seeded == "True"
     assert "Data.callback" in refused
+
+
+MOVING = """
+    def move_to(name):
+        os.makedirs(folder := os.path.join(os.path.dirname(__file__), name), exist_ok=True)
+        os.chdir(folder)
+        os.environ["SPLIT"] = name
+
+    def whereabouts():
+        return os.path.basename(os.getcwd()) + "," + os.environ["SPLIT"]
+
+    def set_up(data):
+        data.when_set_up = whereabouts()
+
+    class Plain:
+        def __init__(self):
+            self.db = sqlite3.connect(":memory:")
+            self.db.execute("create table rows as select ?", [whereabouts()])
+        def __getitem__(self, index):
+            return os.getpid(), *self.db.execute("select * from rows").fetchone(), whereabouts()
+"""
+
+
+def test_a_constructor_runs_again_in_its_own_folder_and_with_its_own_variables(tmp_path):
+    script = """
+        @fresh
+        class Data(Plain):
+            pass
+
+        @isolate.sandboxed(start="fresh", env={"SPLIT": "given"})
+        class Given(Plain):
+            pass
+
+        if __name__ == "__main__":
+            move_to("a")
+            plain, first, given = Plain(), Data(), Given()
+            move_to("b")
+            second = Data()
+            move_to("c")
+            print(*plain[0][1:], *first[0][1:])
+            move_to("d")
+            print(*second[0][1:], *Data()[0][1:], first[0][0] == second[0][0])
+            print(*given[0][1:])
+    """
+    assert run_script(tmp_path, PREAMBLE, MOVING, script).stdout.splitlines() == [
+        "a,a c,c a,a c,c",
+        "b,b d,d d,d d,d True",
+        "a,given d,given",
+    ]
+
+
+@pytest.mark.parametrize("start", ["fresh", "fork"])
+def test_setup_has_the_present_folder_and_variables_in_a_sandbox_that_is_running(tmp_path, start):
+    script = f"""
+        class Data:
+            @isolate.sandboxed(start={start!r}, setup=set_up)
+            def __getitem__(self, index):
+                return os.getpid(), self.when_set_up
+
+        if __name__ == "__main__":
+            first, second = Data(), Data()
+            move_to("a")
+            sandbox, before = first[0]
+            move_to("b")
+            print(before, second[0][1], second[0][0] == sandbox)
+    """
+    assert run_script(tmp_path, PREAMBLE, MOVING, script).stdout == "a,a b,b True\n"

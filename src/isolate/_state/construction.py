@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from isolate._process.existing_files import identity
-from isolate._state import parts
+from isolate._state import environment, parts
 from isolate._state.nodes import is_scalar
 from isolate._state.parts import Path
 from isolate._state.resources import Resources, descriptor_of
@@ -24,7 +24,7 @@ class Construction:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs, self.random_states = args, kwargs, global_states()
-        self.resources = Resources()
+        self.environment, self.resources = environment.present(), Resources()
         #: The id() of each attribute when the constructor returned. Empty until then.
         self.attributes: dict[str, int] = {}
         #: For each part at that time, what it was and how far it had been used.

@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from isolate._process.existing_files import identity
-from isolate._state import native_libraries, parts, rebuilding, targets
+from isolate._state import environment, native_libraries, parts, rebuilding, targets
 from isolate._state.construction import Construction
 from isolate._state.contents import CannotTransfer
 from isolate._state.nodes import is_scalar
@@ -204,7 +204,8 @@ class TransferPickler(Encoder):
         written, pickled = division.written_files(), None
         if can_pickle and any(identity(status) in written for status in built.resources.opened.values()):
             pickled = TransferPickler(self.side, {}, memory=self.memory, unreduced=[id(dataset)]).encode(dataset)
-        recipe = kind, built.args, built.kwargs, built.random_states, written, pickled
+        environments = built.environment, environment.present()
+        recipe = kind, built.args, built.kwargs, built.random_states, environments, written, pickled
         return rebuilding.construct, recipe, (division.overlay, suspects), None, None, rebuilding.lay_over
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from isolate._process import existing_files
-from isolate._state import parts
+from isolate._state import environment, parts
 from isolate._state.construction import Construction
 from isolate._state.contents import CannotTransfer
 from isolate._state.nodes import UNBOUND
@@ -63,13 +63,14 @@ def construct(
     args: Any,
     kwargs: Any,
     random_states: dict[str, bytes],
+    environments: tuple[environment.Environment, environment.Environment],
     written: dict[tuple[int, int], str],
     pickled: bytes | None,
 ) -> Any:
     """If the constructor would empty one of the files in `written`, `pickled` is the dataset to use instead."""
     restorers = [_restorer(part) for _, part in parts.walk([*args, *kwargs.values()], width=64)]
     try:
-        with preserving_global_states(), _guarding(kind, written):
+        with preserving_global_states(), environment.reverted(*environments), _guarding(kind, written):
             set_global_states(random_states)
             construction = Construction(args, kwargs)
             dataset = kind(*args, **kwargs)

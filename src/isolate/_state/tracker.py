@@ -207,6 +207,15 @@ class StateTracker:
         """A fresh interpreter inherits neither the caller's settings nor the states of its global generators."""
         self.updates.append(("apply", self.graph.settings()))
 
+    def send_changed_settings(self) -> None:
+        """For a constructor or setup=, which run before the updates of their dataset's first call."""
+        settings = (*self.graph.every_call.values(), *self.graph.periodic.values())
+        with change_log.lock:
+            nodes = _changes_in(node for node in settings if not isinstance(node, Rng))
+            taken = self._take_deltas(nodes, _maybe_late(nodes, self._budget))
+        if taken:
+            self._send_deltas(*taken)
+
     def send_generators(self) -> None:
         """To a fork that was made earlier."""
         rngs = [node for node in self.graph.nodes.values() if isinstance(node, Rng)]
@@ -228,7 +237,7 @@ class StateTracker:
             nodes = view.changed(indices, is_new)
             if log.adopted:
                 nodes = self._with_adopted(nodes, view)
-            taken = self._take_deltas(nodes, view) if nodes else None
+            taken = self._take_deltas(nodes, view.late) if nodes else None
         if nodes or self._any_own_stream:
             self._send_rngs(view, nodes or [], contested)
         if taken:
@@ -240,7 +249,7 @@ class StateTracker:
                 with change_log.lock:
                     handover.settle(view.parts, log)
                     nodes = self._with_adopted(_changes_in(set(view.nodes).difference(before.nodes)), view)
-                    taken = self._take_deltas(nodes, view)
+                    taken = self._take_deltas(nodes, view.late)
                 self._send_rngs(view, nodes, self._claim_rngs(view))
                 if taken:
                     self._send_deltas(*taken)
@@ -344,13 +353,14 @@ class StateTracker:
         view.late = [node for node in view.late if node not in more]
         return (nodes or []) + [node for node in more if not isinstance(node, Rng)]
 
-    def _take_deltas(self, nodes: list[Node], view: View) -> tuple[Any, ...] | None:
+    def _take_deltas(self, nodes: list[Node], late_nodes: list[Node]) -> tuple[Any, ...] | None:
         """The arguments for `_send_deltas`, which runs the user's code and so must not hold the logs' lock."""
         changed = dict.fromkeys(node for node in nodes if not isinstance(node, Rng))
         if not changed:
             return None
         self.has_only_drawn = False
-        late, view.late = _names_of_changes(view.late), []
+        late = _names_of_changes(late_nodes)
+        late_nodes.clear()
         spoiled = self._log.drop_overwritten(changed)
         plain, with_objects = {}, {}
         for node in changed:

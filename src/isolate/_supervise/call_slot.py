@@ -367,6 +367,8 @@ class CallSlot(SandboxSlot):
                 self.first_random_states = global_states()
             if tokens in self._prepared:
                 return None
+            assert self._tracker
+            self._tracker.send_changed_settings()
             self.rebuilds = self.rebuilds if self.suspicion else self.is_fresh and start_method.rebuilds
             for token in reversed(tokens) if self.is_fresh else ():
                 self._transfer(token, is_dataset=token != tokens[0])
