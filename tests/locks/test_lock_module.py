@@ -204,6 +204,33 @@ def test_a_table_of_functions_gets_a_warning_when_it_is_held_or_returned(tmp_pat
     assert said.count("isolate: get_api() has returned a table of functions. Calls through it are NOT locked") == 1
 
 
+@pytest.mark.parametrize("layout", ["separate-code", "noseparate-code", "noseparate-code,--no-eh-frame-hdr"])
+def test_strings_are_not_taken_for_functions(tmp_path, layout):
+    """With noseparate-code, which is usual on Arm, they share a segment. These follow a virtual table."""
+    sources = {
+        "table.cpp": "namespace { struct Hidden { virtual void one() {} virtual void two() {} }; }"
+        "void *make() { return new Hidden; }",
+        "names.cpp": 'static const char *const names[] = {"cat", "dog"};extern "C" const void *get() { return names; }',
+        "user.cpp": """#include <Python.h>
+            void *make();
+            static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "user"};
+            PyMODINIT_FUNC PyInit_user() { return make(), PyModuleDef_Init(&definition); }""",
+    }
+    for name, source in sources.items():
+        (tmp_path / name).write_text(source)
+    compiler = [*os.environ.get("CXX", "c++").split(), "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}"]
+    subprocess.run([*compiler, f"-Wl,-z,{layout}", "table.cpp", "names.cpp", "-olibnames.so"], cwd=tmp_path, check=True)
+    subprocess.run([*compiler, "user.cpp", tmp_path / "libnames.so", "-ouser.so"], cwd=tmp_path, check=True)
+    code = """
+        import ctypes, isolate
+        library = ctypes.CDLL(*isolate.lock_module("user"))
+        library.get.restype = ctypes.POINTER(ctypes.c_char_p)
+        print(library.get()[:2])
+    """
+    done = run_script(tmp_path, code)
+    assert (done.stdout, done.stderr) == ("[b'cat', b'dog']\n", "")
+
+
 def test_odd_objects_and_busy_threads_are_left_alone():
     code = """
         import with_ctypes

@@ -17,7 +17,10 @@ WORD = 8
 _SEGMENT = struct.Struct("=II8xQ16xQ8x")  # type, flags, address, size
 _SYMBOL = struct.Struct("=IBBHQQ")  # name, type, other, section, value, size
 _RELOCATION = struct.Struct("=QII8x")  # address, type, symbol
-_PT_LOAD, _PT_DYNAMIC, _PT_GNU_RELRO = 1, 2, 0x6474E552
+_UNWIND_INDEX = struct.Struct("=I4xI")  # version and encodings, count
+_USUAL_ENCODINGS = 0x3B031B01
+_UNWIND_ENTRY = struct.Struct("=i4x")  # a function's distance from the index
+_PT_LOAD, _PT_DYNAMIC, _PT_GNU_EH_FRAME, _PT_GNU_RELRO = 1, 2, 0x6474E550, 0x6474E552
 _PF_X, _PF_W = 1, 2
 _DT_NEEDED, _DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ = 1, 2, 4, 5, 6, 7, 8
 _DT_JMPREL, _DT_GNU_HASH = 23, 0x6FFFFEF5
@@ -74,6 +77,25 @@ class SharedObject:
 
     def has_code_at(self, address: int) -> bool:
         return any(address in span for span in self.code)
+
+    @functools.cached_property
+    def function_starts(self) -> list[range]:
+        """Some linkers put the file's header and its strings in the code's segment, as GNU's does on Arm.
+
+        The sorted index for unwinding then gives the first function and the last. Without one, none is known.
+        """
+        if not self.has_code_at(self.span.start):
+            return self.code
+        for kind, _, index in self._segments:
+            if kind == _PT_GNU_EH_FRAME and len(index) > _UNWIND_INDEX.size:
+                [(encodings, count)] = _unpack(_UNWIND_INDEX, index.start, _UNWIND_INDEX.size)
+                if encodings == _USUAL_ENCODINGS and count:
+                    starts = list(_unpack(_UNWIND_ENTRY, index.start + _UNWIND_INDEX.size, count * _UNWIND_ENTRY.size))
+                    return [range(index.start + starts[0][0], index.start + starts[-1][0] + 1)]
+        return []
+
+    def may_have_function_at(self, address: int) -> bool:
+        return any(address in span for span in self.function_starts)
 
     def keep_loaded(self) -> None:
         open_if_loaded(self._name)

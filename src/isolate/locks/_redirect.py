@@ -88,7 +88,7 @@ class Library:
         self._has_virtual_functions = False
         self._base = shared.base
         tables = [span for span in shared.data if span.start <= shared.constants[0].start < span.stop]
-        code, data = (max(spans, key=len, default=range(0)) for spans in (shared.code, tables))
+        code, data = (max(spans, key=len, default=range(0)) for spans in (shared.function_starts, tables))
         self._layout = [(span.start, len(span)) for span in (shared.span, code, data)]
 
     def _new_function(self, target: int, kind: int, names: list[str]) -> Function:
@@ -154,7 +154,7 @@ def _virtual_slots(shared: SharedObject) -> list[int]:
         for slot, word in zip(span[::WORD], words_in(span), strict=False):
             if word in type_infos:
                 is_in_table = -previous % 2**64 < 2**24
-            elif is_in_table and (shared.has_code_at(word) or _is_imported_method(relocations.get(slot))):
+            elif is_in_table and (shared.may_have_function_at(word) or _is_imported_method(relocations.get(slot))):
                 slots.add(slot)
             else:
                 is_in_table = False
@@ -229,7 +229,7 @@ def holds_table_of(binding: SharedObject, library: SharedObject) -> bool:
     """Whether it points to a struct of the library's that begins with functions. entering.c has the same rule."""
     pointers = {word for span in Memory().data_of(binding) for word in words_in(span) if word in library.span}
     return any(
-        sum(map(library.has_code_at, words_in(range(pointer, min(pointer + 4 * WORD, span.stop))))) > 1
+        sum(map(library.may_have_function_at, words_in(range(pointer, min(pointer + 4 * WORD, span.stop))))) > 1
         for pointer in pointers
         for span in library.data
         if pointer in span and pointer % WORD == 0
