@@ -320,6 +320,61 @@ def test_a_constructor_runs_again_in_its_own_folder_and_with_its_own_variables(t
     ]
 
 
+@pytest.mark.parametrize(
+    ("options", "in_constructor", "afterwards", "expected"),
+    [
+        pytest.param("env={'SPLIT': 'b'}", "", "move_to('b')", "a,b b,b", id="env= equals the later value"),
+        pytest.param("", "move_to(str(os.getpid()))", "", "a,a own,own", id="the constructor moves"),
+        pytest.param("", "move_to('b')", "move_to('c')", "a,a c,c", id="both move"),
+        pytest.param("", "move_to('b')", "move_to('a')", "a,a a,a", id="the caller moves back"),
+        pytest.param("", "", "os.rename('../a', '../b'); os.mkdir('../a')", "b,a b,a", id="its name is taken"),
+        pytest.param("", "", "move_to('b'); os.rmdir('../a')", "b,a b,b", id="the folder is gone"),
+        pytest.param(
+            "setup=lambda: move_to('s')", "", "move_to('b'); (x := Data())[0]", "a,a s,s", id="setup= has moved"
+        ),
+    ],
+)
+def test_whose_folder_and_variables_a_constructor_has_and_leaves(
+    tmp_path, options, in_constructor, afterwards, expected
+):
+    script = f"""
+        os.environ["SPLIT"] = "top of the script"
+
+        @isolate.sandboxed(start="fresh", {options})
+        class Data(Plain):
+            def __init__(self):
+                super().__init__()
+                {in_constructor}
+
+        if __name__ == "__main__":
+            move_to("a")
+            data = Data()
+            {afterwards}
+            sandbox, *seen = data[0]
+            print(" ".join(seen).replace(str(sandbox), "own"))
+    """
+    assert run_script(tmp_path, PREAMBLE, MOVING, script).stdout == expected + "\n"
+
+
+def test_datasets_can_be_built_while_a_thread_changes_the_variables(tmp_path):
+    script = """
+        @fresh
+        class Data(Plain):
+            def __init__(self):
+                pass
+
+        def change():
+            while True:
+                os.environ["FLAG"] = "1"
+                del os.environ["FLAG"]
+
+        sys.setswitchinterval(1e-5)
+        threading.Thread(target=change, daemon=True).start()
+        print(len([Data() for _ in range(300)]))
+    """
+    assert run_script(tmp_path, PREAMBLE, MOVING, script).stdout == "300\n"
+
+
 @pytest.mark.parametrize("start", ["fresh", "fork"])
 def test_setup_has_the_present_folder_and_variables_in_a_sandbox_that_is_running(tmp_path, start):
     script = f"""

@@ -106,7 +106,7 @@ class Server:
         self.following: list[Any] = []
         #: Whether each call may be the last before a renewal.
         self.is_limited = launch.max_calls is not None or launch.max_memory is not None
-        self._launch = launch
+        self.launch = launch
         #: The number of the latest request, and the mark of the output and events in the latest reply.
         self._number = self._mark = 0
         self._memory_at_start: int | None = None
@@ -176,7 +176,7 @@ class Server:
 
     def start_counting_memory(self) -> None:
         """Call it when start-up is over."""
-        limit = self._launch.max_memory
+        limit = self.launch.max_memory
         if limit is not None and self._memory_at_start is None:
             if (memory := lib.isolate_private_memory()) < 0:
                 raise SandboxError(f"max_memory= needs to read /proc/self/statm: {os.strerror(-memory)}")
@@ -185,7 +185,7 @@ class Server:
             checked(lib.isolate_guard_memory(memory + 2 * limit, flag))
 
     def needs_renewal(self) -> bool:
-        max_calls, max_memory = self._launch.max_calls, self._launch.max_memory
+        max_calls, max_memory = self.launch.max_calls, self.launch.max_memory
         if max_calls is not None and self.calls >= max_calls:
             return True
         if max_memory is None or self._memory_at_start is None:

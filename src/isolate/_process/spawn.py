@@ -123,6 +123,7 @@ def serve_fresh(plan_descriptor: int) -> None:
     multiprocessing.current_process().authkey = plan.authkey
     for name, exempt in plan.locked_modules.items():
         _locked_modules.lock_when_imported(name, exempt)
+    inherited = dict(os.environ)
     with existing_files.protecting(
         plan.protected or {}, None if plan.protected is None else existing_files.now()
     ) as refused:
@@ -131,6 +132,7 @@ def serve_fresh(plan_descriptor: int) -> None:
         finally:
             if refused:
                 os._exit(UNSAFE_IMPORT)
+    os.environ.update(inherited)  # The caller may have changed what the top of its script sets.
     server.serve(plan.make_handler())
 
 

@@ -24,7 +24,9 @@ class Construction:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs, self.random_states = args, kwargs, global_states()
-        self.environment, self.resources = environment.present(), Resources()
+        #: Before the constructor, and after it.
+        self.environments = (environment.present(),) * 2
+        self.resources = Resources()
         #: The id() of each attribute when the constructor returned. Empty until then.
         self.attributes: dict[str, int] = {}
         #: For each part at that time, what it was and how far it had been used.
@@ -34,6 +36,7 @@ class Construction:
 
     def finish(self, dataset: Any) -> None:
         self.resources.finish()
+        self.environments = self.environments[0], environment.present()
         self.attributes = {name: id(value) for name, value in parts.attributes_of(dataset).items()}
         self._marks = {path: (_mark(part), _progress(part)) for path, part in self.walk(dataset)}
 

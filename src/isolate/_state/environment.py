@@ -5,31 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
+from isolate._process import server
+from isolate._process.existing_files import Identity, identity
 
-class Environment(NamedTuple):
-    folder: str | None
-    variables: frozenset[tuple[str, str]]
+#: Pairs of a variable's name and value as bytes, and one of _FOLDER and what `_folder` returns.
+Environment = frozenset[tuple[bytes, Any]]
 
-
-def working_folder() -> str | None:
-    with contextlib.suppress(OSError):  # The folder may have been deleted.
-        return os.getcwd()
-    return None
-
-
-def set_variables(values: Mapping[str, str | None]) -> None:
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+_FOLDER = b"="  # No variable has this name.
+#: Unlike os.environ, it can be copied while another thread changes it.
+_variables: dict[bytes, bytes] = getattr(os.environ, "_data", {})
 
 
 def present() -> Environment:
-    return _shared(Environment(working_folder(), frozenset(os.environ.items())))
+    return _shared(frozenset([*_variables.copy().items(), (_FOLDER, _folder())]))
 
 
 @functools.lru_cache(maxsize=1)
@@ -39,15 +30,37 @@ def _shared(environment: Environment) -> Environment:
 
 
 @contextlib.contextmanager
-def reverted(then: Environment, now: Environment) -> Iterator[None]:
-    """Undoes, in a sandbox, what its caller has changed between the two. A value from `env=` stays."""
-    old, new = dict(then.variables), dict(now.variables)
-    names = {name for name, _ in then.variables ^ now.variables if os.environ.get(name) == new.get(name)}
-    with contextlib.ExitStack() as stack:
-        stack.callback(set_variables, {name: new.get(name) for name in names})
-        set_variables({name: old.get(name) for name in names})
-        if then.folder and now.folder and then.folder != now.folder:
-            with contextlib.suppress(FileNotFoundError):  # The constructor may not need the folder.
-                os.chdir(then.folder)
-                stack.callback(os.chdir, now.folder)
+def reverted(before: Environment, after: Environment, now: Environment) -> Iterator[None]:
+    """In a sandbox. The arguments are the caller's: before its constructor ran, after that, and now.
+
+    What `env=` has set stays. So does what the constructor sets, unless the caller has changed that since.
+    """
+    given = {os.fsencode(name) for name, _ in server.current.launch.env} if server.current else set()
+    names = {name for name, _ in (before ^ now) | (after ^ now)} - given
+    own, wanted = dict(present()), dict(before)
+    for name in names:
+        _set(name, wanted.get(name))
+    start = present()
+    try:
         yield
+    finally:
+        kept = {name for name, _ in start ^ present()} - {name for name, _ in after ^ now}
+        for name in names - kept:
+            _set(name, own.get(name))
+
+
+def _folder() -> tuple[str, Identity] | None:
+    with contextlib.suppress(OSError):  # The folder may have been deleted.
+        return os.getcwd(), identity(os.stat(os.curdir))
+    return None
+
+
+def _set(name: bytes, value: Any) -> None:
+    if name == _FOLDER:
+        with contextlib.suppress(OSError):  # It may be gone, or another may have taken its name.
+            if value and identity(os.stat(value[0])) == value[1]:
+                os.chdir(value[0])
+    elif value is None:
+        os.environb.pop(name, None)
+    else:
+        os.environb[name] = value

@@ -204,7 +204,7 @@ class TransferPickler(Encoder):
         written, pickled = division.written_files(), None
         if can_pickle and any(identity(status) in written for status in built.resources.opened.values()):
             pickled = TransferPickler(self.side, {}, memory=self.memory, unreduced=[id(dataset)]).encode(dataset)
-        environments = built.environment, environment.present()
+        environments = *built.environments, environment.present()
         recipe = kind, built.args, built.kwargs, built.random_states, environments, written, pickled
         return rebuilding.construct, recipe, (division.overlay, suspects), None, None, rebuilding.lay_over
 

@@ -63,7 +63,7 @@ def construct(
     args: Any,
     kwargs: Any,
     random_states: dict[str, bytes],
-    environments: tuple[environment.Environment, environment.Environment],
+    environments: tuple[environment.Environment, ...],
     written: dict[tuple[int, int], str],
     pickled: bytes | None,
 ) -> Any:

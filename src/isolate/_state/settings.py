@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import warnings
@@ -13,7 +14,6 @@ import numpy as np
 
 from isolate import _torch_internals
 from isolate._process.output import warning_filters
-from isolate._state.environment import set_variables, working_folder
 from isolate._state.nodes import DICT, POLL, UNBOUND, Node
 from isolate._state.rng_adapters import global_generators
 from isolate._state.rngs import Rng
@@ -89,7 +89,11 @@ class _EnvironmentVariables(Node):
         }
 
     def apply(self, delta: dict[str, str | None]) -> None:
-        set_variables(delta)
+        for name, value in delta.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
         self.remember()
 
 
@@ -113,7 +117,7 @@ def checked_on_every_call() -> dict[str, Node]:
 
 def checked_periodically() -> dict[str, Node]:
     nodes: dict[str, Node] = {
-        "folder": Setting(working_folder, lambda folder: os.chdir(folder or os.curdir)),
+        "folder": Setting(_folder, lambda folder: os.chdir(folder or os.curdir)),
         "warnings": Setting(lambda: tuple(warning_filters()), _set_filters, _filters),
         "logging": Setting(_logging_fingerprint, _set_levels, _levels),
         "floating-point errors": Setting(np.geterr, lambda actions: np.seterr(**actions)),
@@ -121,6 +125,12 @@ def checked_periodically() -> dict[str, Node]:
     if torch := _torch_internals.loaded():
         nodes["threads"] = Setting(torch.get_num_threads, torch.set_num_threads)
     return nodes
+
+
+def _folder() -> str | None:
+    with contextlib.suppress(OSError):  # The folder may have been deleted.
+        return os.getcwd()
+    return None
 
 
 def _filters() -> list[Any]:

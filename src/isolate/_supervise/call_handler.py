@@ -167,7 +167,7 @@ class CallHandler(StateApplier):
         try:
             getattr(self, name)(*arguments)
         except Exception as error:
-            if action == PREPARE:
+            if action == PREPARE and not (name == "apply" and self._server.calls):
                 raise
             raise Unreadable(f"{type(error).__name__}: {error}") from error  # The caller starts a new sandbox.
 
