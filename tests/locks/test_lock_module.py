@@ -222,7 +222,8 @@ def test_strings_are_not_taken_for_functions(tmp_path, layout):
     subprocess.run([*compiler, f"-Wl,-z,{layout}", "table.cpp", "names.cpp", "-olibnames.so"], cwd=tmp_path, check=True)
     subprocess.run([*compiler, "user.cpp", tmp_path / "libnames.so", "-ouser.so"], cwd=tmp_path, check=True)
     code = """
-        import ctypes, isolate
+        import ctypes, isolate, warnings
+        warnings.filterwarnings("ignore", "The global interpreter lock")
         library = ctypes.CDLL(*isolate.lock_module("user"))
         library.get.restype = ctypes.POINTER(ctypes.c_char_p)
         print(library.get()[:2])
