@@ -64,8 +64,6 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     for flag in FLAGS:
         if (text := getattr(arguments, flag.option)) is None:
             continue
-        from isolate._options import LOADER_OPTIONS, read_options  # It imports numpy, which takes time.
-
         options[flag.option] = flag.read(",".join(text) if flag.repeats else text)
         if flag.option == "lock":
             for name in options["lock"]:
@@ -74,6 +72,8 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
                     raise CannotRun(f"--lock {name}: {reason}")
                 print(f"isolate: --lock {name}: one thread at a time will enter {files}", file=sys.stderr, flush=True)
             continue
+        from isolate._options import LOADER_OPTIONS, read_options  # It imports numpy, which takes time.
+
         if flag.option == "catch":
             for name in options["catch"]:
                 if problem := why_not_exception(name, arguments.passed_on):

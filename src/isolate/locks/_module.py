@@ -113,11 +113,12 @@ def _lock(module: Any, name: str | None, exempt: tuple[str, ...]) -> tuple[list[
 
 
 def _gap(libraries: list[Any], bindings: list[Any]) -> str | None:
-    from isolate.locks._redirect import holds_table_of
+    from isolate.locks._redirect import Memory, holds_table_of
 
     def code_size(shared: Any) -> int:
         return sum(map(len, shared.code))
 
+    memory = Memory()
     for binding in bindings:
         if binding.file_name.startswith("libboost_python"):
             return "Boost.Python keeps functions where they cannot be found"
@@ -127,7 +128,7 @@ def _gap(libraries: list[Any], bindings: list[Any]) -> str | None:
                 "so it seems to have another linked in statically"
             )
         for library in libraries:
-            if holds_table_of(binding, library):
+            if holds_table_of(binding, library, memory):
                 return f"{binding.file_name} has a table of {library.file_name}'s functions, and may call through it"
     return None
 

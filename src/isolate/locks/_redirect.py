@@ -225,9 +225,9 @@ def _share_addresses(shared: SharedObject, library: Library, taken: set[int], me
             memory.replace(address, target, stub)
 
 
-def holds_table_of(binding: SharedObject, library: SharedObject) -> bool:
+def holds_table_of(binding: SharedObject, library: SharedObject, memory: Memory) -> bool:
     """Whether it points to a struct of the library's that begins with functions. entering.c has the same rule."""
-    pointers = {word for span in Memory().data_of(binding) for word in words_in(span) if word in library.span}
+    pointers = {word for span in memory.data_of(binding) for word in words_in(span) if word in library.span}
     return any(
         sum(map(library.may_have_function_at, words_in(range(pointer, min(pointer + 4 * WORD, span.stop))))) > 1
         for pointer in pointers

@@ -28,7 +28,7 @@ def lock_suspects(blamed: str | None, dataset_modules: Iterable[str]) -> list[st
     if blamed:
         loaded = {name for name in sys.modules.copy() if name.isidentifier() and name not in _NOT_SUSPECTED}
         for name in [*names, *sorted(loaded - set(names))]:
-            if any(_is_blamed(path, blamed) for path in _files_of(name)) and _try_lock(name):
+            if _is_blamed(name, blamed) and _try_lock(name):
                 return _names_that_work(name)
     return [part for name in filter(_try_lock, names) for part in _names_that_work(name)]
 
@@ -39,7 +39,7 @@ def _names_that_work(package: str) -> list[str]:
         return [package]
     first_with: dict[str, str] = {}
     for name in sorted(sys.modules.copy(), key=lambda name: (name.count("._"), len(name))):
-        for path in _files_of(name)[:-1] if name.startswith(f"{package}.") else ():
+        for path in _libraries_of(name) if name.startswith(f"{package}.") else ():
             first_with.setdefault(path, name)
     return sorted(set(first_with.values())) or [package]
 
@@ -55,14 +55,16 @@ def _used_by(modules: Iterable[str]) -> list[str]:
     return [name for name in packages if name in sys.modules and name not in _NOT_SUSPECTED]
 
 
-def _files_of(name: str) -> list[str]:
+def _libraries_of(name: str) -> list[str]:
     module = sys.modules[name]
-    libraries = libraries_behind(module, name) if issubclass(type(module), ModuleType) else []
-    return libraries and [*libraries, str(getattr(module, "__file__", ""))]
+    return libraries_behind(module, name) if issubclass(type(module), ModuleType) else []
 
 
-def _is_blamed(path: str, blamed: str) -> bool:
-    return blamed in (os.path.basename(path), " ".join(distribution_of(path) or ()))
+def _is_blamed(name: str, blamed: str) -> bool:
+    if not (libraries := _libraries_of(name)):
+        return False
+    paths = [*libraries, str(getattr(sys.modules[name], "__file__", ""))]
+    return any(blamed in (os.path.basename(path), " ".join(distribution_of(path) or ())) for path in paths)
 
 
 def _try_lock(name: str) -> bool:
